@@ -1,0 +1,57 @@
+"""The command line. Each command is a module with `build_parser()` and `run(args)`, imported only when used."""
+
+import io
+import os
+import sys
+from importlib import import_module
+
+from gputop.errors import GputopError, UsageError
+
+COMMANDS = {
+    "load": "put a load of known size on a GPU",
+    "validate": "hold the readings against known loads",
+    "run": "run a job, then report on its use of the GPU",
+    "occupancy": "work out a kernel's occupancy and what limits it",
+    "pick": "choose free GPUs, or run a command on them",
+    "serve": "export metrics for Prometheus",
+    "doctor": "say what works on this machine, and how to mend the rest",
+    "completion": "print a completion script for bash or zsh",
+}
+
+
+def main(argv: list[str] | None = None) -> int:
+    words = sys.argv[1:] if argv is None else argv
+    name, words = (words[0], words[1:]) if words and words[0] in COMMANDS else ("monitor", words)
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")  # a process name must not break a narrow code page
+    command = import_module(f"gputop.cli.{name}")
+    try:
+        code: int = command.run(command.build_parser().parse_args(words))
+        sys.stdout.flush()
+    except GputopError as error:
+        complain(str(error))
+        return 2 if isinstance(error, UsageError) else 1
+    except KeyboardInterrupt:
+        return 130
+    except OSError as error:
+        return _output_failed(error)
+    return code
+
+
+def complain(message: str) -> None:
+    from gputop.text import printable
+
+    print(f"gputop: {printable(message)}", file=sys.stderr)
+
+
+def _output_failed(error: OSError) -> int:
+    import errno
+
+    closed = error.errno == errno.EPIPE or (sys.platform == "win32" and error.errno == errno.EINVAL)
+    if not closed:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO):
+            raise error
+        complain(f"can't write the output: {error.strerror}")
+    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python's own last flush fails too
+    return 0 if closed else 1

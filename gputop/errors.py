@@ -1,0 +1,13 @@
+"""Failures that are the user's to mend, as opposed to bugs."""
+
+
+class GputopError(Exception):
+    """Something could not be done. The message is one line with the cause and, where known, the remedy."""
+
+    def __init__(self, message: str, code: str = "error") -> None:
+        super().__init__(message)
+        self.code = code
+
+
+class UsageError(GputopError):
+    """The command line or the settings file is wrong."""

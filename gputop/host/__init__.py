@@ -1,0 +1,1 @@
+"""What the operating system knows: processes, their owners and jobs, and signals."""

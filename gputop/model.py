@@ -1,0 +1,327 @@
+"""The snapshot: the one format between every source and every output.
+
+An unknown reading is None, and the nearest `missing` says why. Every set of codes is open, so codes are plain
+strings. Keys may be added, each with a default, but never renamed or removed.
+"""
+
+import re
+from datetime import datetime, timezone
+from typing import Annotated
+
+import msgspec
+from msgspec import Meta, Struct
+
+from gputop.errors import GputopError
+
+SCHEMA = 1
+
+# Files and other hosts are decoded against these bounds, so no output meets a number that it can't draw.
+Percent = Annotated[float, Meta(ge=0, le=100)]
+Amount = Annotated[float, Meta(ge=0, le=1e15)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Celsius = Annotated[float, Meta(ge=-273, le=1000)]
+Time = Annotated[str, Meta(description="RFC 3339, in UTC")]
+Missing = Annotated[
+    dict[str, str],
+    Meta(description="Why a value is null, by dotted path or group: unsupported, denied, warming_up, invalid, "
+         "timeout or error"),
+]  # fmt: skip
+
+
+class Activity(Struct, frozen=True):
+    """What the hardware counters saw over the last `window_s` seconds."""
+
+    window_s: Amount | None = None
+    sm_pct: Percent | None = None
+    occupancy_pct: Percent | None = None
+    tensor_pct: Percent | None = None
+    fp64_pct: Percent | None = None
+    fp32_pct: Percent | None = None
+    fp16_pct: Percent | None = None
+    integer_pct: Percent | None = None
+    dram_pct: Percent | None = None
+
+
+class Memory(Struct, frozen=True):
+    """The GPU's own memory. `shared_bytes` is system RAM that it uses; `unified` says that it has none of its own."""
+
+    used_bytes: Count | None = None
+    reserved_bytes: Count | None = None
+    free_bytes: Count | None = None
+    total_bytes: Count | None = None
+    unattributed_bytes: Count | None = None
+    shared_bytes: Count | None = None
+    unified: bool = False
+
+
+class Clocks(Struct, frozen=True):
+    """`limited_by`: power_cap, thermal, hardware_slowdown, power_brake, clock_setting, sync_boost."""
+
+    sm_mhz: Count | None = None
+    sm_max_mhz: Count | None = None
+    memory_mhz: Count | None = None
+    memory_max_mhz: Count | None = None
+    limited_by: tuple[str, ...] | None = None
+
+
+class Power(Struct, frozen=True):
+    draw_w: Amount | None = None
+    limit_w: Amount | None = None
+
+
+class Temperature(Struct, frozen=True):
+    gpu_c: Celsius | None = None
+    memory_c: Celsius | None = None
+    slowdown_c: Celsius | None = None
+
+
+class Pcie(Struct, frozen=True):
+    """Traffic as the GPU sees it: `rx` comes from the host."""
+
+    rx_bytes_per_s: Count | None = None
+    tx_bytes_per_s: Count | None = None
+    generation: Count | None = None
+    width: Count | None = None
+
+
+class NvLink(Struct, frozen=True):
+    links: Count | None = None
+    links_up: Count | None = None
+    rx_bytes_per_s: Count | None = None
+    tx_bytes_per_s: Count | None = None
+
+
+class Ecc(Struct, frozen=True):
+    """Memory errors since the driver was loaded."""
+
+    enabled: bool | None = None
+    corrected_errors: Count | None = None
+    uncorrected_errors: Count | None = None
+
+
+class Verdict(Struct, frozen=True):
+    """What limits the GPU. `basis` is counters or estimate; `observed_s` is how long this was seen to hold."""
+
+    code: str = "unknown"
+    basis: str = "estimate"
+    observed_s: Amount = 0.0
+    text: str = "Too little to go on."
+
+
+class GpuWarning(Struct, frozen=True):
+    code: str
+    text: str
+
+
+class Event(Struct, frozen=True):
+    """Something that happened while gputop watched. `code` is xid or throttle."""
+
+    time: Time
+    code: str
+    text: str
+    xid: Count | None = None
+
+
+class Owner(Struct, frozen=True):
+    """What a process runs in. `kind` is docker, podman, kubernetes, slurm or container."""
+
+    kind: str
+    id: str
+    name: str | None = None
+
+    @property
+    def label(self) -> str:
+        return f"{self.kind}:{self.name or self.id}"
+
+
+class Job(Struct, frozen=True):
+    """Processes that work together share an `id`. `kind` is launcher or slurm."""
+
+    id: str
+    kind: str
+    name: str
+    launcher_pid: Count | None = None
+    launcher_start_id: Count | None = None
+
+
+class Process(Struct, frozen=True):
+    """A process on one GPU.
+
+    `start_id` and `pid` together name one process for good. `unidentified` says why a PID has no name: not_found,
+    other_namespace or denied. `idle_s` is how long it has held memory without working.
+    """
+
+    pid: Count
+    user: str | None = None
+    name: str | None = None
+    command: tuple[str, ...] | None = None
+    kinds: tuple[str, ...] = ()
+    memory_bytes: Count | None = None
+    shared_memory_bytes: Count | None = None
+    util_pct: Percent | None = None
+    cpu_pct: Amount | None = None
+    host_memory_bytes: Count | None = None
+    start_time: Time | None = None
+    start_id: Count | None = None
+    run_time_s: Amount | None = None
+    state: str | None = None
+    idle_s: Amount | None = None
+    idle_is_lower_bound: bool = False
+    owner: Owner | None = None
+    job: Job | None = None
+    rank: Count | None = None
+    local_rank: Count | None = None
+    mig_index: Count | None = None
+    unidentified: str | None = None
+    missing: Missing = {}
+
+
+class MigSlice(Struct, frozen=True):
+    """A MIG device. Its processes stand in its GPU's list, with this `index` as their `mig_index`."""
+
+    index: Count
+    uuid: str
+    name: str | None = None
+    sm_count: Count | None = None
+    memory: Memory = Memory()
+    activity: Activity = Activity()
+    missing: Missing = {}
+
+
+class Gpu(Struct, frozen=True):
+    """One GPU. `status` is ok, lost, unresponsive or asleep, and `age_s` the time since it last answered.
+
+    `processes` is null where they can't be listed. `cuda_visible` is null unless CUDA_VISIBLE_DEVICES is set and
+    certain about this GPU.
+    """
+
+    index: Count
+    uuid: str
+    name: str | None = None
+    vendor: str = "nvidia"
+    pci_bus_id: str | None = None
+    driver_version: str | None = None
+    status: str = "ok"
+    age_s: Amount = 0.0
+    util_pct: Percent | None = None
+    memory_controller_pct: Percent | None = None
+    activity: Activity = Activity()
+    memory: Memory = Memory()
+    clocks: Clocks = Clocks()
+    power: Power = Power()
+    temperature: Temperature = Temperature()
+    fan_pct: Percent | None = None
+    encoder_pct: Percent | None = None
+    decoder_pct: Percent | None = None
+    pcie: Pcie = Pcie()
+    nvlink: NvLink = NvLink()
+    ecc: Ecc = Ecc()
+    mig: tuple[MigSlice, ...] = ()
+    cuda_visible: bool | None = None
+    cuda_index: Count | None = None
+    verdict: Verdict = Verdict()
+    warnings: tuple[GpuWarning, ...] = ()
+    events: tuple[Event, ...] = ()
+    processes: tuple[Process, ...] | None = None
+    missing: Missing = {}
+
+    def why_missing(self, path: str) -> str | None:
+        return self.missing.get(path) or self.missing.get(path.partition(".")[0])
+
+
+class Host(Struct, frozen=True):
+    """`status` is ok, or unreachable for another host that sends nothing."""
+
+    name: str
+    os: str | None = None
+    status: str = "ok"
+    cpu_pct: Percent | None = None
+    memory_used_bytes: Count | None = None
+    memory_total_bytes: Count | None = None
+    missing: Missing = {}
+
+
+class Usage(Struct, frozen=True):
+    """GPU memory summed for one user or owner. `kind` is user or an owner's kind."""
+
+    kind: str
+    name: str
+    memory_bytes: Count | None
+    process_count: Count
+    gpus: tuple[Count, ...]
+
+
+class Error(Struct, frozen=True):
+    """`gpu` is an index, or null where the error is not about one GPU."""
+
+    code: str
+    message: str
+    gpu: Count | None = None
+
+
+class Snapshot(Struct, frozen=True, kw_only=True):
+    """One host at one moment. `source` is live, replay or demo."""
+
+    schema: int
+    time: Time
+    interval_s: Amount = 1.0
+    source: str = "live"
+    host: Host
+    gpus: tuple[Gpu, ...]
+    usage: tuple[Usage, ...] = ()
+    errors: tuple[Error, ...] = ()
+
+    @property
+    def timestamp(self) -> float:
+        """`time` in seconds since 1970."""
+        return parse_time(self.time)
+
+
+def format_time(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp, timezone.utc).isoformat(timespec="milliseconds")[:-6] + "Z"
+
+
+def parse_time(time: str) -> float:
+    moment: datetime = msgspec.convert(time, datetime)
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+
+
+class _Version(Struct):
+    schema: int
+
+
+_decoder = msgspec.json.Decoder(Snapshot)
+_LAST_SECOND = 32_503_680_000  # the year 3000, where Windows can no longer format a time
+
+
+def encode(value: object) -> bytes:
+    """One line of JSON, without its newline. Pure ASCII, so that it is safe on any terminal and in any code page."""
+    data = msgspec.json.encode(value)
+    if data.isascii() and b"\x7f" not in data:
+        return data
+    return re.sub(r"[^\x00-\x7e]+", _escape, data.decode()).encode()
+
+
+def _escape(match: re.Match[str]) -> str:
+    return "\\u" + match[0].encode("utf-16-be").hex("-", 2).replace("-", "\\u")
+
+
+def decode(data: bytes | str) -> Snapshot:
+    """Read one snapshot, from anywhere. The error's code is `newer_schema` or `not_a_snapshot`."""
+    try:
+        try:
+            snapshot = _decoder.decode(data)
+        except msgspec.ValidationError:
+            _check_version(msgspec.json.decode(data, type=_Version).schema)
+            raise
+        _check_version(snapshot.schema)
+        if not 0 <= snapshot.timestamp < _LAST_SECOND:
+            raise ValueError(f"the time {snapshot.time} is out of range")
+    except (msgspec.MsgspecError, ValueError, RecursionError) as error:
+        raise GputopError(f"not a gputop snapshot: {error}", "not_a_snapshot") from None
+    return snapshot
+
+
+def _check_version(schema: int) -> None:
+    if schema > SCHEMA:
+        raise GputopError(f"schema {schema} is newer than this gputop reads ({SCHEMA}): upgrade it", "newer_schema")

@@ -1,0 +1,1 @@
+"""What snapshots become, apart from the screen."""

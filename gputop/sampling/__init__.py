@@ -1,0 +1,1 @@
+"""Where snapshots come from: the sampler in its child process, a file, or another host."""

@@ -1,0 +1,17 @@
+"""What a sampler is asked to do. Light on imports: the child is started before anything heavy is loaded."""
+
+from typing import NamedTuple
+
+MIN_INTERVAL_S = 0.1
+MAX_INTERVAL_S = 86400.0
+STARTUP_TIMEOUT_S = 60.0
+
+
+class SamplerConfig(NamedTuple):
+    interval_s: float = 1.0
+    timeout_s: float = 3.0
+    counters: bool = True
+    redact: bool = False
+    debug: bool = False
+    first_window_s: float = 0.0
+    """The least time that the first snapshot's rates cover. Backends lengthen it to what they need."""

@@ -1,0 +1,81 @@
+"""Numbers as people read and type them. Unknown comes out as a dash, never as 0."""
+
+import re
+
+UNKNOWN = "–"
+KIB, MIB, GIB = 2**10, 2**20, 2**30
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+def percent(value: float | None) -> str:
+    return UNKNOWN if value is None else f"{value:.0f}%"
+
+
+def quantity(value: float | None, unit: str) -> str:
+    return UNKNOWN if value is None else f"{value:.0f}{unit}"
+
+
+def _power_of(amount: float) -> int:
+    power = 0
+    while amount >= 999.5 and power < len(_UNITS) - 1:
+        amount /= 1024
+        power += 1
+    return power
+
+
+def _scaled(amount: float, power: int) -> str:
+    value = amount / 1024**power
+    return f"{value:.1f}" if power and 0 < value < 9.95 else f"{value:.0f}"
+
+
+def size(amount: float | None) -> str:
+    """At most 7 characters: `518 MiB`, `4.5 GiB`."""
+    if amount is None:
+        return UNKNOWN
+    power = _power_of(amount)
+    return f"{_scaled(amount, power)} {_UNITS[power]}"
+
+
+def rate(amount: float | None) -> str:
+    return UNKNOWN if amount is None else size(amount) + "/s"
+
+
+def size_of(used: float | None, total: float | None) -> str:
+    """Both in the unit of the total: `4.5/140 GiB`."""
+    if used is None or total is None:
+        return size(used)
+    power = _power_of(total)
+    return f"{_scaled(used, power)}/{_scaled(total, power)} {_UNITS[power]}"
+
+
+def duration(seconds: float | None) -> str:
+    """For a sentence: `12 s`, `5 min`, `3.5 h`, `12 d`."""
+    if seconds is None:
+        return UNKNOWN
+    if seconds < 120:
+        return f"{int(seconds)} s"
+    if seconds < 7200:
+        return f"{int(seconds / 60)} min"
+    return f"{int(seconds / 360) / 10:g} h" if seconds < 172800 else f"{int(seconds / 86400)} d"
+
+
+def run_time(seconds: float | None) -> str:
+    """For a column, where seconds would redraw every row on every tick: `42s`, `12m`, `3h05m`, `2d04h`."""
+    if seconds is None:
+        return UNKNOWN
+    minutes = int(seconds // 60)
+    hours, days = minutes // 60, minutes // 1440
+    if days:
+        return f"{days}d{hours % 24:02}h" if days < 100 else f"{days}d"
+    if hours:
+        return f"{hours}h{minutes % 60:02}m"
+    return f"{minutes}m" if minutes else f"{int(seconds)}s"
+
+
+def parse_size(text: str) -> int:
+    """Bytes in `20GiB`, `20G` (both binary), `20GB` (decimal) or `4096`."""
+    match = re.fullmatch(r"(\d{1,19}(?:\.\d*)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
+    if not match:
+        raise ValueError(f"{text!r} is not a size such as 512MiB or 20GiB")
+    base: int = 1000 if match[3] == "b" else 1024
+    return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))

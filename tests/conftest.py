@@ -1,0 +1,38 @@
+import shutil
+import subprocess
+import sys
+from functools import cache
+
+import pytest
+
+GPUTOP = [sys.executable, "-m", "gputop"]
+
+
+@cache
+def has_real_gpu():
+    tool = shutil.which("nvidia-smi")
+    return bool(tool) and b"GPU 0" in subprocess.run([tool, "-L"], capture_output=True).stdout
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not has_real_gpu():
+        pytest.skip("needs a real NVIDIA GPU")
+
+
+@pytest.fixture
+def machine():
+    """Make simulated machines, each with its own driver library; see tests/rig/README.md."""
+    if sys.platform != "linux" or not shutil.which("cc"):
+        pytest.skip("the simulated driver needs Linux and a C compiler")
+    from contextlib import ExitStack
+
+    from tests.rig import Rig
+
+    with ExitStack() as stack:
+
+        def make(*lines, gpus=1, procs=0, moving=False, **options):
+            rig = stack.enter_context(Rig(gpus, procs, moving=moving, **options))
+            rig.add(*lines)
+            return rig
+
+        yield make
