@@ -114,7 +114,7 @@ def grid(chip: Chip, blocks: int, threads: int, streams: int = 1) -> Load:
     title += f" on {streams} streams" if streams > 1 else ""
     load = Load(title, None, ("spin",), blocks=blocks, threads=threads, streams=streams)
     sm_pct, occupancy_pct = load.sm_pct(chip), load.occupancy_pct(chip)
-    if sm_pct <= 55 or occupancy_pct <= 8:
+    if sm_pct <= 62 or occupancy_pct / sm_pct <= 0.085:
         return replace(load, full_verdict="underfilled")
     # Only a block's first warp spins, but many small blocks add up to a loaded integer pipe.
     return replace(load, full_verdict="busy") if sm_pct >= 90 and occupancy_pct >= 45 and threads >= 512 else load
