@@ -29,9 +29,10 @@ Missing = Annotated[
 
 
 class Activity(Struct, frozen=True):
-    """What the hardware counters saw over the last `window_s` seconds."""
+    """What the hardware counters saw over the last `window_s` seconds. `kernel_pct` is utilization less copies."""
 
     window_s: Amount | None = None
+    kernel_pct: Percent | None = None
     sm_pct: Percent | None = None
     occupancy_pct: Percent | None = None
     tensor_pct: Percent | None = None
@@ -65,8 +66,11 @@ class Clocks(Struct, frozen=True):
 
 
 class Power(Struct, frozen=True):
+    """`energy_j` is the driver's running total. It is dear to ask for, so only `gputop run` has it."""
+
     draw_w: Amount | None = None
     limit_w: Amount | None = None
+    energy_j: Amount | None = None
 
 
 class Temperature(Struct, frozen=True):
@@ -210,7 +214,7 @@ class Gpu(Struct, frozen=True):
     clocks: Clocks = Clocks()
     power: Power = Power()
     temperature: Temperature = Temperature()
-    fan_pct: Percent | None = None
+    fan_pct: Amount | None = None
     encoder_pct: Percent | None = None
     decoder_pct: Percent | None = None
     pcie: Pcie = Pcie()
