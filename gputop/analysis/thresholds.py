@@ -1,0 +1,59 @@
+"""Every threshold behind a verdict or a warning, with its reason. The figures quoted are from an H200."""
+
+from gputop.units import GIB, MIB
+
+# --- Time
+
+WINDOW_S = 4.0  # several steps of a typical job, yet a change shows within a few seconds
+DWELL_S = 2.0  # a new verdict must hold this long before it replaces the old one
+CYCLE_MEMORY_S = 45.0  # a job that stops and goes within this is judged over whole cycles
+CYCLE_HIGH_PCT, CYCLE_LOW_PCT = 55.0, 35.0  # far enough apart that noise makes no cycle
+MARGIN_PCT = 5.0  # every line moves this far in favour of the standing verdict
+
+# --- Nothing runs
+
+STILL_PCT = 1.0  # making a context or driving a still display stays below this
+STARTED_PCT = 20.0  # a reading this high on a still GPU is work, not a blip
+DESKTOP_PCT = 15.0  # scrolling and video keep a compositor below this
+DESKTOP_SHARE = 0.25  # of the card: compositors and browsers hold this much, on small cards too
+DESKTOP_BYTES = 4 * GIB  # but no more than this on a large one
+HELD_BYTES = 256 * MIB  # less than any CUDA context (518 MiB on an H200), more than the driver's own use
+WORKED_S = 1.0  # busy time that tells a job from a context being set up
+PAUSE_S = 60.0  # a checkpoint or an evaluation's set-up; after this the memory counts as just held
+VIDEO_PCT = 5.0  # encoder or decoder work, which utilization doesn't count
+
+# --- It runs. Counters are taken per unit of busy time.
+
+WAITING_PCT = 70.0  # healthy training reads 99, starved training 25
+TINY_KERNEL_SM_PCT = 20.0  # launch-bound jobs read under 10, a starved large one 90
+COPYING_MIN_PCT = 50.0  # below this the pauses matter more than the copies
+COPY_LINK_PCT = 12.0  # of the link's peak: pageable copies reach about 20, pinned ones 80, training under 1
+COPY_BYTES_PER_S = GIB // 2  # launches alone cause up to 250 MiB/s
+COPY_SM_PCT = 25.0  # transfers that hide behind this much computing are not the limit
+DRAM_PCT = 65.0  # a plain copy peaks at 88; mixed training reads 42
+PIPE_PCT = 60.0  # cuBLAS reaches 76 (FP32) to 93 (tensor); mixed training reads 33
+FEW_SMS_PCT = 65.0  # healthy training reads 91, half the SMs 50
+FEW_WARPS_PCT = 10.0  # of an active SM; the fastest matrix kernels sit at 12 to 14
+QUIET_UNIT_PCT = 30.0  # few warps are no fault while they keep some unit this busy
+
+# --- Without counters
+
+MEMORY_BUSY_PCT = 80.0  # the memory controller reads 100 in a copy and 54 in training
+MEMORY_QUIET_PCT = 35.0  # matrix products read 6 to 22
+MEMORY_SILENT_PCT = 10.0
+LOW_POWER_PCT = 33.0  # of the limit: one thread draws 18, half the SMs 28, all of them 38
+COPY_POWER_PCT = 50.0  # copies from the host draw 19
+FULL_POWER_PCT = 88.0  # matrix products draw 98
+
+# --- Warnings
+
+WARNING_LINGER_S = 5.0  # throttling comes and goes between ticks
+XID_WARNING_S = 600.0
+HUNG_S = 60.0  # longer than any collective or kernel of a healthy job
+HUNG_UTIL_PCT = 90.0
+HUNG_POWER_SWING = 0.08  # a spinning GPU drifts by 1% as it warms; the steps of a real job swing more
+HUNG_UNIT_PCT = 2.0  # tensor, DRAM or memory controller; an FP32 matrix product still reads 5
+HUNG_BYTES_PER_S = 100 * MIB  # polling a peer's flag moves a little
+OUTLIER_WINDOW_S = 10.0
+OUTLIER_CLOCK_SHARE = 0.85  # equal cards under one load stay within 10%
+OUTLIER_PCT = 20.0

@@ -1,0 +1,152 @@
+"""From recent readings to what limits a GPU: a code, and one sentence with the evidence and the thing to try."""
+
+from typing import NamedTuple
+
+from gputop import units
+from gputop.analysis import thresholds as limit
+from gputop.analysis.reading import Reading
+
+
+class Circumstances(NamedTuple):
+    used_bytes: int | None = None
+    holder: str = "none"
+    """Who has that memory: none, desktop, process, or unseen."""
+    still_s: float = 0.0
+    paused: bool = False
+    """Whether the processes that are here now were working a short while ago."""
+    has_peers: bool = False
+    """Whether its job also runs on other GPUs."""
+
+
+class Finding(NamedTuple):
+    code: str
+    text: str
+
+
+def judge(mean: Reading, around: Circumstances, standing: str = "unknown") -> Finding:
+    """`standing` is the verdict now shown, which wins close calls."""
+    if mean.util is None:
+        return Finding("unknown", "The driver gives no utilization for this GPU.")
+    if mean.util < limit.DESKTOP_PCT and (mean.video or 0) >= limit.VIDEO_PCT:
+        return Finding("busy", f"Its video engine is {mean.video:.0f}% busy; little else runs.")
+    if around.holder == "desktop" and mean.util < limit.DESKTOP_PCT + limit.MARGIN_PCT * (standing == "idle"):
+        return Finding("idle", "Only a desktop's light use.")
+    if mean.util < limit.STILL_PCT * (3 if standing in ("idle", "holding") else 1):
+        return _still(around)
+    running = _Running(mean, mean.util, around, standing)
+    return running.copying() or running.waiting() or (running.estimated() if mean.sm is None else running.counted())
+
+
+def _still(around: Circumstances) -> Finding:
+    if around.holder == "none":
+        return Finding("idle", "Nothing is running.")
+    held = "memory" if around.used_bytes is None else units.size(around.used_bytes)
+    since = f"nothing has run for {units.duration(around.still_s)}" if around.still_s >= 3 else "nothing is running"
+    if around.paused:
+        return Finding("waiting", f"The job has paused, perhaps for a checkpoint or for data: {since}.")
+    if around.holder == "unseen":
+        return Finding("holding", f"A process that isn't visible from here holds {held}, and {since}.")
+    return Finding("holding", f"{held[0].upper()}{held[1:]} is held, and {since}.")
+
+
+def _share(value: float) -> str:
+    return "under 1%" if value < 0.5 else f"{value:.0f}%"
+
+
+class _Running:
+    """The questions asked of a GPU that does some work."""
+
+    def __init__(self, mean: Reading, util: float, around: Circumstances, standing: str) -> None:
+        self.mean, self.util, self.around, self.standing = mean, util, around, standing
+        self.busy = f"Busy {util:.0f}% of the time"
+
+    def while_busy(self, value: float | None) -> float:
+        return (value or 0) * 100 / self.util
+
+    def margin(self, code: str) -> float:
+        """How far a line moves towards `code`: towards it when it stands, away when another does."""
+        if self.standing in ("unknown", "idle", "holding"):
+            return 0.0
+        return limit.MARGIN_PCT / 2 * (1 if self.standing == code else -1)
+
+    def copying(self) -> Finding | None:
+        mean, margin = self.mean, self.margin("copying")
+        if self.util < limit.COPYING_MIN_PCT - margin or (mean.pcie or 0) < limit.COPY_BYTES_PER_S:
+            return None
+        link_is_busy = self.while_busy(mean.pcie_pct) >= limit.COPY_LINK_PCT - margin
+        traffic, advice = f"{units.rate(mean.pcie)} crosses PCIe", "keep data on the GPU, or overlap copies with work"
+        if mean.sm is None:
+            quiet = (mean.power_pct or 0) < limit.COPY_POWER_PCT + margin
+            if link_is_busy and quiet and (mean.memory_controller or 0) < limit.MEMORY_QUIET_PCT:
+                return Finding("copying", f"Probably copying, as {traffic} and little else stirs: {advice}.")
+            return None
+        few_kernels = mean.kernel is not None and self.while_busy(mean.kernel) < 50 + margin
+        if few_kernels or (link_is_busy and self.while_busy(mean.sm) < limit.COPY_SM_PCT + margin):
+            return Finding("copying", f"{traffic} while {_share(mean.sm)} of its SMs have work: {advice}.")
+        return None
+
+    def waiting(self) -> Finding | None:
+        if self.util >= limit.WAITING_PCT + self.margin("waiting"):
+            return None
+        opening = f"Busy only {self.util:.0f}% of the time"
+        if self.around.holder == "desktop":
+            return Finding("waiting", f"{opening}, with pauses between frames.")
+        if self.around.has_peers:
+            return Finding("waiting", f"{opening}: look at this rank's data loading and host work.")
+        if self.mean.sm is not None and self.while_busy(self.mean.sm) < limit.TINY_KERNEL_SM_PCT:
+            return Finding("waiting", f"{opening}, on tiny kernels: batch more, or use CUDA graphs.")
+        return Finding("waiting", f"{opening}, with pauses between bursts: feed it faster.")
+
+    def underfilled(self, evidence: str, advice: str) -> Finding:
+        advice = "it may be waiting for the job's other GPUs" if self.around.has_peers else advice
+        return Finding("underfilled", f"{self.busy}, but {evidence}: {advice}.")
+
+    def counted(self) -> Finding:
+        mean, sm = self.mean, self.mean.sm or 0
+        pipes = {
+            "tensor": mean.tensor,
+            "FP32": mean.fp32,
+            "FP64": mean.fp64,
+            "FP16": mean.fp16,
+            "integer": mean.integer,
+        }
+        name = max(pipes, key=lambda pipe: pipes[pipe] or 0)
+        pipe, dram = self.while_busy(pipes[name]), self.while_busy(mean.dram)
+        past_pipe_line = pipe - limit.PIPE_PCT + self.margin("compute_bound")
+        past_dram_line = dram - limit.DRAM_PCT + self.margin("bandwidth_bound")
+        if past_dram_line >= max(past_pipe_line, 0):
+            advice = "fuse kernels, or use smaller types"
+            return Finding("bandwidth_bound", f"DRAM runs at {mean.dram:.0f}% of its peak bandwidth: {advice}.")
+        if past_pipe_line >= 0:
+            advice = "; tensor cores (TF32, BF16) may be faster" if name == "FP32" else ", near their limit"
+            return Finding("compute_bound", f"Its {name} pipes are {pipes[name]:.0f}% active{advice}.")
+        if mean.kernel is not None and mean.kernel < limit.STILL_PCT and sm < limit.STILL_PCT:
+            if (mean.nvlink or 0) >= limit.COPY_BYTES_PER_S:
+                return Finding("busy", f"{self.busy}, moving {units.rate(mean.nvlink)} over NVLink.")
+            return Finding("unknown", f"{self.busy}, but the counters saw no kernel in their window.")
+        margin = self.margin("underfilled")
+        if self.while_busy(sm) < limit.FEW_SMS_PCT + margin:
+            evidence = f"{'only ' * (sm >= 0.5)}{_share(sm)} of its SMs have work"
+            return self.underfilled(evidence, "batch more, or use streams")
+        few_warps = mean.occupancy is not None and mean.occupancy / sm * 100 < limit.FEW_WARPS_PCT + margin / 2
+        if few_warps and max(pipe, dram) < limit.QUIET_UNIT_PCT + margin:
+            evidence = f"its SMs hold {_share(mean.occupancy or 0)} of the warps they could, and no unit is busy"
+            return self.underfilled(evidence, "launch more threads")
+        levels = f"SMs {sm:.0f}%, {name} {units.percent(pipes[name])}, DRAM {units.percent(mean.dram)}"
+        return Finding("busy", f"{self.busy}, with no single limit: {levels}.")
+
+    def estimated(self) -> Finding:
+        """Without counters, the memory controller and the power draw are all that tells."""
+        memory, power = self.mean.memory_controller, self.mean.power_pct
+        if memory is not None and self.while_busy(memory) >= limit.MEMORY_BUSY_PCT - self.margin("bandwidth_bound"):
+            text = f"Probably limited by memory bandwidth: its memory is in use {memory:.0f}% of the time."
+            return Finding("bandwidth_bound", text)
+        if power is None:
+            return Finding("busy", f"{self.busy}; this GPU gives too little to estimate how full it is.")
+        draw = f"{power:.0f}% of its power limit"
+        if power < limit.LOW_POWER_PCT + self.margin("underfilled") and (memory or 0) < limit.MEMORY_SILENT_PCT:
+            return self.underfilled(f"at only {draw}, so probably on few SMs", "batch more, or use streams")
+        margin = self.margin("compute_bound")
+        if memory is not None and memory < limit.MEMORY_QUIET_PCT + margin and power >= limit.FULL_POWER_PCT - margin:
+            return Finding("compute_bound", f"Probably limited by arithmetic: {draw}, with memory {memory:.0f}% busy.")
+        return Finding("busy", f"{self.busy} at {draw}; without counters, probably no single limit.")
