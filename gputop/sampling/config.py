@@ -13,5 +13,7 @@ class SamplerConfig(NamedTuple):
     counters: bool = True
     redact: bool = False
     debug: bool = False
+    energy: bool = False
+    """Ask for the energy total in the first snapshot, and in those of `Live.sample_now`."""
     first_window_s: float = 0.0
     """The least time that the first snapshot's rates cover. Backends lengthen it to what they need."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, TypeVar
 
 if TYPE_CHECKING:
@@ -34,3 +34,22 @@ class Source(ABC):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+
+class Playback(Source):
+    """A source whose time can be steered. All times are those of the snapshots, in seconds since 1970."""
+
+    speed = 1.0
+    start = end = 0.0
+    """What can be sought: `end` grows until `indexed`."""
+    indexed = False
+    finished = False
+    """Whether it stands at the end, waiting for a seek."""
+
+    @abstractmethod
+    def seek(self, timestamp: float) -> None:
+        """Go on from the last tick at or before this time, and deliver that tick at once, also when paused."""
+
+    @abstractmethod
+    def index(self, on_snapshot: Callable[[Snapshot], None]) -> None:
+        """Start reading it all in the background. `on_snapshot` gets each snapshot once, in order, on that thread."""

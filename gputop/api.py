@@ -1,0 +1,35 @@
+"""Snapshots for Python programs."""
+
+from collections.abc import Generator
+
+from gputop.errors import GputopError
+from gputop.model import Snapshot
+from gputop.sampling.config import MAX_INTERVAL_S, MIN_INTERVAL_S, SamplerConfig
+from gputop.sampling.live import Live
+
+
+def snapshot(*, counters: bool = True) -> Snapshot:
+    """This machine's GPUs now, as `gputop --once --json` gives them. Raises GputopError where there are none."""
+    snapshots = watch(counters=counters)
+    try:
+        return next(snapshots)
+    finally:
+        snapshots.close()
+
+
+def watch(interval: float = 1.0, *, counters: bool = True) -> Generator[Snapshot, None, None]:
+    """A snapshot every `interval` seconds, until the generator is closed or dropped.
+
+    It raises GputopError if no GPU is found at the start. Later trouble shows in each GPU's `status` and in `errors`.
+    """
+    if not MIN_INTERVAL_S <= interval <= MAX_INTERVAL_S:
+        raise ValueError(f"interval must be from {MIN_INTERVAL_S:g} to {MAX_INTERVAL_S:g} seconds, not {interval!r}")
+    return _follow(SamplerConfig(interval_s=float(interval), counters=bool(counters)))
+
+
+def _follow(config: SamplerConfig) -> Generator[Snapshot, None, None]:
+    with Live(config) as source:
+        for each in source:
+            if not each.gpus:
+                raise GputopError(each.errors[0].message, each.errors[0].code)
+            yield each

@@ -1,0 +1,95 @@
+"""Short forms that the screen and the text outputs share."""
+
+import re
+from collections import Counter
+
+from gputop import units
+from gputop.model import Gpu, MigSlice, Process, Snapshot, Usage
+from gputop.text import printable, short_command
+
+_REASONS = {
+    "unsupported": "not offered by this GPU or driver",
+    "denied": "no permission",
+    "warming_up": "not measured yet",
+    "invalid": "the driver's value was impossible",
+    "timeout": "no answer in time",
+    "error": "the driver reported an error",
+}
+_UNIDENTIFIED = {
+    "other_namespace": "(outside this container's PID namespace)",
+    "not_found": "(ended, or hidden from this user)",
+    "denied": "(hidden from this user)",
+}
+
+
+def reason(code: str | None) -> str:
+    """Why a value is missing, in words."""
+    return _REASONS.get(code or "unsupported") or printable(code or "")
+
+
+def slice_name(piece: MigSlice) -> str:
+    return "MIG " + printable((piece.name or "").rpartition("MIG ")[2])
+
+
+def place(gpu: Gpu, process: Process) -> str:
+    """`2`, or `2.1` on a MIG slice."""
+    return str(gpu.index) if process.mig_index is None else f"{gpu.index}.{process.mig_index}"
+
+
+def gpu_name(gpu: Gpu) -> str:
+    """Without the maker and other words that every card carries."""
+    return printable(re.sub(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?", "", gpu.name or "GPU"))
+
+
+def state(gpu: Gpu) -> str:
+    return printable(gpu.verdict.code.replace("_bound", "-bound") if gpu.status == "ok" else gpu.status)
+
+
+def memory(gpu: Gpu) -> str:
+    return "host-shared" if gpu.memory.unified else units.size_of(gpu.memory.used_bytes, gpu.memory.total_bytes)
+
+
+def power(gpu: Gpu) -> str:
+    draw, limit = gpu.power.draw_w, gpu.power.limit_w
+    return units.quantity(draw, " W") if draw is None or limit is None else f"{draw:.0f}/{limit:.0f} W"
+
+
+def cuda_mark(gpu: Gpu) -> str:
+    return "" if not gpu.cuda_visible else "visible" if gpu.cuda_index is None else f"cuda:{gpu.cuda_index}"
+
+
+def who(process: Process) -> str:
+    """In a container everyone is root, so the container says more than the user."""
+    if process.owner and process.owner.kind != "slurm":
+        return printable(process.owner.name or process.owner.id)
+    return printable(process.user.rpartition("\\")[2]) if process.user else units.UNKNOWN
+
+
+def users(gpu: Gpu) -> list[str]:
+    """Who uses it, the one with the most memory first."""
+    held: Counter[str] = Counter()
+    for process in gpu.processes or ():
+        held[who(process)] += process.memory_bytes or 0
+    return [name for name, _ in held.most_common()]
+
+
+def command(process: Process) -> str:
+    if process.command:
+        return short_command(process.command)
+    return printable(process.name or _UNIDENTIFIED.get(process.unidentified or "", units.UNKNOWN))
+
+
+def idleness(process: Process, at_least: str = "≥") -> str:
+    """Empty until it has lasted long enough to mean something."""
+    if process.idle_s is None or process.idle_s < 10:
+        return ""
+    return at_least * process.idle_is_lower_bound + units.run_time(process.idle_s)
+
+
+def total(usage: Usage) -> str:
+    return printable(f"{'' if usage.kind == 'user' else usage.kind + ':'}{usage.name} {units.size(usage.memory_bytes)}")
+
+
+def source_mark(snapshot: Snapshot) -> str:
+    """Empty for live data only."""
+    return "" if snapshot.source == "live" else printable(snapshot.source.upper())

@@ -1,0 +1,52 @@
+"""The sampler's process: one snapshot at the start, then one for each byte on stdin, until stdin closes."""
+
+import gc
+import os
+import sys
+import threading
+from queue import Empty, SimpleQueue
+
+from gputop import debug
+from gputop.sampling.config import SamplerConfig
+
+TICK, TICK_WITH_ENERGY = b"t", b"e"
+
+
+def main(*settings: float) -> None:
+    config = SamplerConfig(*settings)  # type: ignore[arg-type]
+    debug.sink = debug.to_stderr if config.debug else None
+    if sys.platform != "win32":
+        os.setpgid(0, 0)  # Ctrl-C and Ctrl-Z are the parent's business
+    output = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # whatever a driver prints stays out of the stream
+    requests: SimpleQueue[bytes] = SimpleQueue()
+    gc.disable()  # start-up makes no garbage worth the search
+
+    from gputop.model import encode
+    from gputop.sampling.sampler import COLLECT_EVERY_S, Sampler
+
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    sampler = Sampler(config)
+    gc.freeze()
+    gc.enable()
+    request = TICK_WITH_ENERGY if config.energy else TICK
+    while True:
+        snapshot = sampler.sample(energy=request == TICK_WITH_ENERGY)
+        output.write(encode(snapshot) + b"\n")
+        output.flush()
+        if not snapshot.gpus:
+            os._exit(0)  # only a new process can load a driver anew
+        while True:
+            try:
+                request = requests.get(timeout=COLLECT_EVERY_S)
+                break
+            except Empty:
+                sampler.collect()
+
+
+def _listen(requests: SimpleQueue[bytes]) -> None:
+    try:
+        while request := os.read(0, 1):
+            requests.put(request)
+    finally:
+        os._exit(0)  # without the usual clean-up, which could wait for a hung driver
