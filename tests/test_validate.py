@@ -30,7 +30,7 @@ def start_and_wait(self):
 
 context.Stream.end_slice = lambda self: (end_slice(self), slices.release())
 generator.Generator.start = start_and_wait
-validation.LEAD_S, validation.WINDOW_S = 0, 0.12
+validation.SETTLE_S, validation.WINDOW_S = 0, 0.12
 validation.stages = lambda chip: [stage for stage in every_stage(chip) if not names or stage.name in names.split(",")]
 sys.exit(main(["validate", *sys.argv[2:]]))
 """

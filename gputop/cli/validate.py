@@ -7,6 +7,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing
+from functools import partial
 from typing import TYPE_CHECKING
 
 from gputop.cli import options
@@ -28,7 +29,7 @@ def build_parser() -> argparse.ArgumentParser:
         "It takes under a minute, and exits with 1 if any check fails.",
     )
     options.add_gpu(parser, "the GPU, by index or UUID (default: the first)")
-    parser.add_argument("--json", action="store_true", help="print the results as one JSON document")
+    parser.add_argument("--json", action="store_true", help="print one JSON document; the table goes to stderr")
     parser.add_argument("--force", action="store_true", help="run even if others use the GPU; their work is read too")
     parser.add_argument("--no-counters", action="store_true", help="leave the GPU's hardware counters (GPM) alone")
     return parser
@@ -46,24 +47,21 @@ def run(args: argparse.Namespace) -> int:
     if others:
         raise UsageError("validate takes one GPU at a time: name one with --gpu")
     gpu = target.gpu
-    title = f"Validating {target.label}, driver {printable(gpu.driver_version or 'unknown')}"
-    print(title, file=sys.stderr if args.json else sys.stdout, flush=True)
-    if not args.json:
-        print("\n" + _ROW.format("LOAD", "READING", "EXPECTED", "READ", "RESULT"))
+    show = partial(print, file=sys.stderr if args.json else sys.stdout, flush=True)
+    show(f"Validating {target.label}, driver {printable(gpu.driver_version or 'unknown')}\n")
+    show(_ROW.format("LOAD", "READING", "EXPECTED", "READ", "RESULT"))
     checks: list[Check] = []
     with closing(Generator(target.device)) as generator:
         for check in validate(generator, gpu, config):
-            if not args.json:
-                print(_row(check, first=not checks or checks[-1].load != check.load), flush=True)
+            show(_row(check, first=not checks or checks[-1].load != check.load))
             checks.append(check)
 
     counts, seconds = Counter(check.result for check in checks), round(time.monotonic() - started, 1)
     totals = {"passed": counts["pass"], "failed": counts["fail"], "skipped": counts["skipped"]}
+    show(f"\n{', '.join(f'{count} {word}' for word, count in totals.items())} in {seconds:.0f} s")
     if args.json:
         card = {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "driver_version": gpu.driver_version}
         print(encode({"schema": 1, "gpu": card, "duration_s": seconds, **totals, "checks": checks}).decode())
-    else:
-        print(f"\n{', '.join(f'{count} {word}' for word, count in totals.items())} in {seconds:.0f} s")
     if not counts["pass"] and not counts["fail"]:
         raise GputopError("nothing could be checked on this GPU: run `gputop doctor`")
     return 1 if counts["fail"] else 0

@@ -14,6 +14,7 @@ PERIOD_S = 0.02  # many to each of the driver's samples, so that a duty reads as
 WAVE_S = 20.0
 SMALL_BLOCK = 256
 TO_GPU, FROM_GPU = "to-gpu", "from-gpu"
+PLAIN_VERDICTS = ("idle", "holding", "waiting")  # these need no counters
 
 
 class Chip(NamedTuple):
@@ -189,12 +190,13 @@ def describe(load: Load, chip: Chip) -> str:
     elif load.copies:
         parts += ["SMs 0%", "PCIe near the link's limit"]
     elif load.kernels and not load.wave_s:
-        names = " and ".join(kernel if kernel == "tensor" else kernel.upper() for kernel in load.kernels)
+        names = "/".join(kernel if kernel == "tensor" else kernel.upper() for kernel in load.kernels)
         parts += [f"SMs {util:.0f}%", f"{names} activity approaching {util / len(load.kernels):.0f}%"]
     if load.memory_bytes:
         parts.append(f"{units.size(load.memory_bytes)} of memory on top of the CUDA context")
     if load.verdict:
-        parts.append(f"verdict {load.verdict}")
+        estimated = chip.capability < (9, 0) and load.verdict not in PLAIN_VERDICTS  # counters came with Hopper
+        parts.append(f"verdict {load.verdict}{' (given counters, which this GPU lacks)' * estimated}")
     return ", ".join(parts)
 
 

@@ -6,7 +6,6 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import islice
 from operator import attrgetter
 
 from msgspec import Struct
@@ -21,14 +20,13 @@ from gputop.sampling.config import SamplerConfig
 from gputop.sampling.live import Live
 from gputop.units import GIB, MIB
 
-# A new sampler's first snapshot looks 2 s back, so a load must have run for a little longer than that by then.
-LEAD_S = 1.3
+SETTLE_S = 2.5  # a sampler's first snapshot averages 2 s of the driver's samples, and those lag a little
 WINDOW_S = 1.0
 
 POINTS = 2.0
 PIPE_POINTS = 5.0  # these rest on the chip's nominal peak, and DRAM also carries refresh and ECC traffic
 MEMORY_SLACK_BYTES = 2 * MIB  # one page of GPU memory
-PCIE_SHARE = 0.2  # the link's counters include packet headers, which the load's count of bytes does not
+PCIE_SHARE = 0.25  # the link's counters include packet headers, which the load's count of bytes does not
 
 # FLOP a cycle on one SM, from NVIDIA's architecture papers.
 _FP32_PEAK = 256  # every chip that has counters
@@ -113,6 +111,7 @@ def stages(chip: Chip) -> list[Stage]:
 
 
 def validate(generator: Generator, before: Gpu, config: SamplerConfig) -> Iterator[Check]:
+    reader = _Reader(before.uuid, config)
     for stage in stages(generator.chip):
         try:
             generator.prepare(stage.load)
@@ -120,24 +119,35 @@ def validate(generator: Generator, before: Gpu, config: SamplerConfig) -> Iterat
             yield Check(stage.name, "all", "skipped", reason=str(error))
             continue
         generator.start()
-        gpu = _read(before.uuid, stage, config)
+        gpu = reader.read(stage)
         trial = Trial(stage.name, stage.load, generator.chip, generator.stop(), gpu, before)
         for checker in (*stage.checkers, _verdict):
             yield from checker(trial)
         before = gpu
 
 
-def _read(uuid: str, stage: Stage, config: SamplerConfig) -> Gpu:
-    """Each stage has a new sampler: a running one is slow to change its verdict, so that it doesn't flicker."""
-    if stage.load.runs or not stage.load.memory_bytes:  # holding follows idle, so there is no work to wait out
-        time.sleep(LEAD_S)
-    with Live(config._replace(interval_s=WINDOW_S, first_window_s=WINDOW_S)) as live:
-        snapshot = next(islice(live, int(stage.tick), None))
-    gpu = next((gpu for gpu in snapshot.gpus if gpu.uuid == uuid), None)
-    if gpu is None or gpu.status != "ok":
-        cause = snapshot.errors[0].message if snapshot.errors else gpu.status if gpu else "it is gone"
-        raise GputopError(f"the GPU stopped answering during '{stage.name}': {cause}")
-    return gpu
+class _Reader:
+    """Starts a new sampler for each stage: a running one is slow to change its verdict, so as not to flicker."""
+
+    def __init__(self, uuid: str, config: SamplerConfig) -> None:
+        self._uuid, self._config = uuid, config._replace(interval_s=WINDOW_S, first_window_s=WINDOW_S)
+        self._first_snapshot_s: list[float] = []
+
+    def read(self, stage: Stage) -> Gpu:
+        if not stage.load.memory_bytes:  # holding follows idle, so there is no earlier work to wait out
+            time.sleep(max(0, SETTLE_S - min(self._first_snapshot_s, default=WINDOW_S)))
+        began = time.monotonic()
+        with Live(self._config) as live:
+            snapshots = iter(live)
+            snapshot = next(snapshots)
+            self._first_snapshot_s.append(time.monotonic() - began)
+            if stage.tick:
+                snapshot = next(snapshots)
+        gpu = next((gpu for gpu in snapshot.gpus if gpu.uuid == self._uuid), None)
+        if gpu is None or gpu.status != "ok":
+            cause = snapshot.errors[0].message if snapshot.errors else gpu.status if gpu else "it is gone"
+            raise GputopError(f"the GPU stopped answering during '{stage.name}': {cause}")
+        return gpu
 
 
 def _utilization(trial: Trial) -> Iterator[Check]:
@@ -217,7 +227,7 @@ def _verdict(trial: Trial) -> Iterator[Check]:
         yield Check(trial.name, "verdict.code", "pass", expected, verdict.code)
     elif trial.gpu.why_missing("util_pct") in _CANT_MEASURE:
         yield trial.skip("verdict.code", "this GPU reports no utilization", expected)
-    elif verdict.basis != "counters" and expected not in ("idle", "holding", "waiting"):
+    elif verdict.basis != "counters" and expected not in patterns.PLAIN_VERDICTS:
         reason = "without counters it is only an estimate"
         yield Check(trial.name, "verdict.code", "skipped", expected, verdict.code, reason=reason)
     else:
