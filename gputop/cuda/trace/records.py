@@ -1,0 +1,72 @@
+"""The files that tracer.c writes: one for each process, and in it one JSON document a line."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+import msgspec
+from msgspec import Struct
+
+from gputop.model import Count
+
+
+class _Line(Struct, frozen=True, tag=str.lower):
+    pass
+
+
+class Process(_Line, frozen=True):
+    """`late` counts records that came too late to be wholly placed on the time line."""
+
+    finished: bool
+    dropped: Count
+    late: Count
+    error: str
+
+
+class Device(_Line, frozen=True):
+    """One process's time line on one GPU. `span_ns` starts at its first kernel; `hidden_ns` is copying under one."""
+
+    id: Count
+    span_ns: Count
+    busy_ns: Count
+    overlapped_ns: Count
+    peak: Count
+    copying_ns: Count
+    hidden_ns: Count
+    capability: Count | None = None
+    sms: Count | None = None
+    uuid: str | None = None
+
+
+class Copies(_Line, frozen=True):
+    direction: Count
+    count: Count
+    bytes: Count
+    ns: Count
+
+
+class Kernel(_Line, frozen=True):
+    """`streams` is a bit mask in hex. Grid and block are zeros where the table had no room for another shape."""
+
+    device: Count
+    launches: Count
+    ns: Count
+    grid: tuple[Count, Count, Count]
+    block: tuple[Count, Count, Count]
+    registers: Count
+    shared_bytes: Count
+    streams: str
+    symbol: str
+
+
+Line = Process | Device | Copies | Kernel
+
+
+def read(folder: Path) -> Iterator[list[Line]]:
+    """Each process's lines. A file that is empty or damaged stands for a process with an error."""
+    decoder = msgspec.json.Decoder(Line)
+    for path in sorted(folder.glob("[0-9]*-??????")):
+        try:
+            lines = decoder.decode_lines(path.read_bytes())
+        except (OSError, msgspec.MsgspecError):
+            lines = []
+        yield lines or [Process(False, 0, 0, "its totals could not be saved; is the temporary folder full?")]

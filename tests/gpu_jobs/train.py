@@ -1,0 +1,33 @@
+"""A GPU-bound PyTorch job: training steps of a small transformer."""
+
+import argparse
+import sys
+import time
+from contextlib import nullcontext
+
+import torch
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("--steps", type=int, default=200)
+parser.add_argument("--profile", metavar="FILE", help="save what PyTorch's profiler saw of the whole job")
+parser.add_argument("--rounds", action="store_true", help="run the steps once for each line of stdin, and time them")
+args = parser.parse_args()
+
+with (
+    torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if args.profile else nullcontext() as seen
+):
+    options = {"device": "cuda", "dtype": torch.bfloat16, "batch_first": True}
+    model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(1024, 16, 4096, **options) for _ in range(6)))
+    optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
+    batch = torch.randn(32, 512, 1024, device="cuda", dtype=torch.bfloat16)
+    for _ in sys.stdin if args.rounds else [None]:
+        start = time.perf_counter()
+        for _ in range(args.steps):
+            optimizer.zero_grad()
+            model(batch).float().square().mean().backward()
+            optimizer.step()
+        torch.cuda.synchronize()
+        if args.rounds:
+            print((time.perf_counter() - start) / args.steps, flush=True)
+if args.profile:
+    seen.export_chrome_trace(args.profile)

@@ -1,0 +1,94 @@
+/* A simulated CUPTI and, with -DDRIVER, the little of libcuda that loads and answers a tracer. A job makes its
+ * records by calling fake_kernel and fake_copy; see fake_cupti.py. Records are written by their byte offsets. */
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <pthread.h>
+#include <stdint.h>
+#include <stdlib.h>
+#include <string.h>
+
+static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+#ifdef DRIVER
+static volatile int started;
+int cuInit(unsigned flags) {
+    const char *path = getenv("CUDA_INJECTION64_PATH");
+    void *library = path ? dlopen(path, RTLD_NOW) : NULL;
+    if (library) ((int (*)(void))dlsym(library, "InitializeInjection"))();
+    started = 1;
+    return (int)flags;
+}
+int cuDriverGetVersion(int *version) { return *version = setting("FAKE_CUDA_VERSION", 13000), 0; }
+int cuDeviceGetCount(int *count) { return started ? (*count = 2, 0) : 3; }
+int cuDeviceGet(int *device, int ordinal) { return *device = ordinal, 0; }
+int cuDeviceGetName(char *name, int size, int device) { return strncpy(name, device ? "Small" : "Large", size), 0; }
+int cuDeviceGetUuid(uint8_t *uuid, int device) { return memset(uuid, 0xA0 + device, 16), 0; }
+int cuDeviceGetAttribute(int *value, int which, int device) { /* sm_90 with 132 SMs, and sm_86 with 28 */
+    *value = which == 16 ? (device ? 28 : 132) : which == 75 ? (device ? 8 : 9) : device ? 6 : 0;
+    return 0;
+}
+#else
+enum { RECORD = 216 };
+#define PUT(type, offset, value) (*(type *)(record + (offset)) = (type)(value))
+static void (*lend)(uint8_t **, size_t *, size_t *), (*take)(void *, uint32_t, uint8_t *, size_t, size_t);
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static uint8_t *buffer;
+static size_t size, used, dropped;
+static uint64_t enabled;
+static const uint64_t EPOCH_NS = 1798000000000000000;
+
+int cuptiActivityRegisterCallbacks(void *a, void *b) { return lend = a, take = b, 0; }
+int cuptiActivityEnable(int kind) { return enabled |= 1ULL << kind, setting("FAKE_CUPTI_ERROR", 0); }
+int cuptiGetResultString(int status, const char **text) { return *text = status ? "CUPTI_ERROR_INVALID_DEVICE" : "", 0; }
+int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *count) {
+    (void)context, (void)stream;
+    return *count = dropped, dropped = 0, 0;
+}
+int cuptiActivityGetNextRecord(uint8_t *start, size_t valid, uint8_t **record) {
+    *record = *record ? *record + RECORD : start;
+    return *record < start + valid ? 0 : 12;
+}
+static void hand_over(void) {
+    if (buffer) take(NULL, 0, buffer, size, used);
+    buffer = NULL, used = 0;
+}
+int cuptiActivityFlushAll(uint32_t flags) {
+    pthread_mutex_lock(&lock), hand_over(), pthread_mutex_unlock(&lock);
+    return (void)flags, 0;
+}
+
+static uint8_t *begin(int kind, uint64_t start, uint64_t ns) {
+    size_t most;
+    pthread_mutex_lock(&lock);
+    if (buffer && used + RECORD > size) hand_over();
+    if (!buffer) lend(&buffer, &size, &most);
+    uint8_t *record = memset(buffer + used, 0, RECORD);
+    used += RECORD;
+    PUT(uint32_t, 0, kind);
+    if (ns) PUT(uint64_t, 16, EPOCH_NS + start), PUT(uint64_t, 24, EPOCH_NS + start + ns);
+    return record;
+}
+
+/* `v`: start, ns (0: unfinished), count, period, device, stream, grid, grid step, block, registers, static, dynamic. */
+void fake_kernel(const char *name, const uint64_t *v) {
+    name = strdup(name);
+    for (uint64_t i = 0; i < v[2] && enabled & 1 << 10; i++) {
+        uint8_t *record = begin(10, v[0] + i * v[3], v[1]);
+        PUT(uint16_t, 6, v[9]), PUT(uint32_t, 40, v[4]), PUT(uint32_t, 48, v[5]), PUT(const char *, 104, name);
+        PUT(int, 52, v[6] + i * v[7]), PUT(int, 56, 1), PUT(int, 60, 1), PUT(int, 64, v[8]), PUT(int, 68, 1), PUT(int, 72, 1);
+        PUT(int, 76, v[10]), PUT(int, 80, v[11]);
+        pthread_mutex_unlock(&lock);
+    }
+}
+
+/* `v`: start, ns, direction, bytes. */
+void fake_copy(const uint64_t *v) {
+    if (!(enabled & 1 << 1)) return;
+    uint8_t *record = begin(1, v[0], v[1]);
+    PUT(uint8_t, 4, v[2]), PUT(uint64_t, 8, v[3]);
+    pthread_mutex_unlock(&lock);
+}
+
+void fake_drop(int count) { dropped += count; }
+void fake_steal_buffer(void) { pthread_mutex_lock(&lock), buffer = NULL, used = 0, pthread_mutex_unlock(&lock); }
+#endif
