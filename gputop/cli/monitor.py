@@ -36,6 +36,8 @@ def build_parser() -> argparse.ArgumentParser:
     sources = parser.add_argument_group("sources, instead of this machine")
     origin = sources.add_mutually_exclusive_group()
     origin.add_argument("--demo", action="store_true", help="play a recording from a real GPU")
+    origin.add_argument("--replay", metavar="FILE", help="play a recording, or any saved JSON output")
+    origin.add_argument("--ssh", type=options.comma_list, action="extend", metavar="HOST,...", help="other machines")
 
     options.add_sampling(parser)
     options.add_style(parser)
@@ -51,6 +53,10 @@ def _wants_screen(args: argparse.Namespace) -> bool:
 
 
 def _open_source(args: argparse.Namespace, first_window_s: float = 0.0) -> Source:
+    if args.demo or args.replay is not None:
+        from gputop.sampling.replay import Replay, open_demo
+
+        return open_demo() if args.demo else Replay(args.replay, paced=_wants_screen(args))
     from gputop.sampling.live import Live
 
     return Live(options.sampler_config(args)._replace(first_window_s=first_window_s))
