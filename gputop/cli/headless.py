@@ -1,44 +1,115 @@
 """Snapshots on stdout."""
 
 import argparse
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 
-from gputop.cli import options
-from gputop.errors import GputopError
+from gputop.cli import complain, options
+from gputop.errors import GputopError, UsageError
 from gputop.model import Snapshot, encode
 from gputop.sampling.filters import Filter
 from gputop.sampling.source import Source
 from gputop.text import to_ascii
+
+Tick = Sequence[Snapshot]
+_OF_FILES = ("record_failed", "replay_skipped")
 
 
 def filter_of(args: argparse.Namespace) -> Filter:
     return Filter(args.gpu or (), args.user or (), args.pid or (), args.redact)
 
 
-def _formatter(args: argparse.Namespace) -> Callable[[Snapshot], str]:
+def _formatter(args: argparse.Namespace, hosts_count: int) -> Callable[[Tick], str]:
+    if args.only_record:
+        return lambda tick: ""
     if args.json:
-        return lambda snapshot: encode(snapshot).decode()
+        return lambda tick: "".join(encode(snapshot).decode() + "\n" for snapshot in tick)
+    if args.csv or args.query:
+        from gputop.outputs import fields
+
+        names = args.query or fields.DEFAULT
+        unnamed = hosts_count > 1 and not {"host", "host.name"} & set(names)
+        return fields.Csv(["host", *names] if unnamed else names, not args.no_header).render
+    ascii_only = options.wants_ascii(args)
+    plain = to_ascii if ascii_only else str
+    if args.line:
+        from gputop.outputs import line
+
+        return lambda tick: plain(line.render(tick, ascii_only)) + "\n"
     from gputop.outputs import table
 
-    plain = to_ascii if options.wants_ascii(args) else str
-    return lambda snapshot: plain(table.render(snapshot)) + "\n" * bool(args.stream or args.count)
+    return lambda tick: plain("\n\n".join(map(table.render, tick))) + ("\n\n" if args.stream or args.count else "\n")
+
+
+def _ticks(source: Source) -> Iterator[Tick]:
+    snapshots = iter(source)
+    while tick := list(islice(snapshots, source.hosts_count)):
+        yield tick
+
+
+def _check_filter(wanted: Filter, tick: Tick) -> None:
+    """A `--gpu` that fits one of the hosts is no mistake."""
+    hosts, mistakes = [snapshot for snapshot in tick if snapshot.gpus], []
+    for snapshot in hosts:
+        try:
+            wanted.check(snapshot)
+        except UsageError as mistake:
+            mistakes.append(mistake)
+    if mistakes and len(mistakes) == len(hosts):
+        raise mistakes[0]
+
+
+def _notes(args: argparse.Namespace, tick: Tick) -> Iterator[tuple[object, str]]:
+    """What the output itself may not show, each under a key that stays the same while it lasts."""
+    for snapshot in tick:
+        where = f"{snapshot.host.name}: " if len(tick) > 1 or args.ssh else ""
+        for error in snapshot.errors:
+            if error.code in _OF_FILES:
+                yield error.message, error.message
+            elif error.gpu is None:
+                yield (where, error.code), where + error.message
+        if args.query and snapshot.source != "live":
+            yield "source", f"{snapshot.source.upper()}: these values are recorded, not live"
+        if any(name.startswith("processes.") for name in args.query or ()):
+            for gpu in snapshot.gpus:
+                if gpu.processes is None:
+                    yield (where, gpu.index), f"{where}the processes of GPU {gpu.index} can't be listed"
+
+
+def _faults(tick: Tick) -> Iterator[str]:
+    """A driver that failed may have left no GPU to be marked, so its error counts too."""
+    for snapshot in tick:
+        where = f"{snapshot.host.name}: " if len(tick) > 1 else ""
+        yield from (f"{where}GPU {gpu.index} is {gpu.status}" for gpu in snapshot.gpus if gpu.status != "ok")
+        yield from (where + each.code for each in snapshot.errors if each.gpu is None and each.code not in _OF_FILES)
 
 
 def run(args: argparse.Namespace, source: Source) -> int:
-    wanted, render = filter_of(args), _formatter(args)
-    count = args.count or (None if args.stream else 1)
-    anything_read, cause = False, "no GPU answered"
-    for number, whole in enumerate(source, 1):
+    wanted, render = filter_of(args), _formatter(args, source.hosts_count)
+    count = args.count or (None if args.stream or args.only_record else 1)
+    anything_read, cause, failure = False, "no GPU answered", ""
+    told: dict[object, str] = {}
+    for number, whole in enumerate(_ticks(source), 1):
         if number == 1:
-            if not whole.gpus:
-                raise GputopError(" ".join(error.message for error in whole.errors))
-            wanted.check(whole)
-        snapshot = wanted.apply(whole)
-        print(render(snapshot), flush=True)
-        anything_read |= any(gpu.status in ("ok", "asleep") for gpu in snapshot.gpus)
-        cause = snapshot.errors[0].message if snapshot.errors else cause
-        if number == count:
+            if not whole[0].gpus and not (args.ssh or args.replay):
+                raise GputopError(" ".join(error.message for error in whole[0].errors))
+            _check_filter(wanted, whole)
+        tick = [wanted.apply(snapshot) for snapshot in whole]
+        print(render(tick), end="", flush=True)
+        notes = dict(_notes(args, tick))
+        for key, note in notes.items():
+            if key not in told:
+                complain(note)
+        told = notes
+        anything_read |= any(gpu.status in ("ok", "asleep") for snapshot in tick for gpu in snapshot.gpus)
+        cause = next((error.message for each in tick for error in each.errors if error.gpu is not None), cause)
+        failure = failure or (", ".join(_faults(tick)) if args.check else "")
+        if number == count or (failure and count is None):
             break
+    if failure:
+        raise GputopError(f"check failed: {failure}")
     if not anything_read:
         raise GputopError(cause)
+    if args.replay and count == 1 and not (args.once or args.count):
+        complain("that was the recording's first moment; --stream gives all of it")
     return 0

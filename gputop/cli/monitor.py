@@ -6,9 +6,12 @@ import argparse
 import sys
 
 from gputop import __version__, debug
-from gputop.cli import COMMANDS, options, settings
+from gputop.cli import COMMANDS, complain, options, settings
 from gputop.errors import UsageError
 from gputop.sampling.source import Source
+
+# How long the first output waits for every host: a stream will bring the late ones soon enough.
+_STREAM_PATIENCE_S, _PATIENCE_S = 5.0, 15.0
 
 
 def _pids(text: str) -> list[int]:
@@ -27,17 +30,26 @@ def build_parser() -> argparse.ArgumentParser:
     output.add_argument("--stream", action="store_true", help="a snapshot each interval, until stopped")
     form = output.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="as JSON, a line a snapshot")
+    form.add_argument("--csv", action="store_true", help="as CSV, a row a GPU")
+    form.add_argument("--line", action="store_true", help="as one short line, for a status bar")
+    output.add_argument(
+        "--query", type=options.comma_list, action="extend", metavar="FIELD,...", help="these as CSV; 'help' lists all"
+    )
+    output.add_argument("--no-header", action="store_true", help="CSV without its first row")
+    output.add_argument("--check", action="store_true", help="exit with 1 if any GPU is not ok")
 
     selection = parser.add_argument_group("selection")
     options.add_gpu(selection)
     selection.add_argument("--user", type=options.comma_list, action="extend", help="only these users' processes")
     selection.add_argument("--pid", type=_pids, action="extend", help="only these processes")
 
-    sources = parser.add_argument_group("sources, instead of this machine")
+    sources = parser.add_argument_group("recordings and other machines")
+    sources.add_argument("--record", metavar="FILE", help="also save every snapshot to a new file, gzipped for .gz")
     origin = sources.add_mutually_exclusive_group()
     origin.add_argument("--demo", action="store_true", help="play a recording from a real GPU")
     origin.add_argument("--replay", metavar="FILE", help="play a recording, or any saved JSON output")
-    origin.add_argument("--ssh", type=options.comma_list, action="extend", metavar="HOST,...", help="other machines")
+    origin.add_argument("--ssh", type=options.comma_list, action="extend", metavar="HOST,...", help="watch these hosts")
+    sources.add_argument("--remote-command", metavar="COMMAND", help="what starts gputop there (default: gputop)")
 
     options.add_sampling(parser)
     options.add_style(parser)
@@ -48,31 +60,74 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _wants_screen(args: argparse.Namespace) -> bool:
-    return not (args.once or args.stream or args.count or args.json) and sys.stdout.isatty()
+def _check_usage(args: argparse.Namespace) -> None:
+    mistakes = {
+        "--once and --stream exclude each other": args.once and args.stream,
+        "--query gives CSV, so it excludes --json and --line": args.query and (args.json or args.line),
+        "--no-header goes with --csv or --query": args.no_header and not (args.csv or args.query),
+        "--remote-command goes with --ssh": args.remote_command is not None and not args.ssh,
+        "a file's name is empty": "" in (args.record, args.replay),
+    }
+    for mistake, made in mistakes.items():
+        if made:
+            raise UsageError(mistake)
+    if args.query and args.query != ["help"]:
+        from gputop.outputs import fields
+
+        fields.check(args.query)
 
 
-def _open_source(args: argparse.Namespace, first_window_s: float = 0.0) -> Source:
-    if args.demo or args.replay is not None:
+def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float) -> Source:
+    if args.demo or args.replay:
         from gputop.sampling.replay import Replay, open_demo
 
-        return open_demo() if args.demo else Replay(args.replay, paced=_wants_screen(args))
+        return open_demo() if args.demo else Replay(args.replay, paced=on_screen)
+    config = options.sampler_config(args)
+    if args.ssh:
+        from gputop.sampling.ssh import Ssh
+
+        patience_s = 0.0 if on_screen else _STREAM_PATIENCE_S if args.stream or args.only_record else _PATIENCE_S
+        return Ssh(args.ssh, args.remote_command or "gputop", config, patience_s)
     from gputop.sampling.live import Live
 
-    return Live(options.sampler_config(args)._replace(first_window_s=first_window_s))
+    return Live(config._replace(first_window_s=first_window_s))
+
+
+def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: float = 0.0) -> Source:
+    source = _open_origin(args, on_screen, first_window_s)
+    if not args.record:
+        return source
+    from gputop.sampling.recorder import Recorder, Recording
+
+    try:
+        return Recorder(source, Recording(args.record), args.redact)
+    except BaseException:
+        source.close()
+        raise
 
 
 def run(args: argparse.Namespace) -> int:
-    if args.once and args.stream:
-        raise UsageError("--once and --stream exclude each other")
+    _check_usage(args)
+    if args.query == ["help"]:
+        from gputop.outputs import fields
+
+        print(*fields.FIELDS, sep="\n")
+        return 0
     first_window_s = args.interval or 0.0  # only an interval on the command line lengthens a one-shot
     settings.fill_in(args)
     debug.sink = debug.to_stderr if args.debug else None
-    if _wants_screen(args):
+    prints = any((args.once, args.stream, args.count, args.json, args.csv, args.line, args.query, args.check))
+    # Recording a replay copies it, which seeking on the screen would only jumble.
+    on_screen = not prints and sys.stdout.isatty() and not (args.replay and args.record)
+    args.only_record = bool(args.record) and not prints and not on_screen
+    if on_screen:
         from gputop.cli import screen
 
-        return screen.run(args, _open_source(args))
-    with _open_source(args, 0.0 if args.stream or args.count else first_window_s) as source:
+        return screen.run(args, _open_source(args, on_screen))
+    goes_on = args.stream or args.count or args.only_record
+    with _open_source(args, on_screen, 0.0 if goes_on else first_window_s) as source:
         from gputop.cli import headless  # imported while the sampler starts
 
+        if args.only_record and not args.replay:
+            complain(f"recording to {args.record} until stopped")
         return headless.run(args, source)
