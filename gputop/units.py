@@ -60,7 +60,7 @@ def duration(seconds: float | None) -> str:
 
 
 def run_time(seconds: float | None) -> str:
-    """For a column, where seconds would redraw every row on every tick: `42s`, `12m`, `3h05m`, `2d04h`."""
+    """For a column, where seconds would redraw every row on every tick: `<1m`, `12m`, `3h05m`, `2d04h`."""
     if seconds is None:
         return UNKNOWN
     minutes = int(seconds // 60)
@@ -69,7 +69,7 @@ def run_time(seconds: float | None) -> str:
         return f"{days}d{hours % 24:02}h" if days < 100 else f"{days}d"
     if hours:
         return f"{hours}h{minutes % 60:02}m"
-    return f"{minutes}m" if minutes else f"{int(seconds)}s"
+    return f"{minutes}m" if minutes else "<1m"
 
 
 def parse_size(text: str) -> int:

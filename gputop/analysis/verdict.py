@@ -88,7 +88,10 @@ class _Running:
     def waiting(self) -> Finding | None:
         if self.util >= limit.WAITING_PCT + self.margin("waiting"):
             return None
-        opening = f"Busy only {self.util:.0f}% of the time"
+        cyclic = self.mean.seconds > limit.WINDOW_S * 1.5  # then the figure may be far from the present one
+        opening = f"Busy only {self.util:.0f}% of " + (
+            f"the last {units.duration(self.mean.seconds)}" if cyclic else "the time"
+        )
         if self.around.holder == "desktop":
             return Finding("waiting", f"{opening}, with pauses between frames.")
         if self.around.has_peers:
@@ -133,7 +136,7 @@ class _Running:
             evidence = f"its SMs hold {_share(mean.occupancy or 0)} of the warps they could, and no unit is busy"
             return self.underfilled(evidence, "launch more threads")
         levels = f"SMs {sm:.0f}%, {name} {units.percent(pipes[name])}, DRAM {units.percent(mean.dram)}"
-        return Finding("busy", f"{self.busy}, with no single limit: {levels}.")
+        return Finding("busy", f"Working, with no single limit: {levels}.")
 
     def estimated(self) -> Finding:
         """Without counters, the memory controller and the power draw are all that tells."""

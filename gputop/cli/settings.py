@@ -13,7 +13,7 @@ CHOICES = {
     "layout": ("auto", "panels", "grid", "lines"),
     "sort": ("gpu", "memory", "util", "cpu", "time", "pid", "user"),
     "graph": ("activity", "units", "memory", "power", "traffic"),
-    "span": ("1m", "5m", "15m", "1h", "6h", "24h"),
+    "span": ("1m", "2m", "5m", "15m", "1h", "6h", "24h"),
 }
 _KEYS = (*_SECONDS, *_SWITCHES, *CHOICES)
 

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Iterable
 
 from gputop import units
 from gputop.model import Gpu, MigSlice, Process, Snapshot, Usage
@@ -45,7 +46,7 @@ def state(gpu: Gpu) -> str:
     return printable(gpu.verdict.code.replace("_bound", "-bound") if gpu.status == "ok" else gpu.status)
 
 
-def memory(gpu: Gpu) -> str:
+def memory(gpu: Gpu | MigSlice) -> str:
     return "host-shared" if gpu.memory.unified else units.size_of(gpu.memory.used_bytes, gpu.memory.total_bytes)
 
 
@@ -88,6 +89,24 @@ def idleness(process: Process, at_least: str = "≥") -> str:
 
 def total(usage: Usage) -> str:
     return printable(f"{'' if usage.kind == 'user' else usage.kind + ':'}{usage.name} {units.size(usage.memory_bytes)}")
+
+
+def index_ranges(indexes: Iterable[int]) -> str:
+    """`0-3,6`."""
+    runs: list[list[int]] = []
+    for index in sorted(indexes):
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1][1:] = [index]
+        else:
+            runs.append([index])
+    return ",".join("-".join(map(str, run)) for run in runs)
+
+
+def host_facts(snapshot: Snapshot) -> list[str]:
+    host = snapshot.host
+    driver = next((gpu.driver_version for gpu in snapshot.gpus if gpu.driver_version), None)
+    facts = [f"RAM {units.size_of(host.memory_used_bytes, host.memory_total_bytes)}"]
+    return [f"CPU {units.percent(host.cpu_pct):4}", *facts, *[f"driver {printable(driver or '')}"] * bool(driver)]
 
 
 def source_mark(snapshot: Snapshot) -> str:

@@ -20,13 +20,10 @@ def render(snapshot: Snapshot) -> str:
 
 def _heading(snapshot: Snapshot) -> str:
     host, mark = snapshot.host, phrases.source_mark(snapshot)
-    driver = next((gpu.driver_version for gpu in snapshot.gpus if gpu.driver_version), None)
     parts = (
         mark and f"{mark} (recorded, not live)",
         printable(host.name),
-        driver and f"driver {printable(driver)}",
-        f"CPU {units.percent(host.cpu_pct)}",
-        f"RAM {units.size_of(host.memory_used_bytes, host.memory_total_bytes)}",
+        *phrases.host_facts(snapshot),
         time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(snapshot.timestamp)),
     )
     return "  ".join(filter(None, parts))

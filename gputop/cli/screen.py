@@ -1,0 +1,51 @@
+"""Runs the screen, and says afterwards what could not be said while it had the terminal."""
+
+import argparse
+import gc
+import sys
+from collections import deque
+
+from gputop import debug
+from gputop.cli import options
+from gputop.sampling.source import Source
+
+
+def _open_demo() -> Source:
+    from gputop.sampling.replay import open_demo
+
+    return open_demo()
+
+
+def run(args: argparse.Namespace, source: Source) -> int:
+    log: deque[str] = deque(maxlen=2000)
+    if args.debug and sys.stderr.isatty():
+        debug.sink = log.append
+    elif args.debug:
+        stream = sys.stderr  # Textual replaces it while it runs
+        debug.sink = lambda line: print(line, file=stream, flush=True)
+    with source:
+        gc.disable()  # importing makes no garbage worth the search
+        from gputop.sampling.filters import Filter
+        from gputop.tui.app import Monitor
+        from gputop.tui.paint import Painter
+        from gputop.tui.state import State
+
+        wanted = Filter(args.gpu or (), args.user or (), args.pid or (), args.redact)
+        chosen = {name: value for name in ("layout", "sort", "graph", "span") if (value := getattr(args, name))}
+        state = State(source, wanted, args.readonly, local=not getattr(args, "ssh", None), **chosen)
+        if args.only_mine:
+            from gputop.host.relatives import own_user
+
+            state.only_user = own_user()
+        app = Monitor(state, Painter(options.wants_ascii(args), options.wants_color(args)), _open_demo)
+        gc.freeze()
+        gc.enable()
+        try:
+            app.run(mouse=args.mouse)
+        finally:
+            app.state.source.close()
+    for line in log:
+        print(line, file=sys.stderr)
+    if app.failure:
+        raise app.failure
+    return app.return_code or 0

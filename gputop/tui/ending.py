@@ -1,0 +1,116 @@
+"""The dialog that signals processes, and then tells what came of it."""
+
+from collections.abc import Sequence
+
+from gputop import units
+from gputop.analysis.usage import memory_of
+from gputop.host import signals
+from gputop.host.signals import Target
+from gputop.outputs import phrases
+from gputop.tui.cells import BOLD, DIM, GREEN, PLAIN, RED, SELECTED, Line, Span, blank, bold, cells, fitting, join, line
+from gputop.tui.details import indented
+from gputop.tui.rows import Entry, Row, entries_of
+from gputop.tui.state import State
+
+_GRACE_S = 2.0
+
+
+class Ending:
+    """Its targets are fixed when it opens, whatever the table does afterwards."""
+
+    def __init__(self, state: State, rows: Sequence[Row]) -> None:
+        self._state = state
+        everyone = entries_of(state.whole.values())  # a filter must not leave half a job running
+        jobs = {row.key for row in rows if row.is_job}
+        keys = {row.key for row in rows}
+        chosen = [entry for entry in everyone if entry.key in keys or entry.job_key in jobs]
+        self.skipped = {entry.process.pid: entry.process for entry in chosen if entry.process.start_id is None}
+        self._entries = [entry for entry in everyone if entry.process.pid in {each.process.pid for each in chosen}]
+        targets = {}
+        for entry in chosen:  # launchers first, or they would start their ranks again
+            job = entry.process.job
+            if job and job.launcher_pid and entry.job_key in jobs:
+                label = f"{phrases.who(entry.process)}  {job.name} (the launcher)"
+                targets[job.launcher_pid] = Target(job.launcher_pid, job.launcher_start_id, label)
+        for entry in chosen:
+            if entry.process.pid not in self.skipped:
+                targets[entry.process.pid] = Target(entry.process.pid, entry.process.start_id, _label(entry))
+        self.targets = list(targets.values())
+        self.signal = signals.SIGNALS[0]
+        self._refusals: dict[int, str | None] = {}
+        self._sent_at: float | None = None
+
+    def press(self, key: str) -> bool:
+        """Whether the dialog stays open. Only `y` sends: Enter is too often typed into the wrong pane."""
+        if self._sent_at is not None:
+            if key != "k" or not self._may_kill():
+                return False
+            self.targets, self.signal, self._sent_at = self._survivors(), "KILL", None
+        elif key in ("left", "right", "tab", "s"):
+            step = -1 if key == "left" else 1
+            self.signal = signals.SIGNALS[(signals.SIGNALS.index(self.signal) + step) % len(signals.SIGNALS)]
+        elif key == "y" and self.targets:
+            self._refusals = {target.pid: signals.send(target, self.signal) for target in self.targets}
+            self._sent_at = self._state.clock()
+        else:
+            return False
+        return True
+
+    def _survivors(self) -> list[Target]:
+        return [target for target in self.targets if not self._refusals[target.pid] and signals.survival(target)]
+
+    def _may_kill(self) -> bool:
+        waited = self._sent_at is not None and self._state.clock() - self._sent_at >= _GRACE_S
+        return waited and self.signal != "KILL" and bool(self._survivors())
+
+    def page(self, width: int) -> tuple[list[Line], list[Line], list[Line]]:
+        """The heading, the list that scrolls, and the keys."""
+        count = f"{len(self.targets)} process{'es' * (len(self.targets) != 1)}"
+        listed = [
+            line([(f" {target.pid:>7}  ", BOLD), *self._outcome(target), (cells(target.label), PLAIN)], width)
+            for target in self.targets
+        ]
+        for process in self.skipped.values():
+            listed += indented(
+                [(cells(f"{process.pid:>7}  can't be signalled {phrases.command(process)}"), DIM)], width
+            )
+        keys: list[Span]
+        if self._sent_at is None:
+            heading = (
+                [(f"Send {self.signal} to {count}?", bold(RED))] if self.targets else [("Nothing to signal.", BOLD)]
+            )
+            choice = join((f" {name} ", SELECTED if name == self.signal else DIM) for name in signals.SIGNALS)
+            keys = [_key("y", "Send"), _key("Esc", "Cancel"), join([_key("←→", ""), choice])]
+            keys = keys if self.targets else [_key("Esc", "Close")]
+        else:
+            sent = sum(refusal is None for refusal in self._refusals.values())
+            heading = [(f"{self.signal} sent to {sent} of {count}.  ", BOLD), (self._freed(), bold(GREEN))]
+            keys = [*[_key("k", "KILL what is left")] * self._may_kill(), _key("Esc", "Close")]
+        return indented(heading, width), listed, [blank(width), line([(" ", PLAIN), fitting(keys, width - 1)], width)]
+
+    def _outcome(self, target: Target) -> list[Span]:
+        if self._sent_at is None:
+            return []
+        trouble = self._refusals[target.pid] or signals.survival(target)
+        return [(f"{trouble or 'ended'}  ", RED if trouble else GREEN)]
+
+    def _freed(self) -> str:
+        """What the driver no longer lists, on GPUs that still answer."""
+        gpus = {gpu.index: gpu.processes for snapshot in self._state.whole.values() for gpu in snapshot.gpus}
+        gone = [
+            entry.process
+            for entry in self._entries
+            if (now := gpus.get(entry.gpu.index)) is not None and all(each.pid != entry.process.pid for each in now)
+        ]
+        return f"{units.size(freed)} freed." if (freed := memory_of(gone)) else ""
+
+
+def _label(entry: Entry) -> str:
+    process = entry.process
+    rank = "" if process.rank is None else f"rank {process.rank}  "
+    held = f"{units.size(process.memory_bytes)} on GPU {entry.gpu.index}"
+    return f"{phrases.who(process)}  {held}  {rank}{phrases.command(process)}"
+
+
+def _key(key: str, meaning: str) -> Span:
+    return join([(key, BOLD), (" " + meaning, DIM)])
