@@ -16,7 +16,7 @@ from gputop.model import Gpu, Verdict
 
 def silence(gpu: Gpu) -> Verdict:
     """The verdict on a GPU that gave no readings."""
-    texts = {"asleep": "Asleep, and left so.", "lost": "Lost: it gives no readings."}
+    texts = {"asleep": "Asleep, and left so.", "lost": "It no longer gives readings."}
     return Verdict(text=texts.get(gpu.status, f"No answer from the driver for {units.duration(gpu.age_s)}."))
 
 

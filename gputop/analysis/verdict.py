@@ -152,4 +152,4 @@ class _Running:
         margin = self.margin("compute_bound")
         if memory is not None and memory < limit.MEMORY_QUIET_PCT + margin and power >= limit.FULL_POWER_PCT - margin:
             return Finding("compute_bound", f"Probably limited by arithmetic: {draw}, with memory {memory:.0f}% busy.")
-        return Finding("busy", f"{self.busy} at {draw}; without counters, probably no single limit.")
+        return Finding("busy", f"Working at {draw}, probably with no single limit.")

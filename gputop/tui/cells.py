@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from gputop import text as plain_text
+from gputop.tui.styles import DIM, PLAIN
 
 Span = tuple[str, str]
 """Text, and one style for all of it or one for each cell."""
@@ -13,20 +14,6 @@ Line = Span
 """A span with a style for each cell."""
 
 FILLER = "\0"  # the second cell of a wide character
-
-# Only the terminal's own colours, so that light and dark themes and 16-colour terminals all work.
-PLAIN, DIM, BOLD, SELECTED, BADGE, ALARM = " ", "d", "b", "s", "!", "X"
-GREEN, CYAN, MAGENTA, YELLOW, RED, BLUE = "g", "c", "m", "y", "r", "u"
-BORDER, ACCENT = DIM, "C"
-_COLOURS = {GREEN: "green", CYAN: "cyan", MAGENTA: "magenta", YELLOW: "yellow", RED: "red", BLUE: "blue"}
-STYLES = {
-    PLAIN: "", DIM: "dim", BOLD: "bold", SELECTED: "reverse", BADGE: "bold reverse yellow", ALARM: "bold reverse red",
-    **_COLOURS, **{code.upper(): f"bold {name}" for code, name in _COLOURS.items()},
-}  # fmt: skip
-
-
-def bold(style: str) -> str:
-    return style.upper() if style in _COLOURS else BOLD
 
 
 def cells(text: str) -> str:

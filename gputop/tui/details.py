@@ -10,26 +10,12 @@ from gputop.analysis.usage import memory_of
 from gputop.model import Gpu, parse_time
 from gputop.outputs import phrases
 from gputop.tui import graph, series, status, table
-from gputop.tui.cells import (
-    BOLD,
-    DIM,
-    PLAIN,
-    RED,
-    Line,
-    Span,
-    blank,
-    cells,
-    crop,
-    join,
-    line,
-    padded,
-    side_by_side,
-    wrap,
-)  # fmt: skip
+from gputop.tui.cells import Line, Span, blank, cells, crop, join, line, padded, side_by_side, wrap
 from gputop.tui.history import Track
 from gputop.tui.rows import Entry
 from gputop.tui.series import Series
 from gputop.tui.state import Card, State
+from gputop.tui.styles import BOLD, DIM, PLAIN, RED
 from gputop.tui.table import Column
 
 _LABEL = 14

@@ -7,10 +7,11 @@ from gputop.analysis.usage import memory_of
 from gputop.host import signals
 from gputop.host.signals import Target
 from gputop.outputs import phrases
-from gputop.tui.cells import BOLD, DIM, GREEN, PLAIN, RED, SELECTED, Line, Span, blank, bold, cells, fitting, join, line
+from gputop.tui.cells import Line, Span, blank, cells, fitting, join, line
 from gputop.tui.details import indented
 from gputop.tui.rows import Entry, Row, entries_of
 from gputop.tui.state import State
+from gputop.tui.styles import BOLD, DIM, GREEN, PLAIN, RED, SELECTED, bold
 
 _GRACE_S = 2.0
 

@@ -6,33 +6,12 @@ from math import ceil
 from gputop import units
 from gputop.outputs import phrases
 from gputop.tui import keys, layout
-from gputop.tui.cells import (
-    ACCENT,
-    ALARM,
-    BADGE,
-    BOLD,
-    DIM,
-    PLAIN,
-    RED,
-    SELECTED,
-    YELLOW,
-    Line,
-    Span,
-    blank,
-    cells,
-    crop,
-    fitting,
-    join,
-    line,
-    padded,
-    side_by_side,
-    spread,
-    wrap,
-)  # fmt: skip
+from gputop.tui.cells import Line, Span, blank, cells, crop, fitting, join, line, padded, side_by_side, spread, wrap
 from gputop.tui.gpu_lines import gpu_lines, host_line, items_of
 from gputop.tui.panel import panel
 from gputop.tui.process_table import process_table
 from gputop.tui.state import Card, State
+from gputop.tui.styles import ACCENT, ALARM, BADGE, BOLD, DIM, PLAIN, RED, SELECTED, YELLOW
 
 
 def frame(state: State, width: int, height: int) -> list[Line]:

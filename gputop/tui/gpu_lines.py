@@ -6,27 +6,10 @@ from gputop import units
 from gputop.model import MigSlice, Snapshot
 from gputop.outputs import phrases
 from gputop.tui import graph, series, status, table
-from gputop.tui.cells import (
-    BOLD,
-    CYAN,
-    DIM,
-    PLAIN,
-    RED,
-    SELECTED,
-    Line,
-    Span,
-    bar,
-    bold,
-    cells,
-    crop,
-    fitting,
-    join,
-    line,
-    padded,
-    restyled,
-)  # fmt: skip
+from gputop.tui.cells import Line, Span, bar, cells, crop, fitting, join, line, padded, restyled, side_by_side, wrap
 from gputop.tui.layout import scrolled
 from gputop.tui.state import Card, State
+from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, RED, SELECTED, bold
 from gputop.tui.table import Column
 
 Item = Card | MigSlice | Snapshot
@@ -104,8 +87,8 @@ def _block(state: State, items: list[Item], width: int, headed: bool, remarks: i
         parts = table.spans(columns, row, widths, gap)
         if card and card.gpu.status != "ok":
             kept = {position: widths[position] for position in (0, _NAME) if position in widths}
-            silent = (cells(card.gpu.verdict.text) if width >= 48 else cells(card.gpu.status), status.label(card)[1])
-            parts = [*table.spans(columns, row, kept, gap), silent]
+            word, style = status.label(card)
+            parts = [*table.spans(columns, row, kept, gap), (word, style), ("  " + cells(card.gpu.verdict.text), DIM)]
         shown = line([margin, *parts], width)
         lines.append(restyled(shown, SELECTED) if card and card.key == state.selected_gpu else shown)
         if card and remarks:

@@ -10,9 +10,10 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 from gputop import units
-from gputop.tui.cells import DIM, PLAIN, Line, Span, join
+from gputop.tui.cells import Line, Span, join
 from gputop.tui.history import Track
 from gputop.tui.series import Series
+from gputop.tui.styles import DIM, PLAIN
 
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # each half of a cell, from the bottom up
 _SPARKS = "▁▂▃▄▅▆▇"  # without the full block, which would touch the line above

@@ -7,7 +7,8 @@ import re
 from collections.abc import Iterator, Sequence
 
 from gputop.text import to_ascii
-from gputop.tui.cells import FILLER, PLAIN, STYLES, Line
+from gputop.tui.cells import FILLER, Line
+from gputop.tui.styles import PLAIN, STYLES
 
 _SGR = {"bold": 1, "dim": 2, "reverse": 7, "red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _RUNS = re.compile(r"(.)\1*")

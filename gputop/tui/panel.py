@@ -5,13 +5,6 @@ from gputop.model import Gpu
 from gputop.outputs import phrases
 from gputop.tui import graph, series, status
 from gputop.tui.cells import (
-    ACCENT,
-    BOLD,
-    BORDER,
-    CYAN,
-    DIM,
-    PLAIN,
-    SELECTED,
     Line,
     bar,
     blank,
@@ -25,9 +18,10 @@ from gputop.tui.cells import (
     side_by_side,
     spread,
     wrap,
-)  # fmt: skip
+)
 from gputop.tui.series import Series
 from gputop.tui.state import Card, State
+from gputop.tui.styles import ACCENT, BOLD, BORDER, CYAN, DIM, PLAIN, SELECTED
 
 _SECOND_GRAPH_HEIGHT = 20
 
@@ -133,11 +127,11 @@ def _levels(gpu: Gpu, width: int, room: int) -> list[Line]:
     known = [each for each in more if each.value(gpu) is not None]
     facts = _facts(gpu, width)
     spare = room - len(lines) - len(facts)
-    if spare < 3:
-        return lines + [blank(width)] * (spare > 0) + facts
-    if spare - 2 < len(known):  # when not all fit, the units that are resting give way
-        known.sort(key=lambda each: each in (series.FP16, series.FP64, series.ENCODER, series.DECODER))
-    return [*lines, blank(width), *map(level, known[: spare - 2]), *[blank(width)] * bool(known), *facts]
+    gap = [blank(width)] * (spare >= 6)
+    spare = max(spare - 2 * len(gap), 0)
+    if spare < len(known):  # when not all fit, the units that mostly rest give way
+        known.sort(key=lambda each: each in (series.FP16, series.FP64, series.INTEGER, series.ENCODER, series.DECODER))
+    return [*lines, *gap, *map(level, known[:spare]), *gap * bool(known), *facts]
 
 
 def _facts(gpu: Gpu, width: int) -> list[Line]:

@@ -8,26 +8,11 @@ from gputop.analysis.usage import memory_of
 from gputop.outputs import phrases
 from gputop.text import short_command
 from gputop.tui import table
-from gputop.tui.cells import (
-    BOLD,
-    CYAN,
-    DIM,
-    PLAIN,
-    SELECTED,
-    YELLOW,
-    Line,
-    Span,
-    bold,
-    cells,
-    crop,
-    line,
-    padded,
-    restyled,
-    spread,
-)  # fmt: skip
+from gputop.tui.cells import Line, Span, cells, crop, line, padded, restyled, spread
 from gputop.tui.layout import scrolled
 from gputop.tui.rows import Entry, Row
 from gputop.tui.state import State
+from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, SELECTED, YELLOW, bold
 from gputop.tui.table import Column
 
 _COLUMNS = {

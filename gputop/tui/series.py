@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from gputop import units
 from gputop.model import Gpu
-from gputop.tui.cells import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW
+from gputop.tui.styles import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW
 
 
 class Series(NamedTuple):

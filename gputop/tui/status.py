@@ -3,8 +3,9 @@
 from gputop import units
 from gputop.model import Gpu
 from gputop.outputs import phrases
-from gputop.tui.cells import BOLD, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Span, bold, cells, crop
+from gputop.tui.cells import Span, cells, crop
 from gputop.tui.state import Card
+from gputop.tui.styles import BOLD, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, bold
 
 _STYLES = {
     "holding": YELLOW, "waiting": YELLOW, "underfilled": YELLOW, "copying": MAGENTA,

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from gputop import units
-from gputop.tui.cells import DIM, PLAIN, Line, Span, line
+from gputop.tui.cells import Line, Span, line
+from gputop.tui.styles import DIM, PLAIN
 
 
 class Column(NamedTuple):

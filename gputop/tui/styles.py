@@ -1,0 +1,14 @@
+"""Styles, a character each. Only the terminal's own colours, so light, dark and 16-colour terminals all work."""
+
+PLAIN, DIM, BOLD, SELECTED, BADGE, ALARM = " ", "d", "b", "s", "!", "X"
+GREEN, CYAN, MAGENTA, YELLOW, RED, BLUE = "g", "c", "m", "y", "r", "u"
+BORDER, ACCENT = DIM, "C"
+_COLOURS = {GREEN: "green", CYAN: "cyan", MAGENTA: "magenta", YELLOW: "yellow", RED: "red", BLUE: "blue"}
+STYLES = {
+    PLAIN: "", DIM: "dim", BOLD: "bold", SELECTED: "reverse", BADGE: "bold reverse yellow", ALARM: "bold reverse red",
+    **_COLOURS, **{code.upper(): f"bold {name}" for code, name in _COLOURS.items()},
+}  # fmt: skip
+
+
+def bold(style: str) -> str:
+    return style.upper() if style in _COLOURS else BOLD
