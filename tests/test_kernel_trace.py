@@ -202,10 +202,17 @@ def test_what_is_lost_is_reported(trace):
         ("", {"FAKE_CUPTI_ERROR": "2"}, "CUPTI_ERROR_INVALID_DEVICE. Set GPUTOP_CUPTI"),
         ("", {"GPUTOP_TRACE_CUPTI": "/nowhere/libcupti.so.13"}, "/nowhere/libcupti.so.13"),
         ("job.kernel(count=10_000); job.cupti.fake_steal_buffer()", {}, "a profiler of its own"),
+        ("job.cupti.cuptiSubscribe()", {}, "a profiler of its own"),
     ],
 )
 def test_a_cupti_that_fails_in_the_job_is_named(trace, code, variables, cause):
     assert cause in trace(code, **variables).notes[0]
+
+
+def test_work_that_the_driver_saw_and_the_trace_did_not_is_reported(trace, tmp_path):
+    assert trace("job.kernel(us=1000, count=1000)").notes == []
+    assert summary.summarize(records.read(tmp_path), driver_busy_s=2).notes == []
+    assert "busy for 10 s, but the trace holds 1 s" in summary.summarize(records.read(tmp_path), 10).notes[0]
 
 
 def test_kernel_names_stay_text(trace):

@@ -17,7 +17,6 @@ from gputop.model import (
     Power,
     Process,
     Snapshot,
-    Verdict,
     format_time,
 )
 from gputop.outputs.report import seconds
@@ -44,6 +43,7 @@ import os, signal
 mask = {signal.SIGINT, signal.SIGQUIT, signal.SIGTERM, signal.SIGUSR1}
 signal.pthread_sigmask(signal.SIG_BLOCK, mask)
 print("ready", flush=True)
+signal.alarm(60)
 while (number := signal.sigwait(mask)) != signal.SIGUSR1:
     print(number.name, flush=True)
 """
@@ -99,7 +99,7 @@ def test_each_signal_reaches_the_job_once_however_it_was_sent():
             assert gputop.stdout.readline() == "ready\n"
             send(gputop.pid, number)
             assert gputop.stdout.readline() == f"{number.name}\n"
-            gputop.send_signal(signal.SIGUSR1)  # handled after the first, so a duplicate would come before it
+            gputop.send_signal(signal.SIGUSR1)  # passed on after the first, so a duplicate would come before it
             out, err = gputop.communicate(timeout=60)
         assert (gputop.returncode, out, "exited with 0" in err) == (0, "", True)
 
@@ -155,10 +155,8 @@ def test_an_unknown_gpu_is_refused_before_the_job(machine):
     assert (done.rc, done.stdout, b"names no GPU" in done.stderr) == (2, b"", True)
 
 
-def gpu(index=0, verdict="busy", watts=None, joules=None, **fields):
-    return Gpu(
-        index, f"GPU-{index}", verdict=Verdict(verdict, text=verdict), power=Power(watts, energy_j=joules), **fields
-    )
+def gpu(index=0, watts=None, joules=None, **fields):
+    return Gpu(index, f"GPU-{index}", power=Power(watts, energy_j=joules), **fields)
 
 
 def tally_of(before, *during, end):
@@ -178,8 +176,8 @@ def test_means_are_weighted_by_time_and_leave_out_what_came_before():
     capped = Clocks(limited_by=("power_cap",))
     tally, (report,) = tally_of(
         [gpu(util_pct=100, joules=500)],
-        (3, [gpu(verdict="idle", util_pct=0, clocks=Clocks(limited_by=()))]),
-        (4.5, [gpu(verdict="compute_bound", util_pct=100, activity=Activity(sm_pct=90), clocks=capped, joules=900)]),
+        (3, [gpu(util_pct=0, clocks=Clocks(limited_by=()))]),
+        (4.5, [gpu(util_pct=100, activity=Activity(sm_pct=90, tensor_pct=90), clocks=capped, joules=900)]),
         end=4,
     )
     assert (report.util_pct, report.activity["sm_pct"], report.activity["dram_pct"]) == (25, 90, None)
@@ -191,6 +189,26 @@ def test_means_are_weighted_by_time_and_leave_out_what_came_before():
     )
     limits = [tally.limit(["GPU-0"], working) for working in (False, True)]
     assert [(limit.code, limit.time_pct) for limit in limits] == [("idle", 75), ("compute_bound", 25)]
+
+
+def test_start_up_is_not_smeared_over_the_work_and_pauses_are_waiting():
+    def verdicts(*utilizations):
+        readings = [
+            gpu(util_pct=u, activity=Activity(sm_pct=u * 0.15), processes=(Process(100),)) for u in utilizations
+        ]
+        tally, (report,) = tally_of([gpu()], *((i + 1, [g]) for i, g in enumerate(readings)), end=len(readings))
+        return report.verdicts_s, tally.limit(["GPU-0"], working=False).text
+
+    times, text = verdicts(0, 40, 100, 100, 100, 0)
+    assert (times, "only 15% of its SMs" in text) == ({"underfilled": 3, "holding": 2, "waiting": 1}, True)
+    times, text = verdicts(100, 0, 0, 0, 100)
+    assert (times, "between bursts" in text) == ({"waiting": 3, "underfilled": 2}, True)
+    assert verdicts(100, *[0] * 61, 100)[0] == {"holding": 61, "underfilled": 2}
+
+
+def test_memory_of_a_job_that_no_sample_saw_is_unknown():
+    before, after = (gpu(processes=(), memory=Memory(used_bytes=used)) for used in (0, 4 << 20))
+    assert tally_of([before], (1, [after]), end=1)[1][0].peak_memory_bytes is None
 
 
 @pytest.mark.parametrize("last_joules", [None, 20])

@@ -94,6 +94,7 @@ def test_npp_is_traced_to_its_small_grid(traced):
     trace = traced(sys.executable, JOBS / "npp_match.py", "4000")
     top = trace["kernels"][0]
     assert (top["ceiling"]["blocks"], top["launches"], top["time_pct"] > 90) == (20, 4000, True)
+    assert trace["notes"] == []
     assert trace["finding"]["code"] == "too_small" or top["ceiling"]["sms"] < 30
 
 
@@ -102,6 +103,13 @@ def test_npp_is_traced_to_its_small_grid(traced):
 def test_streams_of_the_load_generator(traced, streams, code):
     overlap = traced(*GPUTOP, "load", "streams", f"--streams={streams}", "--seconds=3", "--force")["overlap"]
     assert (overlap["code"], overlap["peak_kernels"]) == (code, streams)
+
+
+@on_linux
+@pytest.mark.skipif(not find_spec("torch"), reason="needs PyTorch")
+def test_a_job_with_its_own_profiler_runs_and_the_gap_is_reported(traced, tmp_path):
+    trace = traced(sys.executable, JOBS / "train.py", "--steps=2", "--profile", tmp_path / "profile.json")
+    assert trace["launches"] > 500 or "profiler" in trace["notes"][0]
 
 
 @on_linux

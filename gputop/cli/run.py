@@ -66,14 +66,14 @@ def run(args: argparse.Namespace) -> int:
         with _contained("the job is not watched", args, notes):
             watch.begin(job)
         status = job.wait()
-        trace = None
         with _contained("no report", args, notes):
             watch.end()
+            trace = None
             if variables:
                 with _contained("the kernel trace can't be read", args, notes):
                     from gputop.cuda.trace import records, summary
 
-                    trace = summary.summarize(records.read(Path(folder)))
+                    trace = summary.summarize(records.read(Path(folder)), watch.busy_alone_s())
             report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
             with _contained(f"can't save {args.report}", args, notes):
                 _save(args.report, report, trace, notes)

@@ -33,6 +33,7 @@ class Launch:
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
         self._events: SimpleQueue[int | None] = SimpleQueue()
         self._witness = _start_witness()
+        self._witnessed: set[int] = set()
         for number in (getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)):
             if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, the job must inherit that
                 signal.signal(number, lambda caught, _frame: self._events.put(caught))
@@ -68,14 +69,14 @@ class Launch:
         """Ctrl-C and `kill -- -GROUP` reach the job by themselves, and to many jobs a second signal means "now"."""
         if sys.platform == "win32":
             return  # the console tells every process
-        to_whole_group = False
-        if self._witness:
+        if self._witness and number not in self._witnessed:
             with suppress(subprocess.TimeoutExpired):
-                self._witness.wait(0.1)
+                self._witnessed.add(abs(self._witness.wait(0.1)))  # may be another: handlers can run out of order
                 self._dismiss_witness()
-                to_whole_group, self._witness = True, _start_witness()
-        if not to_whole_group or os.getpgid(self._process.pid) != os.getpgrp():
+                self._witness = _start_witness()
+        if number not in self._witnessed or os.getpgid(self._process.pid) != os.getpgrp():
             self._process.send_signal(number)
+        self._witnessed.discard(number)
 
     def _dismiss_witness(self) -> None:
         if self._witness:
@@ -104,7 +105,8 @@ def _start_witness() -> subprocess.Popen[bytes] | None:
     """An idle member of our process group. If a signal ends it too, that signal was sent to the whole group."""
     if sys.platform != "win32":
         with suppress(OSError):
-            words = ["/bin/sh", "-c", "trap exit QUIT XCPU; read _"]
+            traps = "".join(f"trap 'exit {n:d}' {n:d}; " for n in (signal.SIGQUIT, signal.SIGXCPU))  # no core dumps
+            words = ["/bin/sh", "-c", traps + "read _"]
             quiet = subprocess.DEVNULL
             return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={})
     return None

@@ -82,6 +82,11 @@ class JobWatch:
                 self._changed.wait_for(lambda: self._stopped or self._tally.complete, self._patience_s)
         self._stop()
 
+    def busy_alone_s(self) -> float:
+        """For how long the GPUs that only the job used were busy, in all."""
+        gpus = self._tally.gpu_reports(self._tally.used_gpus(), wall_s=0)
+        return sum((gpu.util_pct or 0) / 100 * gpu.sampled_s for gpu in gpus if not gpu.shared_with)
+
     def report(self, command: list[str], job: Launch, status: int, traced_gpus: Collection[str]) -> Report:
         tally, notes = self._tally, []
         uuids = {*tally.used_gpus(), *traced_gpus}

@@ -79,7 +79,7 @@ def render(report: Report, cells: int) -> list[str]:
             rows += [(label, f"GPU {index}: {text}") for index, text in texts.items() if text]
     for label, limit in (("Main limit", report.main_limit), ("When working", report.working_limit)):
         if limit and (label == "Main limit" or limit != report.main_limit):
-            rows.append((label, f"{_words(limit.code)}, for {percent(limit.time_pct)} of the time. {limit.text}"))
+            rows.append((label, f"{_words(limit.code)}, for {percent(limit.time_pct)} of the job. {limit.text}"))
     return lines + facts([*rows, *(("Note", note) for note in report.notes)], cells)
 
 

@@ -3,17 +3,17 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 
-from gputop.model import Activity, Gpu, Process, Snapshot, Verdict
+from gputop.analysis.peers import teams
+from gputop.analysis.thresholds import HELD_BYTES
+from gputop.model import Activity, Gpu, Process, Snapshot
+from gputop.outputs.phases import NOT_WORKING, Phases
 from gputop.outputs.report import GpuReport, Limit, Sharer, seconds
 
 _ACTIVITY = [field for field in Activity.__struct_fields__ if field != "window_s"]
 _MAX_SHARERS = 64
-_NOT_WORKING = {
-    "idle": "The job left the GPU unused: that time went to start-up, or to work on the host.",
-    "holding": "The job held GPU memory but ran nothing: that time went to work on the host, or to waiting.",
-}
 
 Owns = Callable[[int], bool | None]
+_Owners = dict[int, tuple[int | None, bool | None]]  # by PID: its start_id, and whether it is the job's
 
 
 class _Peak:
@@ -32,15 +32,14 @@ class _GpuTally:
         self.before = gpu if before_job else Gpu(gpu.index, gpu.uuid)
         self.seconds: defaultdict[str, float] = defaultdict(float)
         self.sums: defaultdict[str, float] = defaultdict(float)
-        self.verdicts: defaultdict[str, float] = defaultdict(float)
         self.throttled: defaultdict[str, float] = defaultdict(float)
-        self.examples: dict[str, Verdict] = {}
+        self.phases = Phases()
         self.peak = _Peak()
         self.others: dict[int, Sharer] = {}
         self.strangers: dict[int, int] = {}  # unidentified new PIDs, and in how many snapshots each stood
         self.has_job = False
 
-    def add(self, gpu: Gpu, span_s: float) -> None:
+    def add(self, gpu: Gpu, span_s: float, has_peers: bool) -> None:
         readings = {field: getattr(gpu.activity, field) for field in _ACTIVITY}
         readings |= {"util_pct": gpu.util_pct, "power_w": gpu.power.draw_w, "sampled": 0}
         readings |= {
@@ -53,10 +52,7 @@ class _GpuTally:
                 self.sums[name] += value * span_s
         for reason in gpu.clocks.limited_by or ():
             self.throttled[reason] += span_s
-        verdict = gpu.verdict
-        self.verdicts[verdict.code] += span_s
-        if verdict.observed_s >= self.examples.get(verdict.code, verdict).observed_s:
-            self.examples[verdict.code] = verdict
+        self.phases.add(gpu, span_s, has_peers or any(process.rank for process in gpu.processes or ()))
 
     def mean(self, name: str) -> float | None:
         return round(self.sums[name] / self.seconds[name], 2) if self.seconds[name] else None
@@ -77,7 +73,7 @@ class Tally:
         self._longest_span_s = longest_span_s
         self._gpus: dict[str, _GpuTally] = {}
         self._owns: Owns | None = None
-        self._owned: dict[tuple[int, int | None], bool | None] = {}
+        self._owned: _Owners = {}
         self._peak = _Peak()
         self._start = self._covered_until = 0.0
         self._end = float("inf")
@@ -99,6 +95,7 @@ class Tally:
         self._covered_until, self._first = now, first and not snapshot.gpus
         self._errors |= {error.code: error.message for error in snapshot.errors}
         known, self._owned = self._owned, {}
+        in_a_team = {gpu.uuid for team in teams(snapshot.gpus) for gpu in team}
         together: defaultdict[str, int] = defaultdict(int)
         for gpu in snapshot.gpus:
             if gpu.uuid not in self._gpus:
@@ -108,7 +105,7 @@ class Tally:
             if not during or gpu.status != "ok":
                 continue
             if span_s > 0 and not first:  # a first snapshot's readings cover the time before it
-                tally.add(gpu, span_s)
+                tally.add(gpu, span_s, gpu.uuid in in_a_team)
             held = self._sort_processes(tally, gpu, known)
             tally.peak.add(held)
             for kind, amount in held.items():
@@ -119,20 +116,21 @@ class Tally:
         was_past_end, self._past_end = self._past_end, now >= self._end - 0.001  # times are cut to milliseconds
         self.complete = self._past_end and (was_past_end or not lacks_energy)
 
-    def _sort_processes(
-        self, tally: _GpuTally, gpu: Gpu, known: dict[tuple[int, int | None], bool | None]
-    ) -> dict[str, int]:
+    def _sort_processes(self, tally: _GpuTally, gpu: Gpu, known: _Owners) -> dict[str, int]:
         earlier = {(p.pid, p.start_id) for p in tally.before.processes or ()}
         held: defaultdict[str, int] = defaultdict(int)
+        in_sight = False
         for process in gpu.processes or ():
             key = process.pid, process.start_id
-            # A process that is ending has lost its start_id, but not its owner.
-            past = [owned for (pid, start_id), owned in known.items() if pid == key[0] and key[1] in (None, start_id)]
-            owned = self._owned[key] = past[0] if past else False if key in earlier else self._ask(process)
+            start_id, owned = known.get(process.pid, (None, None))
+            if owned is None or process.start_id not in (None, start_id):  # a process that is ending has no start_id
+                start_id, owned = process.start_id, False if key in earlier else self._ask(process)
+            self._owned[process.pid] = start_id, owned
             if owned is False:
                 if len(tally.others) < _MAX_SHARERS:
                     tally.others.setdefault(process.pid, Sharer(process.pid, process.user, process.name))
                 continue
+            in_sight = True
             if owned:
                 tally.has_job = True
             elif process.pid in tally.strangers or len(tally.strangers) < _MAX_SHARERS:
@@ -140,8 +138,10 @@ class Tally:
             if process.memory_bytes is not None:
                 held["job" if owned else "strangers"] += process.memory_bytes
         used_before = tally.before.memory.used_bytes
-        if used_before is not None and gpu.memory.used_bytes is not None and gpu.memory.used_bytes > used_before:
-            held["growth"] = gpu.memory.used_bytes - used_before
+        growth = 0 if used_before is None else (gpu.memory.used_bytes or 0) - used_before
+        # A little growth with no process of the job in sight is somebody else's, or a context half made or gone.
+        if growth > 0 and (in_sight or (growth > HELD_BYTES and not gpu.processes)):
+            held["growth"] = growth
         return held
 
     def _ask(self, process: Process) -> bool | None:
@@ -188,7 +188,7 @@ class Tally:
             *self._memory(tally.peak if tally.has_job or not self._identified else _Peak()),
             *tally.energy(wall_s, self.complete),
             tally.mean("power_w"),
-            _longest_first(tally.verdicts),
+            _longest_first(tally.phases.seconds()),
             _longest_first(tally.throttled) if tally.seconds["clocks"] else None,
             others if tally.seconds["listed"] or others else None,
         )
@@ -198,15 +198,15 @@ class Tally:
         tallies = [tally for uuid, tally in self._gpus.items() if uuid in uuids]
         total: defaultdict[str, float] = defaultdict(float)
         for tally in tallies:
-            for code, amount in tally.verdicts.items():
+            for code, amount in tally.phases.seconds().items():
                 total[code] += amount
-        codes = [code for code in total if code != "unknown" and not (working and code in _NOT_WORKING)]
+        codes = [code for code in total if code != "unknown" and not (working and code in NOT_WORKING)]
         if not codes:
             return None
         code = max(codes, key=total.__getitem__)
-        example = max(tallies, key=lambda tally: tally.verdicts.get(code, 0)).examples[code]
+        basis, text = max(tallies, key=lambda tally: tally.phases.seconds().get(code, 0)).phases.explain(code)
         time_pct = round(100 * total[code] / sum(total.values()), 1)
-        return Limit(code, example.basis, time_pct, _NOT_WORKING.get(code, example.text))
+        return Limit(code, basis, time_pct, text)
 
     def notes(self, gpus: list[GpuReport], wall_s: float) -> list[str]:
         notes = list(self._errors.values())

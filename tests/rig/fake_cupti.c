@@ -39,6 +39,9 @@ static const uint64_t EPOCH_NS = 1798000000000000000;
 
 int cuptiActivityRegisterCallbacks(void *a, void *b) { return lend = a, take = b, 0; }
 int cuptiActivityEnable(int kind) { return enabled |= 1ULL << kind, setting("FAKE_CUPTI_ERROR", 0); }
+static int subscribed;
+int cuptiSubscribe(void) { return subscribed++ ? 39 : 0; }
+int cuptiUnsubscribe(void) { return subscribed = 0; }
 int cuptiGetResultString(int status, const char **text) { return *text = status ? "CUPTI_ERROR_INVALID_DEVICE" : "", 0; }
 int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *count) {
     (void)context, (void)stream;

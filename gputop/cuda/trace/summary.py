@@ -14,6 +14,7 @@ from gputop.cuda.names import readable_names
 from gputop.cuda.occupancy import ARCHS, Block, CannotLaunch, Ceiling, ceiling, limit_words, occupancy
 from gputop.cuda.occupancy_report import count, share
 from gputop.cuda.trace import records
+from gputop.outputs.report import seconds
 from gputop.text import crop, storable
 
 # CUPTI's CUpti_ActivityMemcpyKind; arrays count as device memory.
@@ -126,7 +127,8 @@ class _Totals:
         return sum(int(getattr(device, field)) for device in self.devices) / 1e9
 
 
-def summarize(processes: Iterable[list[records.Line]]) -> Trace:
+def summarize(processes: Iterable[list[records.Line]], driver_busy_s: float = 0) -> Trace:
+    """`driver_busy_s` is how long the GPUs that the job had to itself were busy, by their utilization."""
     totals = _Totals()
     for lines in processes:
         totals.add(lines)
@@ -154,7 +156,7 @@ def summarize(processes: Iterable[list[records.Line]]) -> Trace:
         finding=_finding(kernels, overlap, copy_s - hidden_s, len(totals.processes)),
         dropped_records=dropped,
         unflushed_processes=unflushed,
-        notes=_notes(totals, kernels, dropped, unflushed),
+        notes=_notes(totals, kernels, dropped, unflushed, driver_busy_s),
     )
 
 
@@ -223,7 +225,7 @@ def _finding(kernels: list[Kernel], overlap: Overlap | None, exposed_copy_s: flo
     return Finding("fills_gpu", f"Most kernel time goes to grids large enough for this GPU; {text}.")
 
 
-def _notes(totals: _Totals, kernels: list[Kernel], dropped: int, unflushed: int) -> list[str]:
+def _notes(totals: _Totals, kernels: list[Kernel], dropped: int, unflushed: int, driver_busy_s: float) -> list[str]:
     of_all = f"of {len(totals.processes)} CUDA process{'es' * (len(totals.processes) > 1)}"
     errors = Counter(storable(process.error) for process in totals.processes if process.error)
     notes = [
@@ -235,6 +237,12 @@ def _notes(totals: _Totals, kernels: list[Kernel], dropped: int, unflushed: int)
         )
     if dropped:
         notes.append(f"Dropped, or unfinished at exit: {count(dropped, 'record')}. They are in none of these figures.")
+    traced_s = totals.seconds("busy_ns") + totals.seconds("copying_ns")
+    if driver_busy_s > 1 + 4 * traced_s:  # utilization overstates tiny kernels, but not by this much
+        notes.append(
+            f"The GPU was busy for {seconds(driver_busy_s)}, but the trace holds {seconds(traced_s)}. It misses "
+            "graphics, memory fills, and processes that run their own profiler or drop the job's environment."
+        )
     if late := sum(process.late for process in totals.processes):
         notes.append(
             f"{count(late, 'record')} came too late for the time line: overlap and busy time are lower bounds."

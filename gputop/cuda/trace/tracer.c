@@ -198,14 +198,24 @@ static void save(const char *error) {
     fclose(file) || failed ? unlink(scratch) : rename(scratch, path);
 }
 
+/* CUPTI serves one client, and doesn't tell the first when a second takes over. But profilers subscribe to it. */
+static void ignore(void) {}
+static int has_another_client(void) {
+    int (*subscribe)(void **, void *, void *) = dlsym(cupti, "cuptiSubscribe");
+    int (*unsubscribe)(void *) = dlsym(cupti, "cuptiUnsubscribe");
+    void *handle;
+    if (!subscribe || !unsubscribe) return 0;
+    return subscribe(&handle, ignore, NULL) ? 1 : (unsubscribe(handle), 0);
+}
+
 static void checkpoint(int last) {
     pthread_mutex_lock(&flushing);
     if (!finished) {
         if (!described) described = describe_devices();
-        if (described || last) flush(last ? FLUSH_FORCED : 0);
-        finished = last;
+        int failed = (described || last) && flush(last ? FLUSH_FORCED : 0);
+        int displaced = (finished = last) && (failed || lent || has_another_client());
         if (last || __atomic_load_n(&changed, __ATOMIC_RELAXED))
-            save(last && lent ? "CUPTI kept records back, as when the job runs a profiler of its own" : "");
+            save(displaced ? "the job seems to run a profiler of its own, which gets the records once it starts" : "");
     }
     pthread_mutex_unlock(&flushing);
 }
