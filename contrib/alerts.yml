@@ -1,0 +1,55 @@
+groups:
+  - name: gputop
+    rules:
+      - alert: GpuLost
+        expr: gputop_gpu_status{status="lost"} == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is lost"
+          description: "It gives no readings. Look for an Xid in dmesg; it may need a reset or a reboot."
+
+      - alert: GpuUnresponsive
+        expr: gputop_gpu_status{status="unresponsive"} == 1
+        for: 1m
+        labels:
+          severity: critical
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} doesn't answer"
+          description: "Calls to its driver hang."
+
+      - alert: GpuDriverFailed
+        expr: gputop_up == 0
+        for: 2m
+        labels:
+          severity: critical
+        annotations:
+          summary: "The GPUs of {{ $labels.instance }} can't be read"
+          description: "The exporter's log and `gputop doctor` give the cause."
+
+      - alert: GpuPossiblyHung
+        expr: gputop_gpu_warning{warning="possibly_hung"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "The job on GPU {{ $labels.gpu }} of {{ $labels.instance }} may hang"
+          description: "It is always busy at a flat power draw, and moves almost no data."
+
+      - alert: GpuMemoryHeldIdle
+        expr: gputop_gpu_verdict{verdict="holding"} == 1
+        for: 1h
+        labels:
+          severity: info
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} has held memory for an hour without working"
+          description: "`gputop` on that machine shows who holds it."
+
+      - alert: GpuThermalSlowdown
+        expr: gputop_gpu_warning{warning="thermal"} == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "GPU {{ $labels.gpu }} on {{ $labels.instance }} is slowed down by heat"
+          description: "Check its airflow."
