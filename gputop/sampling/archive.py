@@ -138,7 +138,7 @@ class Archive:
 
 
 def _is_cut(document: bytes, complaint: str) -> bool:
-    return document.startswith(b"{") and "truncated" in complaint
+    return document.startswith(b"{") and (not document.endswith(b"}") or "truncated" in complaint)
 
 
 def _check_size(size: int, place: Place) -> None:
