@@ -68,9 +68,8 @@ def compare(rig, title, args, first_row=None):
     for label, measure, peer in (("one JSON snapshot", one_shot, "gpustat"), ("first screen", first_screen, "nvitop")):
         if first_row or measure is one_shot:
             times = medians(measure, ["gputop", peer], args.repeats)
-            print(
-                f"  {label}: {times['gputop']:.3f} s, {peer} {times[peer]:.3f} s ({times['gputop'] / times[peer]:.2f}x)"
-            )
+            ours, theirs = times["gputop"], times[peer]
+            print(f"  {label}: {ours:.3f} s, {peer} {theirs:.3f} s ({ours / theirs:.2f}x)")
 
 
 def simulated(args):

@@ -21,7 +21,7 @@ class Device(ABC):
     """How long before the first reading it last worked, where the driver remembers."""
 
     def prepare(self) -> Iterable[int]:
-        """Take the baselines for rates, at least 0.1 s before the first `read`. Returns the PIDs seen on the way."""
+        """Take the baselines for rates, at least 50 ms before the first `read`. Returns the PIDs seen on the way."""
         return ()
 
     def collect(self) -> None:  # noqa: B027 - most devices have nothing that runs out

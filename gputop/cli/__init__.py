@@ -1,5 +1,6 @@
 """The command line. Each command is a module with `build_parser()` and `run(args)`, imported only when used."""
 
+import gc
 import io
 import os
 import sys
@@ -36,6 +37,8 @@ def main(argv: list[str] | None = None) -> int:
         return 130
     except OSError as error:
         return _output_failed(error)
+    if argv is None:
+        gc.freeze()  # the process is ending, and a last search for garbage would only delay that
     return code
 
 

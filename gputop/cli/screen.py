@@ -26,7 +26,8 @@ def run(args: argparse.Namespace, source: Source) -> int:
     with source:
         gc.disable()  # importing makes no garbage worth the search
         from gputop.sampling.filters import Filter
-        from gputop.tui.app import Monitor
+        from gputop.tui import opening
+        from gputop.tui.feed import Feed
         from gputop.tui.paint import Painter
         from gputop.tui.state import State
 
@@ -37,13 +38,18 @@ def run(args: argparse.Namespace, source: Source) -> int:
             from gputop.host.relatives import own_user
 
             state.only_user = own_user()
-        app = Monitor(state, Painter(options.wants_ascii(args), options.wants_color(args)), _open_demo)
-        gc.freeze()
-        gc.enable()
+        feed, painter = Feed(state), Painter(options.wants_ascii(args), options.wants_color(args))
         try:
+            opening.load_app(feed, painter)
+            from gputop.tui.app import Monitor
+
+            app = Monitor(feed, painter, _open_demo)
+            gc.freeze()
+            gc.enable()
             app.run(mouse=args.mouse)
         finally:
-            app.state.source.close()
+            opening.leave()
+        app.state.source.close()  # it may be the demo by now
     for line in log:
         print(line, file=sys.stderr)
     if app.failure:

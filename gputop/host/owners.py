@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Callable
 from functools import lru_cache
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -13,11 +12,11 @@ from gputop import debug
 from gputop.model import Owner
 from gputop.text import storable
 
-PROC = Path("/proc")
-DOCKER_DATA = Path("/var/lib/docker")
+PROC = "/proc"
+DOCKER_DATA = "/var/lib/docker"
 DOCKER_SOCKET = "/var/run/docker.sock"
-PODMAN_DATA = Path("/var/lib/containers/storage")
-POD_LOGS = Path("/var/log/pods")
+PODMAN_DATA = "/var/lib/containers/storage"
+POD_LOGS = "/var/log/pods"
 
 # The first that matches counts: pods and batch jobs hold containers.
 _FORMS = {
@@ -31,7 +30,8 @@ _FORMS = {
 
 def owner_of(pid: int, user: str | None) -> Owner | None:
     try:
-        cgroups = (PROC / str(pid) / "cgroup").read_text(errors="replace")
+        with open(f"{PROC}/{pid}/cgroup", errors="replace") as file:
+            cgroups = file.read()
     except OSError:
         return None
     for kind, form in _FORMS.items():
@@ -49,7 +49,7 @@ def _name(kind: str, full_id: str, user: str | None) -> str | None:
         "docker": (lambda: _docker_file(full_id), lambda: _docker_daemon(full_id)),
         "podman": (
             lambda: _podman(PODMAN_DATA, full_id),
-            lambda: _podman(Path(f"~{user}/.local/share/containers/storage").expanduser(), full_id),
+            lambda: _podman(os.path.expanduser(f"~{user}/.local/share/containers/storage"), full_id),
         ),
         "kubernetes": (lambda: _pod(full_id),),
     }
@@ -61,13 +61,13 @@ def _name(kind: str, full_id: str, user: str | None) -> str | None:
     return None
 
 
-def _json(path: Path) -> Any:
-    with path.open("rb") as file:
+def _json(path: str) -> Any:
+    with open(path, "rb") as file:
         return msgspec.json.decode(file.read(2**24))
 
 
 def _docker_file(full_id: str) -> str:
-    return str(_json(DOCKER_DATA / "containers" / full_id / "config.v2.json")["Name"]).lstrip("/")
+    return str(_json(f"{DOCKER_DATA}/containers/{full_id}/config.v2.json")["Name"]).lstrip("/")
 
 
 def _docker_daemon(full_id: str) -> str:
@@ -83,11 +83,11 @@ def _docker_daemon(full_id: str) -> str:
     return str(msgspec.json.decode(body)["Name"]).lstrip("/")
 
 
-def _podman(storage: Path, full_id: str) -> str:
-    containers = _json(storage / "overlay-containers" / "containers.json")
+def _podman(storage: str, full_id: str) -> str:
+    containers = _json(f"{storage}/overlay-containers/containers.json")
     return str(next(container["names"][0] for container in containers if container["id"] == full_id))
 
 
 def _pod(uid: str) -> str:
-    namespace, name, _ = next(POD_LOGS.glob(f"*_*_{uid}")).name.split("_")
+    namespace, name, _ = next(folder for folder in os.listdir(POD_LOGS) if folder.endswith(f"_{uid}")).split("_")
     return f"{namespace}/{name}"

@@ -22,10 +22,15 @@ def main(*settings: float) -> None:
     requests: SimpleQueue[bytes] = SimpleQueue()
     gc.disable()  # start-up makes no garbage worth the search
 
+    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+
+    from gputop.backends.nvml import head_start
+
+    head_start.take(config.counters)
+
     from gputop.model import encode
     from gputop.sampling.sampler import COLLECT_EVERY_S, Sampler
 
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
     sampler = Sampler(config)
     gc.freeze()
     gc.enable()

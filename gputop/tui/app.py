@@ -5,8 +5,6 @@ import gc
 import os
 import signal
 import sys
-import threading
-from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -20,10 +18,11 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gputop.model import Snapshot
-from gputop.sampling.source import Playback, Source
+from gputop.sampling.filters import Filter
+from gputop.sampling.source import Source
 from gputop.tui import keys
 from gputop.tui.cells import Line, blank
+from gputop.tui.feed import Feed
 from gputop.tui.frame import frame
 from gputop.tui.paint import Painter
 from gputop.tui.state import State
@@ -55,15 +54,18 @@ class Monitor(App[None], inherit_bindings=False):
     ALLOW_SELECT = False
     CSS = "Screen { overflow: hidden; }"
 
-    def __init__(self, state: State, painter: Painter, open_demo: Callable[[], Source]) -> None:
-        self.state = state
+    def __init__(self, feed: Feed, painter: Painter, open_demo: Callable[[], Source]) -> None:
+        self._feed = feed
         self.failure: Exception | None = None
         self._painter, self._open_demo = painter, open_demo
-        self._inbox: deque[tuple[Source, Snapshot]] = deque(maxlen=256)
         self._next_draw: asyncio.TimerHandle | None = None
         self._drawn_at = 0.0
         super().__init__(ansi_color=True)
         self.canvas = Canvas(painter)
+
+    @property
+    def state(self) -> State:
+        return self._feed.state
 
     def get_driver_class(self) -> type[Driver]:
         if sys.platform == "win32":
@@ -86,24 +88,13 @@ class Monitor(App[None], inherit_bindings=False):
         if sys.platform != "win32" and not self.is_headless:
             for number in (signal.SIGTERM, signal.SIGINT):
                 self._events.add_signal_handler(number, self.exit)
-        self._follow(self.state)
+        self._feed.wake = self._wake
+        self.draw(repaint=True)
         gc.freeze()  # Textual's own objects are here to stay, so collections needn't search them
 
-    def _follow(self, state: State) -> None:
-        self.state = state
-        if isinstance(state.source, Playback):
-            state.source.index(state.remember)
-        threading.Thread(target=self._listen, args=[state.source], daemon=True).start()
-
-    def _listen(self, source: Source) -> None:
+    def _wake(self) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            try:
-                for snapshot in source:
-                    self._inbox.append((source, snapshot))
-                    if len(self._inbox) == 1 or not self.state.shown:
-                        self._events.call_soon_threadsafe(self._draw_soon)
-            except Exception as error:
-                self._events.call_soon_threadsafe(self._fail, error)
+            self._events.call_soon_threadsafe(self._draw_soon)
 
     def _fail(self, error: Exception) -> None:
         """The caller reports it, once the terminal is restored."""
@@ -124,16 +115,11 @@ class Monitor(App[None], inherit_bindings=False):
 
     def draw(self, repaint: bool = False) -> None:
         try:
-            self._receive()
+            self._feed.deliver()
             old, (width, height) = self.canvas.lines, self.size
             new = self.canvas.lines = frame(self.state, max(width, 1), max(height, 1))
-            if (
-                repaint
-                or self.is_headless
-                or not self._driver
-                or len(old) != len(new)
-                or len(old[0][0]) != len(new[0][0])
-            ):
+            resized = len(old) != len(new) or len(old[0][0]) != len(new[0][0])
+            if repaint or resized or self.is_headless or not self._driver:
                 self.canvas.refresh()
             elif changes := self._painter.changes(old, new):
                 self._driver.write(changes)
@@ -143,14 +129,6 @@ class Monitor(App[None], inherit_bindings=False):
         self._drawn_at = self._events.time()
         # With nothing arriving, ages and outcomes still have to move.
         self._draw_in(0.5 if self.state.ending or not self.state.shown else 1.5)
-
-    def _receive(self) -> None:
-        while self._inbox:
-            source, snapshot = self._inbox.popleft()
-            if source is self.state.source:
-                if not self.state.shown and not self.state.several_hosts:
-                    self.state.wanted.check(snapshot)
-                self.state.receive(snapshot)
 
     def on_resize(self) -> None:
         self.call_later(self.draw, repaint=True)
@@ -180,7 +158,8 @@ class Monitor(App[None], inherit_bindings=False):
                 self.exit()
             elif request == "demo":
                 self.state.source.close()
-                self._follow(replace(self.state, source=self._open_demo(), wanted=type(self.state.wanted)()))
+                self._feed = Feed(replace(self.state, source=self._open_demo(), wanted=Filter()))
+                self._feed.wake = self._wake
         except Exception as error:
             self._fail(error)
         self.draw(repaint)

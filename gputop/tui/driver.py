@@ -9,6 +9,8 @@ from typing import Any
 
 from textual._xterm_parser import XTermParser
 
+from gputop.tui import opening
+
 assert sys.platform != "win32"
 from textual.drivers.linux_driver import LinuxDriver  # noqa: E402
 
@@ -22,6 +24,12 @@ class TerminalDriver(LinuxDriver):
         super().__init__(*args, **options)
         self._file = sys.__stdout__  # not stderr, which may be a log
         self._wake_in, self._wake_out = os.pipe()
+
+    def write(self, data: str) -> None:
+        if opening.entered and data == opening.ENTER_SCREEN:
+            opening.entered = False
+        else:
+            super().write(data)
 
     def disable_input(self) -> None:
         if self._key_thread and self._key_thread.is_alive():

@@ -35,7 +35,7 @@ class Counters:
         while len(self._samples) < 2:
             sample = ctypes.c_void_p()
             raw("nvmlGpmSampleAlloc", ctypes.byref(sample))
-            self._samples.append(sample)
+            self._samples.insert(0, sample)
         self._samples.reverse()
         if self._instance is None:
             raw("nvmlGpmSampleGet", handle, self._samples[1])
@@ -56,6 +56,10 @@ class Counters:
         self._sampled_at, self._reason = None, reason
         self._resting_until = time.monotonic() + self._backoff_s
         self._backoff_s = min(self._backoff_s * 2 + 1, _LONGEST_BACKOFF_S)
+
+    def adopt(self, sample: ctypes.c_void_p, taken_at: float) -> None:
+        """Go on from a window that is open already."""
+        self._samples, self._sampled_at = [sample], taken_at
 
     def begin(self, handle: object) -> None:
         """Open a window."""

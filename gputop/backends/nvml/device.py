@@ -7,7 +7,7 @@ from typing import Any
 from msgspec.structs import replace
 
 from gputop.backends.base import Device, Readings, blank
-from gputop.backends.nvml import library
+from gputop.backends.nvml import head_start, library
 from gputop.backends.nvml.counters import Counters
 from gputop.backends.nvml.events import Xids
 from gputop.backends.nvml.library import FOREVER, Asker, nv, read_fields
@@ -83,7 +83,9 @@ class NvidiaGpu(Device):
     def prepare(self) -> Iterable[int]:
         if not self._connect():
             return ()
-        if self._counters:
+        if self._counters and (baseline := head_start.baselines.pop(self.identity.index, None)):
+            self._counters.adopt(*baseline)
+        elif self._counters:
             self._counters.begin(self._handle)
         self._identify()
         if self._slices.enabled(self._handle):

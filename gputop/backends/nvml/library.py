@@ -1,8 +1,6 @@
 """Starting NVML, and the one guarded way to call it."""
 
-import ctypes
 import math
-import os
 import sys
 import time
 import warnings
@@ -10,6 +8,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from gputop import debug
+from gputop.backends.nvml import head_start
 from gputop.errors import GputopError
 
 with warnings.catch_warnings():
@@ -24,7 +23,6 @@ _REASONS = {NOT_SUPPORTED: "unsupported", FUNCTION_NOT_FOUND: "unsupported", 25:
             NO_PERMISSION: "denied", 17: "denied", TIMEOUT: "timeout"}  # fmt: skip
 FOREVER = math.inf
 RETRY_REFUSED_S = 30.0  # what is unsupported stays so, unless MIG mode or permissions change
-WSL_LIBRARY = "/usr/lib/wsl/lib/libnvidia-ml.so.1"
 
 _START_FAILURES = {
     12: ("library_missing", "NVIDIA's driver library (NVML) was not found. Install the NVIDIA driver; "
@@ -49,9 +47,12 @@ def binding() -> Any:
 
 def start() -> None:
     try:
-        if os.path.exists(WSL_LIBRARY):  # a Linux driver package inside WSL2 would shadow the only copy that works
-            binding().nvmlLib = ctypes.CDLL(WSL_LIBRARY)
-        nv.nvmlInit()
+        if (outcome := head_start.outcome()) is None:
+            nv.nvmlInit()
+        elif outcome[1]:
+            raise nv.NVMLError(outcome[1])
+        else:
+            binding().nvmlLib = outcome[0]
     except Exception as error:
         raise start_failure(error) from None
 

@@ -1,0 +1,40 @@
+"""Shows the first frames while Textual is still being imported, which takes longer than the first snapshot."""
+
+import os
+import sys
+from importlib import import_module
+
+from gputop.lane import Lane
+from gputop.tui.cells import blank
+from gputop.tui.feed import Feed
+from gputop.tui.frame import frame
+from gputop.tui.paint import Painter
+
+ENTER_SCREEN = "\x1b[?1049h"
+_LEAVE_SCREEN = "\x1b[?1049l\x1b[?25h"
+entered = False
+"""Entering again would blank the screen, and lose the place that the cursor returns to."""
+
+
+def load_app(feed: Feed, painter: Painter) -> None:
+    global entered
+    width, height = os.get_terminal_size()
+    if sys.platform == "win32" or not (width and height):  # there Textual has to set the console up first
+        return
+    lane = Lane()
+    loading = lane.submit(lambda: import_module("gputop.tui.app"))
+    lane.retire()
+    shown, opening = [blank(width)] * height, ENTER_SCREEN + "\x1b[?25l\x1b[2J"
+    entered = True
+    while not loading.wait(0 if opening else 0.01):
+        if feed.deliver() or opening:
+            before, shown = shown, frame(feed.state, width, height)
+            print(opening + painter.changes(before, shown), end="", flush=True)
+            opening = ""
+    print(opening, end="", flush=True)
+
+
+def leave() -> None:
+    """For when Textual never took the screen over."""
+    if entered:
+        print(_LEAVE_SCREEN, end="", flush=True)
