@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import os
-import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -20,7 +19,7 @@ from textual.widget import Widget
 
 from gputop.sampling.filters import Filter
 from gputop.sampling.source import Source
-from gputop.tui import keys
+from gputop.tui import keys, opening
 from gputop.tui.cells import Line, blank
 from gputop.tui.feed import Feed
 from gputop.tui.frame import frame
@@ -86,7 +85,7 @@ class Monitor(App[None], inherit_bindings=False):
     def on_mount(self) -> None:
         self._events = asyncio.get_running_loop()
         if sys.platform != "win32" and not self.is_headless:
-            for number in (signal.SIGTERM, signal.SIGINT):
+            for number in opening.ending_signals():
                 self._events.add_signal_handler(number, self.exit)
         self._feed.wake = self._wake
         self.draw(repaint=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 from textual._xterm_parser import XTermParser
 
+from gputop import debug
 from gputop.tui import opening
 
 assert sys.platform != "win32"
@@ -36,6 +37,11 @@ class TerminalDriver(LinuxDriver):
             os.write(self._wake_out, b"x")
         super().disable_input()
 
+    def resume_application_mode(self) -> None:
+        if self._key_thread and self._key_thread.is_alive():  # SIGSTOP can't be caught, so nothing was put away
+            self.suspend_application_mode()
+        super().resume_application_mode()
+
     def run_input_thread(self) -> None:
         """Unlike the original, it sleeps until there is input, and takes any byte."""
         poller, parser = select.poll(), XTermParser(False)
@@ -54,11 +60,15 @@ class TerminalDriver(LinuxDriver):
                 os.read(self._wake_in, 1)
                 return
             ticks = _ESCAPE_TICKS if ready else ticks - 1
-            for message in parser.tick():
+            try:
+                messages = [*parser.tick(), *(parser.feed(text) if ready and (text := decode(self._read())) else ())]
+            except Exception as error:  # such as a key code beyond Unicode
+                debug.swallowed("terminal input", error)
+                messages, ticks = [], 0
+            if not ticks:
+                parser = XTermParser(False)  # or a paste whose end got lost would swallow every later key
+            for message in messages:
                 self.process_message(message)
-            if ready and (text := decode(self._read())):
-                for message in parser.feed(text):
-                    self.process_message(message)
 
     def _read(self) -> bytes:
         try:

@@ -1,6 +1,7 @@
 """Shows the first frames while Textual is still being imported, which takes longer than the first snapshot."""
 
 import os
+import signal
 import sys
 from importlib import import_module
 
@@ -16,11 +17,19 @@ entered = False
 """Entering again would blank the screen, and lose the place that the cursor returns to."""
 
 
+def ending_signals() -> list[int]:
+    """Those after which the terminal is restored. One that is ignored, as under nohup, stays so."""
+    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGINT", "SIGQUIT", "SIGHUP")]
+    return [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+
+
 def load_app(feed: Feed, painter: Painter) -> None:
     global entered
     width, height = os.get_terminal_size()
     if sys.platform == "win32" or not (width and height):  # there Textual has to set the console up first
         return
+    for number in ending_signals():
+        signal.signal(number, lambda *_: sys.exit())
     lane = Lane()
     loading = lane.submit(lambda: import_module("gputop.tui.app"))
     lane.retire()
