@@ -1,6 +1,6 @@
 """Follows a machine's GPUs from tick to tick, and adds what their readings mean."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -11,13 +11,20 @@ from gputop.analysis.idleness import IdleTracker
 from gputop.analysis.peers import outliers, teams
 from gputop.analysis.reading import latest, mean, reading_of
 from gputop.analysis.tracker import VerdictTracker
-from gputop.model import Gpu, Verdict
+from gputop.model import Error, Gpu, Verdict
 
 
 def silence(gpu: Gpu) -> Verdict:
     """The verdict on a GPU that gave no readings."""
     texts = {"asleep": "Asleep, and left so.", "lost": "It no longer gives readings."}
     return Verdict(text=texts.get(gpu.status, f"No answer from the driver for {units.duration(gpu.age_s)}."))
+
+
+def errors_of(gpus: Iterable[Gpu]) -> Iterator[Error]:
+    for gpu in gpus:
+        if gpu.status in ("lost", "unresponsive"):
+            cause = next((warning.text for warning in gpu.warnings if warning.code == "gpu_lost"), gpu.verdict.text)
+            yield Error(f"gpu_{gpu.status}", f"GPU {gpu.index}: {cause}", gpu.index)
 
 
 class _Followed:

@@ -115,6 +115,7 @@ class Live(Source):
                 continue
             snapshot = outage.cover() if snapshot is None else outage.remember(snapshot)
             if snapshot is None:
+                self._sleep(0 if self._child else 0.1)
                 continue
             now = time.monotonic()
             due = now if due is None or now - due > self._config.interval_s else due  # no ticks to catch up
@@ -149,9 +150,11 @@ class Live(Source):
             return None
         snapshot = decode(line)
         nvidia = [gpu for gpu in snapshot.gpus if gpu.vendor == "nvidia"]
-        # A driver that was reloaded answers only a new process.
-        if not snapshot.gpus or (nvidia and all(gpu.status == "lost" and gpu.age_s > _ALL_LOST_S for gpu in nvidia)):
+        if not snapshot.gpus:
             self._give_up_child()
+        elif nvidia and all(gpu.status == "lost" and gpu.age_s > _ALL_LOST_S for gpu in nvidia):
+            self._stop_child()  # a driver that was reloaded answers only a new process
+            self._retry_at = time.monotonic()
         return snapshot
 
     @staticmethod

@@ -1,10 +1,12 @@
 """What is said while the sampler is down: every GPU keeps its entry, and none of them looks fresh."""
 
 import time
+from itertools import count
 
 from msgspec.structs import replace
 
-from gputop.analysis.analyst import silence
+from gputop.analysis.analyst import errors_of, silence
+from gputop.analysis.usage import usage_of
 from gputop.backends.base import blank
 from gputop.errors import GputopError
 from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
@@ -22,19 +24,34 @@ class Outage:
 
     def remember(self, snapshot: Snapshot) -> Snapshot:
         """Fill in what a new sampler can't know: the GPUs that were there before, and since when they are silent."""
+        snapshot = self._renumbered(snapshot)
         self._errors = () if snapshot.gpus else snapshot.errors
         now, gpus = time.monotonic(), {}
         for gpu in snapshot.gpus:
             known, answered_at = self._known.get(gpu.index, (gpu, now - gpu.age_s))
             if gpu.status in ("lost", "unresponsive"):
-                names = {field: getattr(known, field) for field in ("uuid", "name", "pci_bus_id", "driver_version")}
-                gpu = replace(gpu, age_s=round(max(gpu.age_s, now - answered_at), 1), **names if known.name else {})
-                gpu = replace(gpu, verdict=silence(gpu))
+                named = known if known.name and not gpu.name else gpu
+                silent = blank(named, gpu.status, gpu.missing["processes"], max(gpu.age_s, now - answered_at))
+                gpu = replace(silent, verdict=silence(silent), warnings=gpu.warnings, events=gpu.events,
+                              cuda_visible=gpu.cuda_visible, cuda_index=gpu.cuda_index)  # fmt: skip
             self._known[gpu.index] = (gpu, now - gpu.age_s)
             gpus[gpu.index] = gpu
-        return replace(
-            snapshot, gpus=tuple(gpus.get(index) or self._gone(index, "lost") for index in sorted(self._known))
-        )
+        everyone = tuple(gpus.get(index) or self._gone(index, "lost") for index in sorted(self._known))
+        general = (error for error in snapshot.errors if error.gpu is None)
+        return replace(snapshot, gpus=everyone, errors=(*general, *errors_of(everyone)))
+
+    def _renumbered(self, snapshot: Snapshot) -> Snapshot:
+        """A new sampler counts anew, so the GPUs behind one that has left the bus would move up."""
+        index_of = {gpu.uuid: index for index, (gpu, _) in self._known.items()}
+        if len(index_of) < len(self._known) or all(index_of.get(g.uuid, g.index) == g.index for g in snapshot.gpus):
+            return snapshot
+        taken, moved = {index_of[gpu.uuid] for gpu in snapshot.gpus if gpu.uuid in index_of}, {}
+        for gpu in snapshot.gpus:
+            spare = next(index for index in count(gpu.index) if index not in taken)
+            moved[gpu.index] = index_of.pop(gpu.uuid, spare)
+            taken.add(moved[gpu.index])
+        gpus = tuple(replace(gpu, index=moved[gpu.index]) for gpu in snapshot.gpus)
+        return replace(snapshot, gpus=gpus, usage=usage_of(gpus))
 
     def _gone(self, index: int, status: str) -> Gpu:
         known, answered_at = self._known[index]

@@ -58,6 +58,8 @@ class LinePipe:
         self.close()
         with suppress(OSError):
             self._process.kill()
+        if debug.sink:
+            self._listener.join(0.5)  # or a one-shot would end before its log is through
 
 
 def _lines(stream: IO[bytes] | None, limit: int) -> Iterator[bytes]:

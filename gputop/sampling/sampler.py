@@ -6,7 +6,7 @@ import time
 
 from msgspec.structs import replace
 
-from gputop.analysis.analyst import Analyst
+from gputop.analysis.analyst import Analyst, errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import cuda_view
 from gputop.backends.base import Device
@@ -90,11 +90,6 @@ class Sampler:
             host=read_host(),
             gpus=tuple(gpus),
             usage=usage_of(gpus),
-            errors=(*self._errors, *(_error_of(gpu) for gpu in gpus if gpu.status in ("lost", "unresponsive"))),
+            errors=(*self._errors, *errors_of(gpus)),
         )
         return redacted(snapshot) if self._config.redact else snapshot
-
-
-def _error_of(gpu: Gpu) -> Error:
-    cause = next((warning.text for warning in gpu.warnings if warning.code == "gpu_lost"), gpu.verdict.text)
-    return Error(f"gpu_{gpu.status}", f"GPU {gpu.index}: {cause}", gpu.index)
