@@ -62,6 +62,9 @@ _PLAUSIBLE = {
     "_bytes_per_s": (0, 10**13),
     "generation": (1, 12),
     "width": (1, 32),
+    "links": (0, 64),
+    "links_up": (0, 64),
+    "sm_count": (1, 10_000),
     "": (0, 2**32 - 2),
 }
 
@@ -107,7 +110,7 @@ class Readings:
 
     def build(self, identity: Gpu, processes: Sequence[Process] | str, unified: bool = False, **extra: Any) -> Gpu:
         """`processes` is the list, or the reason why there is none. `extra` sets other fields of the Gpu."""
-        self._balance_memory(processes)
+        self.balance_memory(processes)
         missing = dict(identity.missing)
         fields = {name: self.group(name, missing) for name in _GROUPS}
         if unified:
@@ -122,7 +125,8 @@ class Readings:
             fields["processes"] = tuple(processes)
         return replace(identity, missing=missing, **fields, **extra)
 
-    def _balance_memory(self, processes: Sequence[Process] | str) -> None:
+    def balance_memory(self, processes: Sequence[Process] | str) -> None:
+        """Drop the figures that pass the total, and work out what no process accounts for."""
         total = self.values.get("memory.total_bytes")
         for path in ("memory.used_bytes", "memory.free_bytes", "memory.reserved_bytes"):
             if total and self.values.get(path, 0) > total:

@@ -32,10 +32,12 @@ def discover(counters: bool, on_started: Callable[[], None]) -> list["NvidiaGpu"
     library.start()
     on_started()
     try:
-        count = nv.nvmlDeviceGetCount()
+        count = head_start.count.value or nv.nvmlDeviceGetCount()
     except Exception as error:
         raise library.start_failure(error) from None
-    if not 0 < count <= _MAX_GPUS:
+    if count > _MAX_GPUS:
+        raise GputopError(f"The NVIDIA driver claims {count} GPUs. See `dmesg` and `nvidia-smi`.", "driver_error")
+    if not count:
         message = "The NVIDIA driver works but offers no GPU. In a container or batch job, ask for one."
         raise GputopError(message, "no_gpus")
     return [NvidiaGpu(index, counters) for index in range(count)]

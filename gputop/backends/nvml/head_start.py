@@ -14,6 +14,8 @@ _PATIENCE_S = 0.03
 
 _outcome: list[tuple[ctypes.CDLL, int]] = []
 _starting = threading.Lock()
+count = ctypes.c_uint()
+"""Once known. A first sample that hangs may block the whole driver, so that nobody could count after it."""
 baselines: dict[int, tuple[ctypes.c_void_p, float]] = {}
 """By GPU index: a sample of the counters, and when it was taken."""
 
@@ -39,7 +41,6 @@ def _run(counters: bool) -> None:
             _outcome.append((library, library.nvmlInitWithFlags(0)))
         finally:
             _starting.release()
-        count = ctypes.c_uint()
         if counters and not _outcome[0][1] and not library.nvmlDeviceGetCount_v2(ctypes.byref(count)):
             for index in range(min(count.value, 64)):
                 _sample(library, index)

@@ -10,12 +10,17 @@ from typing import Any, TypeVar
 from gputop import debug
 from gputop.backends.nvml import head_start
 from gputop.errors import GputopError
+from gputop.text import storable
 
-with warnings.catch_warnings():
-    warnings.simplefilter("ignore")  # the deprecated `pynvml` distribution warns on import
-    import pynvml
+nv: Any
+try:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # the deprecated `pynvml` distribution warns on import
+        import pynvml
 
-nv: Any = pynvml
+    nv, _import_failure = pynvml, None
+except Exception as error:  # several packages install this module, and removing one takes the others' too
+    nv, _import_failure = None, error
 T = TypeVar("T")
 
 NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, INSUFFICIENT_SIZE, TIMEOUT, FUNCTION_NOT_FOUND = 3, 4, 6, 7, 10, 13
@@ -47,6 +52,8 @@ def binding() -> Any:
 
 def start() -> None:
     try:
+        if _import_failure:
+            raise _import_failure
         if (outcome := head_start.outcome()) is None:
             nv.nvmlInit()
         elif outcome[1]:
@@ -59,7 +66,8 @@ def start() -> None:
 
 def start_failure(error: Exception) -> GputopError:
     if not hasattr(error, "value"):
-        return GputopError(f"The `pynvml` module failed ({error}). Reinstall nvidia-ml-py.", "binding_error")
+        remedy = "Run `pip uninstall pynvml nvidia-ml-py3`, then `pip install --force-reinstall nvidia-ml-py`."
+        return GputopError(f"The `pynvml` module failed ({storable(str(error))}). {remedy}", "binding_error")
     other = ("driver_error", f"The NVIDIA driver failed to start: {describe(error)}. See `dmesg` and `nvidia-smi`.")
     code, message = _START_FAILURES.get(error.value, other)
     return GputopError(message, code)

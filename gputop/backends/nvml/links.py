@@ -37,8 +37,8 @@ class Links:
                 readings.reasons.pop(path, None)
             return
         readings.set("nvlink.links", links)
-        if isinstance(links, str) or links > 64:
-            readings.set("nvlink", readings.reasons["nvlink.links"] if isinstance(links, str) else "invalid")
+        if isinstance(links, str) or "nvlink.links" not in readings.values:
+            readings.set("nvlink", readings.reasons["nvlink.links"])
             return
         up = self._ask("nvlink state", lambda: sum(nv.nvmlDeviceGetNvLinkState(handle, n) for n in range(links)), 30)
         readings.set("nvlink.links_up", up)

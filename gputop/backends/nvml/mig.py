@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from gputop.backends.base import Readings
+from gputop.backends.base import Readings, plausible
 from gputop.backends.nvml.counters import Counters
 from gputop.backends.nvml.library import FOREVER, NOT_FOUND, Asker, nv
 from gputop.backends.nvml.memory import read_memory
@@ -24,10 +24,12 @@ class _Slice:
     def read(self, index: int, handle: object, parent: object) -> tuple[MigSlice, Listing | str]:
         readings = Readings()
         read_memory(self._ask, handle, readings)
+        readings.balance_memory("unsupported")
         if self.counters:
             self.counters.read(parent, readings)
         name = self._ask("name", lambda: [storable(nv.nvmlDeviceGetName(handle))], FOREVER)
         sms = self._ask("sms", lambda: nv.nvmlDeviceGetAttributes(handle).multiprocessorCount, FOREVER)
+        sms = sms if isinstance(sms, str) or plausible("sm_count", sms) else "invalid"
         missing = {field: why for field, why in (("name", name), ("sm_count", sms)) if isinstance(why, str)}
         memory, activity = readings.group("memory", missing), readings.group("activity", missing)
         known_name, known_sms = None if isinstance(name, str) else name[0], None if isinstance(sms, str) else sms

@@ -19,6 +19,7 @@ _NOT_AVAILABLE = 2**64 - 1
 _MAX_RECORDS = 2**17
 SHARE_EVERY_S = 2.9  # each call costs milliseconds; just under 3 so that it falls on every third tick
 _SHARE_POLLS = 3
+_BUSY_PCT = 20
 
 
 class Listing(NamedTuple):
@@ -115,6 +116,8 @@ class Shares:
         skip = self._polls and not self._worked
         samples = [] if skip else self._ask("process shares", lambda: self._fetch(handle, seconds))
         self._polled_at, self._worked = now, False
+        if not samples and (gpu_pct or 0) >= _BUSY_PCT:  # somebody worked, so 0 for everybody would be false
+            samples = "warming_up"
         if isinstance(samples, str):
             self._polls, self._reason = {}, samples
             return
