@@ -114,6 +114,15 @@ class Rig:
         self.lines = [line for line in self.lines if line not in lines]
         self.add()
 
+    @contextlib.contextmanager
+    def during(self, *lines: str):
+        """Scenario lines that hold inside a `with` block."""
+        self.add(*lines)
+        try:
+            yield
+        finally:
+            self.remove(*lines)
+
     def spawn(self, argv, gpu=0, **fields) -> int:
         """Start a sleeping process with this argv (str or bytes) and list it on `gpu` (None: don't)."""
         exe = Path(tempfile.mkdtemp(dir=self.dir), os.path.basename(os.fsdecode(argv[0]))[:100] or "x")
@@ -253,6 +262,16 @@ class Tui:
                 if int(fields[3]) == self.proc.pid:
                     found[int(pid)] = fields
         return found
+
+    def living(self) -> list[int]:
+        """The program and its descendants, zombies aside."""
+        return [pid for pid, fields in self._tree().items() if fields[0] != b"Z"]
+
+    def is_restored(self) -> bool:
+        """Whether a shell could be used here: input echoed by the line, the main screen, a visible cursor."""
+        wanted, output = termios.ECHO | termios.ICANON | termios.ISIG, self.output()
+        shown = output.rfind(b"?1049l") >= output.rfind(b"?1049h") and output.rfind(b"?25h") >= output.rfind(b"?25l")
+        return shown and termios.tcgetattr(self._master)[3] & wanted == wanted
 
     def cpu(self) -> float:
         """CPU seconds used so far by the process tree, reaped children included."""
