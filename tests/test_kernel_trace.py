@@ -13,10 +13,12 @@ import pytest
 from gputop.cuda.trace import injection, records, summary, table
 from gputop.errors import GputopError
 from tests.conftest import GPUTOP
-from tests.rig import fake_cupti
 from tests.toolkits import each_toolkit, includes
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux" or not shutil.which("cc"), reason="needs Linux and cc")
+if sys.platform != "linux" or not shutil.which("cc"):
+    pytest.skip("needs Linux and a C compiler", allow_module_level=True)
+from tests.rig import fake_cupti
+
 WAIT_UNTIL_SAVED = """
 import glob, os, time
 while not any('"kernel"' in open(f).read() for f in glob.glob(os.environ["GPUTOP_TRACE_DIR"] + "/*-??????")):
@@ -83,6 +85,7 @@ def test_the_tracer_declares_what_cupti_does(toolkit):
     facts = [
         "MEMCPY == (int)CUPTI_ACTIVITY_KIND_MEMCPY && PEER_MEMCPY == (int)CUPTI_ACTIVITY_KIND_MEMCPY2",
         "KERNEL == (int)CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && FLUSH_FORCED == (int)CUPTI_ACTIVITY_FLAG_FLUSH_FORCED",
+        "ALREADY_SUBSCRIBED == (int)CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED",
         "SM_COUNT == (int)CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
         "MAJOR == (int)CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR && MINOR == MAJOR + 1",
         "CUPTI_ACTIVITY_MEMCPY_KIND_HTOD == 1 && CUPTI_ACTIVITY_MEMCPY_KIND_DTOH == 2",

@@ -49,7 +49,6 @@ def run(args: argparse.Namespace) -> int:
     sys.stdout = sys.stdout or io.StringIO()  # the job may be run with it closed
     notes: list[str] = []
     with ExitStack() as stack:
-        watch = stack.enter_context(JobWatch(options.sampler_config(args)._replace(energy=True)))
         variables: dict[str, str] = {}
         if args.kernels:
             with _contained("kernels are not traced", args, notes):
@@ -57,6 +56,7 @@ def run(args: argparse.Namespace) -> int:
 
                 folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True))
                 variables = injection.environment(command[0], Path(folder))
+        watch = stack.enter_context(JobWatch(options.sampler_config(args)._replace(energy=True)))
         watch.wait_for_baseline(args.gpu)
         try:
             job = Launch(command, variables)
@@ -124,7 +124,7 @@ def _show(report: Report, trace: Trace | None, args: argparse.Namespace) -> None
 
     if not sys.stderr:
         return
-    cells = 120
+    cells = 160  # a log has room for more of each kernel's name
     with suppress(OSError):
         cells = os.get_terminal_size(sys.stderr.fileno()).columns or cells
     lines = render(report, cells)

@@ -89,7 +89,9 @@ def facts(rows: Iterable[tuple[str, str]], cells: int) -> list[str]:
         f"{'' if number else label:<14}{line}"
         for label, text in rows
         for number, line in enumerate(
-            textwrap.wrap(printable(text), max(30, cells - 14), break_long_words=False, break_on_hyphens=False)
+            textwrap.wrap(
+                printable(text), max(30, min(cells, 120) - 14), break_long_words=False, break_on_hyphens=False
+            )
         )
     ]
 

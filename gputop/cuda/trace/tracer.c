@@ -14,15 +14,16 @@
 #include <unistd.h>
 
 typedef unsigned long long u64;
-enum { MEMCPY = 1, KERNEL = 10, PEER_MEMCPY = 22, FLUSH_FORCED = 1, SM_COUNT = 16, MAJOR = 75, MINOR = 76 };
+enum { MEMCPY = 1, KERNEL = 10, PEER_MEMCPY = 22, FLUSH_FORCED = 1, ALREADY_SUBSCRIBED = 39 };
+enum { SM_COUNT = 16, MAJOR = 75, MINOR = 76 };
 typedef struct {
     uint32_t kind; uint16_t cache, registers; uint32_t unused[2]; u64 start, end, completed;
     uint32_t device, context, stream, grid[3], block[3], static_shared, dynamic_shared, unused2[5]; const char *name;
 } KernelRecord;
 typedef struct { uint32_t kind; uint8_t direction, unused[3]; u64 bytes, start, end; uint32_t device; } CopyRecord;
 
-enum { BUFFER = 1 << 20, DEVICES = 64, ROWS = 1 << 15, EDGES = 1 << 19, DIRECTIONS = 16, NAME = 2048, STREAMS = 512 };
-enum { NAME_BYTES = 8 << 20 };
+enum { BUFFER = 1 << 20, DEVICES = 64, ROWS = 1 << 15, EDGES = 1 << 19, DIRECTIONS = 16, STREAMS = 512 };
+enum { NAME = 2048, NAME_BYTES = 8 << 20 };
 typedef struct { uint32_t device, registers, shared, grid[3], block[3]; } Shape;
 typedef struct { Shape shape; u64 hash, launches, ns, streams[STREAMS / 64]; char *name; } Row;
 /* Time with any kernel running, with several, with any copy, and with both a kernel and a copy. */
@@ -52,7 +53,8 @@ static Row *find_row(Shape shape, const char *name, u64 most_rows) {
             row_count++, name_bytes += length;
             return row->name ? row : NULL;
         }
-        if (row->hash == hash && !memcmp(&row->shape, &shape, sizeof shape) && !strncmp(row->name, name, NAME)) return row;
+        if (row->hash == hash && !memcmp(&row->shape, &shape, sizeof shape) && !strncmp(row->name, name, NAME))
+            return row;
     }
 }
 
@@ -152,7 +154,8 @@ static int describe_devices(void) {
         uint8_t uuid[16];
         if (get(&handle, id) || get_uuid(uuid, handle) || get_attribute(&sms, SM_COUNT, handle) ||
             get_attribute(&major, MAJOR, handle) || get_attribute(&minor, MINOR, handle)) continue;
-        char *end = devices[id].about + sprintf(devices[id].about, ",\"capability\":%d,\"sms\":%d,\"uuid\":\"", major * 10 + minor, sms);
+        char *end = devices[id].about;
+        end += sprintf(end, ",\"capability\":%d,\"sms\":%d,\"uuid\":\"", major * 10 + minor, sms);
         for (int i = 0; i < 16; i++) end += sprintf(end, i < 15 ? "%02x" : "%02x\"", uuid[i]);
     }
     return 1;
@@ -170,14 +173,15 @@ static void save(const char *error) {
     FILE *file = fopen(scratch, "we");
     if (!file) return;
     pthread_mutex_lock(&tables);
-    fprintf(file, "{\"type\":\"process\",\"finished\":%s,\"dropped\":%llu,\"late\":%llu,\"error\":", finished ? "true" : "false", dropped, late);
+    fprintf(file, "{\"type\":\"process\",\"finished\":%s,\"dropped\":%llu,\"late\":%llu,\"error\":",
+            finished ? "true" : "false", dropped, late);
     write_text(file, error), fputs("}\n", file);
     for (Device *d = devices; d < devices + DEVICES; d++) {
         if (!d->edges) continue;
         Sweep s = sweep(d, d->edge_count);
-        fprintf(file, "{\"type\":\"device\",\"id\":%d%s,\"span_ns\":%llu,\"busy_ns\":%llu,\"overlapped_ns\":%llu,\"peak\":%d,"
-                "\"copying_ns\":%llu,\"hidden_ns\":%llu}\n", (int)(d - devices), d->about, s.first ? s.now - s.first : 0,
-                s.busy, s.overlapped, s.peak, s.copying, s.hidden);
+        fprintf(file, "{\"type\":\"device\",\"id\":%d%s,\"span_ns\":%llu,\"busy_ns\":%llu,\"overlapped_ns\":%llu,"
+                "\"peak\":%d,\"copying_ns\":%llu,\"hidden_ns\":%llu}\n", (int)(d - devices), d->about,
+                s.first ? s.now - s.first : 0, s.busy, s.overlapped, s.peak, s.copying, s.hidden);
         for (int i = 0; i < DIRECTIONS; i++)
             if (d->copies[i][0])
                 fprintf(file, "{\"type\":\"copies\",\"direction\":%d,\"count\":%llu,\"bytes\":%llu,\"ns\":%llu}\n", i,
@@ -186,9 +190,10 @@ static void save(const char *error) {
     for (Row *row = rows; row < rows + ROWS; row++) {
         if (!row->name) continue;
         Shape *s = &row->shape;
-        fprintf(file, "{\"type\":\"kernel\",\"device\":%u,\"launches\":%llu,\"ns\":%llu,\"grid\":[%u,%u,%u],\"block\":[%u,%u,%u],"
-                "\"registers\":%u,\"shared_bytes\":%u,\"streams\":\"", s->device, row->launches, row->ns, s->grid[0], s->grid[1],
-                s->grid[2], s->block[0], s->block[1], s->block[2], s->registers, s->shared);
+        fprintf(file, "{\"type\":\"kernel\",\"device\":%u,\"launches\":%llu,\"ns\":%llu,\"grid\":[%u,%u,%u],"
+                "\"block\":[%u,%u,%u],\"registers\":%u,\"shared_bytes\":%u,\"streams\":\"",
+                s->device, row->launches, row->ns, s->grid[0], s->grid[1], s->grid[2],
+                s->block[0], s->block[1], s->block[2], s->registers, s->shared);
         for (int i = STREAMS / 64; i--;) fprintf(file, "%016llx", row->streams[i]);
         fputs("\",\"symbol\":", file), write_text(file, row->name), fputs("}\n", file);
     }
@@ -205,7 +210,9 @@ static int has_another_client(void) {
     int (*unsubscribe)(void *) = dlsym(cupti, "cuptiUnsubscribe");
     void *handle;
     if (!subscribe || !unsubscribe) return 0;
-    return subscribe(&handle, ignore, NULL) ? 1 : (unsubscribe(handle), 0);
+    int status = subscribe(&handle, ignore, NULL);
+    if (!status) unsubscribe(handle);
+    return status == ALREADY_SUBSCRIBED;
 }
 
 static void checkpoint(int last) {
@@ -234,15 +241,18 @@ static const char *start_cupti(void) {
     /* Two copies of CUPTI can't share a process, so one that the job has loaded comes first. */
     static const char *loaded[] = {"libcupti.so.13", "libcupti.so.12", "libcupti.so.11.8", "libcupti.so.11.7"};
     const char *chosen = getenv("GPUTOP_TRACE_CUPTI"), *error = "unknown error";
-    for (size_t i = 0; !cupti && i < sizeof loaded / sizeof *loaded; i++) cupti = dlopen(loaded[i], RTLD_LAZY | RTLD_NOLOAD);
+    for (size_t i = 0; !cupti && i < sizeof loaded / sizeof *loaded; i++)
+        cupti = dlopen(loaded[i], RTLD_LAZY | RTLD_NOLOAD);
     if (!cupti && !(chosen && (cupti = dlopen(chosen, RTLD_LAZY)))) return chosen ? dlerror() : "no CUPTI was named";
     int (*set_callbacks)(void *, void *) = dlsym(cupti, "cuptiActivityRegisterCallbacks");
-    int (*enable)(int) = dlsym(cupti, "cuptiActivityEnable"), (*explain)(int, const char **) = dlsym(cupti, "cuptiGetResultString");
+    int (*enable)(int) = dlsym(cupti, "cuptiActivityEnable");
+    int (*explain)(int, const char **) = dlsym(cupti, "cuptiGetResultString");
     next_record = dlsym(cupti, "cuptiActivityGetNextRecord"), flush = dlsym(cupti, "cuptiActivityFlushAll");
     count_dropped = dlsym(cupti, "cuptiActivityGetNumDroppedRecords");
-    if (!set_callbacks || !enable || !explain || !next_record || !flush || !count_dropped) return "CUPTI lacks the activity API";
+    if (!set_callbacks || !enable || !explain || !next_record || !flush || !count_dropped) return "no activity API";
     int status;
-    if ((status = set_callbacks(lend_buffer, take_buffer)) || (status = enable(KERNEL))) return explain(status, &error), error;
+    if ((status = set_callbacks(lend_buffer, take_buffer)) || (status = enable(KERNEL)))
+        return explain(status, &error), error;
     enable(MEMCPY), enable(PEER_MEMCPY);
     return NULL;
 }
