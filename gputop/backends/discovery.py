@@ -9,8 +9,8 @@ from gputop.errors import GputopError
 Found = tuple[list[Device], list[GputopError]]
 
 _NO_GPU = (
-    "No AMD or Intel GPU is in use here, and NVIDIA's driver library (NVML) was not found. Install the driver for "
-    "your GPU; in a container, start it with GPUs (docker run --gpus all). `gputop --demo` needs none."
+    "There is no AMD or Intel GPU with a driver, and NVIDIA's driver library (NVML) was not found. Install the driver "
+    "for your GPU; in a container, start it with GPUs (docker run --gpus all)."
 )
 
 
@@ -26,6 +26,7 @@ def discover(counters: bool, on_started: Callable[[], None]) -> Found:
         monitor = Monitor()  # its counters open while NVML starts
         nvidia, failures = _nvidia(counters, on_started)
         devices = windows.discover(monitor, nvidia)
+        failures = [windows.reworded(failure) for failure in failures]
         needs_nvml = any(device.identity.vendor == "nvidia" for device in devices)
     else:
         from gputop.backends import drm

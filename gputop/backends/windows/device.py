@@ -11,6 +11,7 @@ from gputop.backends.process import process_with
 from gputop.backends.windows.adapters import Adapter, celsius, list_adapters
 from gputop.backends.windows.monitor import Monitor
 from gputop.backends.windows.usage import Usage
+from gputop.errors import GputopError
 from gputop.model import Gpu, GpuWarning, Process
 
 _FULL_SHARE = 0.9  # Windows starts to move memory out before a card is quite full
@@ -27,6 +28,14 @@ def discover(monitor: Monitor, nvidia: Sequence[Device]) -> list[Device]:
         if not (nvidia and adapter.vendor == "nvidia"):
             devices.append(WindowsGpu(len(devices), adapter, monitor))
     return devices
+
+
+def reworded(failure: GputopError) -> GputopError:
+    """NVML's failures come with remedies for Linux."""
+    if failure.code == "binding_error":
+        return failure
+    cause = str(failure).partition(". ")[0]
+    return GputopError(f"{cause}. See Device Manager; restart Windows, or reinstall the NVIDIA driver.", failure.code)
 
 
 class WindowsGpu(Device):
