@@ -26,7 +26,7 @@ def outliers(team: Sequence[Gpu], means: Mapping[str, Reading]) -> dict[str, Gpu
         return float(values[len(values) // 2]) if values else 0.0  # the median; of two, the higher
 
     util, sm, clock = usual("util"), usual("sm"), usual("sm_mhz")
-    if util < limit.STARTED_PCT:  # most of the job is not running, so there is nothing to keep up with
+    if util < limit.OUTLIER_PCT:  # most of the job is not running, so there is nothing to keep up with
         return {}
     alike = len({gpu.name for gpu in team}) == 1
     slowed = {gpu.uuid: [cause for cause in SLOWDOWNS if cause in (gpu.clocks.limited_by or ())] for gpu in team}

@@ -5,7 +5,10 @@ from gputop.units import GIB, MIB
 # --- Time
 
 WINDOW_S = 4.0  # several steps of a typical job, yet a change shows within a few seconds
-DWELL_S = 2.0  # a new verdict must hold this long before it replaces the old one
+NEWEST_S = 2.0  # halfway through a change the window's mean fits neither side, so this much of its end must agree
+DWELL_S = 3.0  # a new verdict must hold this long before it replaces the old one
+WARM_UP_S = 6.0  # in a workload's first seconds a jump in utilization is it getting going, not a burst
+JUMP_PCT = 25.0
 CYCLE_MEMORY_S = 45.0  # a job that stops and goes within this is judged over whole cycles
 CYCLE_HIGH_PCT, CYCLE_LOW_PCT = 55.0, 35.0  # far enough apart that noise makes no cycle
 MARGIN_PCT = 5.0  # every line moves this far in favour of the standing verdict
@@ -13,7 +16,8 @@ MARGIN_PCT = 5.0  # every line moves this far in favour of the standing verdict
 # --- Nothing runs
 
 STILL_PCT = 1.0  # making a context or driving a still display stays below this
-STARTED_PCT = 20.0  # a reading this high on a still GPU is work, not a blip
+BLIP_PCT = 5.0  # a job's set-up or tail; but twice running it is light work (a tiny model reads 8)
+STARTED_PCT = 10.0  # a reading this high on a still GPU is work, not a blip
 DESKTOP_PCT = 15.0  # scrolling and video keep a compositor below this
 DESKTOP_SHARE = 0.25  # of the card: compositors and browsers hold this much, on small cards too
 DESKTOP_BYTES = 4 * GIB  # but no more than this on a large one
@@ -26,8 +30,8 @@ VIDEO_PCT = 5.0  # encoder or decoder work, which utilization doesn't count
 
 WAITING_PCT = 70.0  # healthy training reads 99, starved training 25
 TINY_KERNEL_SM_PCT = 20.0  # launch-bound jobs read under 10, a starved large one 90
-COPYING_MIN_PCT = 50.0  # below this the pauses matter more than the copies
-COPY_LINK_PCT = 12.0  # of the link's peak: pageable copies reach about 20, pinned ones 80, training under 1
+COPYING_MIN_PCT = 50.0  # below this the pauses matter more than the copies, unless the link shows otherwise
+COPY_LINK_PCT = 9.0  # of the link's peak: pageable copies reach 12 (at 15% utilization), pinned 80, training under 1
 COPY_BYTES_PER_S = GIB // 2  # launches alone cause up to 250 MiB/s
 COPY_SM_PCT = 25.0  # transfers that hide behind this much computing are not the limit
 DRAM_PCT = 65.0  # a plain copy peaks at 88; mixed training reads 42

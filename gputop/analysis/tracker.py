@@ -8,6 +8,7 @@ from gputop.analysis.verdict import Circumstances, Finding, judge
 from gputop.model import Gpu, Verdict
 
 _CHANGED = Finding("unknown", "The work has just changed.")
+_STILL = ("idle", "holding")
 
 
 class VerdictTracker:
@@ -23,9 +24,11 @@ class VerdictTracker:
 
     def update(self, gpu: Gpu, reading: Reading, has_peers: bool) -> Verdict:
         self._count_work(reading)
-        if self._work_changed(gpu, reading):  # this reading is part old and part new, so it is left out
+        changed = self._work_changed(gpu, reading)
+        if changed or self._is_getting_going(reading):
             self.readings, self._followed_s = [], 0.0
-            self._show(_CHANGED, 0.0)
+        if changed and (reading.util or 0) >= limit.STILL_PCT and reading.seconds < limit.WINDOW_S:
+            self._show(_CHANGED, 0.0)  # this reading is part old and part new, so it is left out
         else:
             self.readings = latest([*self.readings, reading], limit.CYCLE_MEMORY_S)
             self._weigh(self._circumstances(gpu, has_peers), reading.seconds)
@@ -44,13 +47,23 @@ class VerdictTracker:
     def _work_changed(self, gpu: Gpu, reading: Reading) -> bool:
         pids = frozenset(process.pid for process in gpu.processes or ())
         before, self._pids = self._pids, pids
-        if before is None or reading.seconds >= limit.WINDOW_S:
+        if before is None:
             return False
-        if pids != before and pids.isdisjoint(before):
-            lasted_s, self._same_pids_s, self._worked_s, self._still_s = self._same_pids_s, 0.0, 0.0, 0.0
-            return lasted_s >= limit.WINDOW_S  # a run of short-lived processes is one workload
-        self._same_pids_s += reading.seconds
-        return self._shown.code in ("idle", "holding") and (reading.util or 0) >= limit.STARTED_PCT
+        replaced = pids != before and pids.isdisjoint(before)
+        # A run of short-lived processes is one workload.
+        new_workload = replaced and (self._same_pids_s >= limit.WINDOW_S or self._shown.code == "idle")
+        self._same_pids_s = 0.0 if replaced else self._same_pids_s + reading.seconds
+        if replaced:
+            self._worked_s = self._still_s = 0.0
+        util = reading.util or 0
+        twice = self.readings and min(util, self.readings[-1].util or 0) >= limit.BLIP_PCT
+        woke = self._shown.code in _STILL and bool(twice or util >= limit.STARTED_PCT) and _holder(gpu) != "desktop"
+        return new_workload or woke
+
+    def _is_getting_going(self, reading: Reading) -> bool:
+        if not 0 < self._followed_s < limit.WARM_UP_S or (util := reading.util or 0) < limit.WAITING_PCT:
+            return False
+        return all(util - (each.util or 0) >= limit.JUMP_PCT for each in self.readings)
 
     def _circumstances(self, gpu: Gpu, has_peers: bool) -> Circumstances:
         processes = gpu.processes or ()
@@ -59,16 +72,16 @@ class VerdictTracker:
         return Circumstances(gpu.memory.used_bytes, _holder(gpu), self._still_s, paused, has_peers)
 
     def _weigh(self, around: Circumstances, seconds: float) -> None:
-        settling = self._followed_s < limit.DWELL_S  # a first glimpse is soon corrected
+        settling = self._followed_s < limit.NEWEST_S  # a first glimpse is soon corrected
         self._followed_s += seconds
         standing = "unknown" if settling else self._shown.code
         cycles = _whole_cycles(self.readings)
         found = judge(mean(cycles or latest(self.readings, limit.WINDOW_S)), around, standing)
-        if settling or found.code == standing or standing == "unknown" or seconds >= limit.WINDOW_S:
+        no_dispute = found.code == standing or standing == "unknown" or {found.code, standing} == set(_STILL)
+        if settling or no_dispute or seconds >= limit.WINDOW_S:
             self._show(found, seconds)
             return
-        # Halfway through a change the window's mean fits neither side, so the newest readings must agree.
-        newest = found if cycles else judge(mean(latest(self.readings, limit.DWELL_S)), around, standing)
+        newest = found if cycles else judge(mean(latest(self.readings, limit.NEWEST_S)), around, standing)
         if newest.code != self._challenger:
             self._challenger, self._challenged_s = newest.code, 0.0
         self._challenged_s += seconds
@@ -107,6 +120,6 @@ def _whole_cycles(readings: Sequence[Reading]) -> Sequence[Reading]:
                 stops.append(position)
             high, phase_s = not high, 0.0
         phase_s += reading.seconds
-    if len(stops) < 2 or phase_s > longest_phase_s * 1.25 + limit.DWELL_S:
+    if len(stops) < 2 or phase_s > longest_phase_s * 1.25 + limit.NEWEST_S:
         return ()
     return readings[stops[0] : stops[-1]]

@@ -33,6 +33,8 @@ def judge(mean: Reading, around: Circumstances, standing: str = "unknown") -> Fi
         return Finding("idle", "Only a desktop's light use.")
     if mean.util < limit.STILL_PCT * (3 if standing in ("idle", "holding") else 1):
         return _still(around)
+    if around.holder == "none" and around.used_bytes is not None and mean.util < limit.BLIP_PCT:
+        return Finding("idle", "Next to nothing is running.")
     running = _Running(mean, mean.util, around, standing)
     return running.copying() or running.waiting() or (running.estimated() if mean.sm is None else running.counted())
 
@@ -71,10 +73,14 @@ class _Running:
 
     def copying(self) -> Finding | None:
         mean, margin = self.mean, self.margin("copying")
-        if self.util < limit.COPYING_MIN_PCT - margin or (mean.pcie or 0) < limit.COPY_BYTES_PER_S:
+        if (mean.pcie or 0) < limit.COPY_BYTES_PER_S:
             return None
-        link_is_busy = self.while_busy(mean.pcie_pct) >= limit.COPY_LINK_PCT - margin
+        link_is_busy = (mean.pcie_pct or 0) >= limit.COPY_LINK_PCT - margin / 2
         traffic, advice = f"{units.rate(mean.pcie)} crosses PCIe", "keep data on the GPU, or overlap copies with work"
+        if self.util < limit.COPYING_MIN_PCT - margin:  # pageable memory: most of a copy's time is spent on the host
+            if not link_is_busy:
+                return None
+            advice = "pin the host memory, or keep data on the GPU"
         if mean.sm is None:
             quiet = (mean.power_pct or 0) < limit.COPY_POWER_PCT + margin
             if link_is_busy and quiet and (mean.memory_controller or 0) < limit.MEMORY_QUIET_PCT:
@@ -96,7 +102,12 @@ class _Running:
             return Finding("waiting", f"{opening}, with pauses between frames.")
         if self.around.has_peers:
             return Finding("waiting", f"{opening}: look at this rank's data loading and host work.")
-        if self.mean.sm is not None and self.while_busy(self.mean.sm) < limit.TINY_KERNEL_SM_PCT:
+        in_kernels = self.util if self.mean.kernel is None else self.mean.kernel
+        if (
+            in_kernels > self.util / 2
+            and self.mean.sm is not None
+            and self.while_busy(self.mean.sm) < limit.TINY_KERNEL_SM_PCT
+        ):
             return Finding("waiting", f"{opening}, on tiny kernels: batch more, or use CUDA graphs.")
         return Finding("waiting", f"{opening}, with pauses between bursts: feed it faster.")
 
