@@ -21,7 +21,7 @@ class Device(ABC):
     """How long before the first reading it last worked, where the driver remembers."""
 
     def prepare(self) -> Iterable[int]:
-        """Take the baselines for rates, at least 50 ms before the first `read`. Returns the PIDs seen on the way."""
+        """Take the baselines for rates, shortly before the first `read`. Returns the PIDs seen on the way."""
         return ()
 
     def collect(self) -> None:  # noqa: B027 - most devices have nothing that runs out
@@ -131,9 +131,10 @@ class Readings:
         for path in ("memory.used_bytes", "memory.free_bytes", "memory.reserved_bytes"):
             if total and self.values.get(path, 0) > total:
                 del self.values[path]
-                self.reasons[path] = self.reasons["memory.free_bytes"] = "invalid"
-        if self.reasons.get("memory.free_bytes") == "invalid":
+                self.reasons[path] = "invalid"
+        if any(self.reasons.get(f"memory.{part}_bytes") == "invalid" for part in ("used", "total", "reserved")):
             self.values.pop("memory.free_bytes", None)  # drivers derive it from the figure that was wrong
+            self.reasons["memory.free_bytes"] = "invalid"
         used, path = self.values.get("memory.used_bytes"), "memory.unattributed_bytes"
         if path in self.reasons:
             return

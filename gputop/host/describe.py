@@ -13,7 +13,9 @@ from gputop.host.vitals import Vitals
 from gputop.model import format_time
 from gputop.text import storable, storable_command
 
-NAMES = ("name", "user", "command")
+
+def _reason_for(error: Exception) -> str:
+    return "denied" if isinstance(error, psutil.AccessDenied | PermissionError) else "error"
 
 
 class Description:
@@ -22,7 +24,7 @@ class Description:
     def __init__(self, pid: int, vitals: Vitals) -> None:
         self.pid, self.key = pid, (vitals.start_id, vitals.title)
         self.fields: dict[str, Any] = {"start_time": format_time(time.time() - vitals.run_time_s)}
-        self.missing = dict.fromkeys(NAMES, "warming_up")
+        self.missing = dict.fromkeys(("name", "user", "command"), "warming_up")
         self.ours: bool | None = None if namespace.in_pid_namespace() else True
         self.begun_at: float | None = None
         self.done = False
@@ -37,7 +39,7 @@ class Description:
                 reason[field] = "unsupported"  # a zombie has no command line
         except Exception as error:
             debug.swallowed(f"{field} of PID {self.pid}", error)
-            reason[field] = "denied" if isinstance(error, psutil.AccessDenied | PermissionError) else "error"
+            reason[field] = _reason_for(error)
         # New dicts rather than changed ones: the sampler's thread may be reading them.
         self.missing = {name: why for name, why in self.missing.items() if name != field} | reason
 
@@ -58,10 +60,10 @@ class Description:
         self._take("command", lambda: storable_command(process.cmdline()))
         try:
             numbers = jobs.numbers_in(process.environ())
-        except (psutil.Error, OSError) as error:
+        except Exception as error:
             debug.swallowed(f"environment of PID {self.pid}", error)
             numbers = {}
-            self.missing = self.missing | dict.fromkeys(("rank", "local_rank"), "denied")
+            self.missing = self.missing | dict.fromkeys(("rank", "local_rank"), _reason_for(error))
         owner = owner_of(self.pid, self.fields.get("user"))
         self.fields = self.fields | {
             "owner": owner,

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from gputop.host.vitals import parent_pid, read_vitals
+from gputop.host.vitals import read_vitals
 from gputop.model import Job, Owner
 from gputop.text import short_command, storable
 
@@ -27,6 +27,13 @@ def numbers_in(environment: Mapping[str, str]) -> dict[str, int]:
 
 def first_of(numbers: Mapping[str, int], keys: Sequence[str]) -> int | None:
     return next((numbers[key] for key in keys if key in numbers), None)
+
+
+def parent_pid(pid: int) -> int | None:
+    try:
+        return psutil.Process(pid).ppid() or None
+    except (psutil.Error, OSError):
+        return None
 
 
 class JobFinder:

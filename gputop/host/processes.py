@@ -1,21 +1,25 @@
 """Adds what the operating system knows to the driver's processes, without ever stalling a tick."""
 
+from __future__ import annotations
+
 import time
 from collections import deque
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
 from gputop import debug
 from gputop.host import namespace
-from gputop.host.describe import NAMES, Description
-from gputop.host.jobs import JobFinder
 from gputop.host.vitals import Vitals, read_vitals
 from gputop.lane import Call, Lane
 from gputop.model import Process
 
-_FROM_THE_HOST = (*NAMES, "cpu_pct", "host_memory_bytes", "start_time", "start_id", "run_time_s", "state")
+if TYPE_CHECKING:
+    from gputop.host.describe import Description
+
+_FROM_THE_HOST = ("name", "user", "command", "cpu_pct", "host_memory_bytes", "start_time", "start_id", "run_time_s",
+                  "state")  # fmt: skip
 _STUCK_S = 0.3
 _MAX_STUCK_THREADS = 8
 _MIN_CPU_WINDOW_S = 0.04
@@ -60,6 +64,9 @@ class ProcessTable:
         outdated = known and known.done and not known.ours and now - (known.begun_at or 0) > _RECHECK_S
         if known and known.key == (vitals.start_id, vitals.title) and not outdated:
             return known
+        # Only now, so that psutil's import runs inside the first window of CPU time instead of before it.
+        from gputop.host.describe import Description
+
         return Description(pid, vitals)
 
     def _describe(self, deadline: float) -> None:
@@ -77,6 +84,8 @@ class ProcessTable:
             moving[0].wait(min(deadline - now, _STUCK_S / 3))
 
     def _start_thread(self) -> Call[None]:
+        from gputop.host.jobs import JobFinder
+
         current: list[Description] = []
 
         def work() -> None:

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 from typing import NamedTuple
 
 import psutil
@@ -46,10 +47,10 @@ def send(target: Target, name: str) -> str | None:
 
 def _pin(pid: int) -> int | None:
     """A handle taken before the identity check leaves no moment in which the PID could be reused."""
-    try:
-        return os.pidfd_open(pid) if sys.platform == "linux" else None
-    except (OSError, AttributeError):  # old kernels, sandboxes, and Pythons built without it
-        return None
+    if sys.platform == "linux":
+        with suppress(OSError, AttributeError):  # old kernels, sandboxes, and Pythons built without it
+            return os.pidfd_open(pid)
+    return None
 
 
 def survival(target: Target) -> str | None:

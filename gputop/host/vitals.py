@@ -5,8 +5,6 @@ import sys
 import time
 from typing import NamedTuple
 
-import psutil
-
 
 class Vitals(NamedTuple):
     start_id: int
@@ -40,6 +38,7 @@ if sys.platform == "linux":
         return Vitals(started, run_time_s, title, fields[0].decode(), cpu_s, int(fields[21]) * _PAGE)
 
 else:
+    import psutil
 
     def read_vitals(pid: int) -> Vitals:
         try:
@@ -49,6 +48,7 @@ else:
             raise ProcessLookupError(pid) from None
         except psutil.Error:
             raise PermissionError(pid) from None
+        cpu_s: float | None
         try:
             cpu_s, memory = sum(process.cpu_times()[:2]), process.memory_info().rss
         except (psutil.Error, OSError):
@@ -63,10 +63,3 @@ def is_alive(pid: int, start_id: int | None) -> bool:
     except OSError:
         return False
     return vitals.start_id == start_id and vitals.state not in ("Z", "X")
-
-
-def parent_pid(pid: int) -> int | None:
-    try:
-        return psutil.Process(pid).ppid() or None
-    except (psutil.Error, OSError):
-        return None

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 from gputop import units
+from gputop.analysis.thresholds import HELD_BYTES
 from gputop.model import Gpu, MigSlice, Process, Snapshot, Usage
 from gputop.text import printable, short_command
 
@@ -107,6 +108,12 @@ def host_facts(snapshot: Snapshot) -> list[str]:
     driver = next((gpu.driver_version for gpu in snapshot.gpus if gpu.driver_version), None)
     facts = [f"RAM {units.size_of(host.memory_used_bytes, host.memory_total_bytes)}"]
     return [f"CPU {units.percent(host.cpu_pct):4}", *facts, *[f"driver {printable(driver or '')}"] * bool(driver)]
+
+
+def no_processes(gpus: Iterable[Gpu]) -> str:
+    """In a container the driver lists only the container's own."""
+    unseen = sum(size for gpu in gpus if (size := gpu.memory.unattributed_bytes or 0) > HELD_BYTES)
+    return f"No process is visible from here, though {units.size(unseen)} is in use." if unseen else "No processes."
 
 
 def source_mark(snapshot: Snapshot) -> str:

@@ -76,6 +76,6 @@ def _processes(snapshot: Snapshot) -> list[str]:
                 ("" if each.rank is None else f"[rank {each.rank}] ") + crop(phrases.command(each), _COMMAND_CELLS),
             ])  # fmt: skip
     if len(rows) == 1:
-        return ["No processes."] if all(gpu.processes is not None for gpu in snapshot.gpus) else []
+        return [phrases.no_processes(snapshot.gpus)] if all(gpu.processes is not None for gpu in snapshot.gpus) else []
     totals = [f"Memory held: {', '.join(map(phrases.total, snapshot.usage))}"] if len(snapshot.usage) > 1 else []
     return columns(rows, right=(0, 1, 3, 4, 5, 6, 7)) + totals

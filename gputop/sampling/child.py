@@ -27,6 +27,8 @@ def main(*settings: float) -> None:
     from gputop.backends.nvml import head_start
 
     head_start.take(config.counters)
+    # msgspec would import it, at 15 ms, for features that the model doesn't use.
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
 
     from gputop.model import encode
     from gputop.sampling.sampler import COLLECT_EVERY_S, Sampler

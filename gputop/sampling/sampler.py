@@ -12,7 +12,7 @@ from gputop.analysis.visibility import cuda_view
 from gputop.backends.base import Device
 from gputop.backends.discovery import discover
 from gputop.errors import GputopError
-from gputop.host.machine import read_host
+from gputop.host.machine import HostReader
 from gputop.host.processes import ProcessTable
 from gputop.lane import Lane
 from gputop.model import SCHEMA, Error, Gpu, Snapshot, format_time
@@ -20,7 +20,7 @@ from gputop.sampling.config import STARTUP_TIMEOUT_S, SamplerConfig
 from gputop.sampling.filters import redacted
 from gputop.sampling.watcher import Watcher
 
-MIN_FIRST_WINDOW_S = 0.05  # for rates and CPU use; the counters see to their own, longer one
+MIN_FIRST_WINDOW_S = 0.045  # for rates and CPU use; the counters see to their own, longer one
 COLLECT_EVERY_S = 8.0  # NVML remembers about 14 s
 _PREPARE_PATIENCE_S = 0.5
 # Quick devices are read in turn, since threads that all run at once fight over the interpreter lock.
@@ -44,7 +44,7 @@ def _find_devices(config: SamplerConfig) -> tuple[list[Device], list[GputopError
 class Sampler:
     def __init__(self, config: SamplerConfig) -> None:
         self._config = config
-        read_host()  # the baseline for its CPU use
+        self._host = HostReader()
         devices, failures = _find_devices(config)
         self._errors = tuple(Error(failure.code, str(failure)) for failure in failures)
         self._watchers = [Watcher(device, config.timeout_s) for device in devices]
@@ -52,9 +52,9 @@ class Sampler:
         began = time.monotonic()
         for watcher in self._watchers:
             watcher.preparing.wait(began + _PREPARE_PATIENCE_S - time.monotonic())
-        self._processes = ProcessTable()
+        self._processes, primed_at = ProcessTable(), time.monotonic()
         self._processes.refresh((pid for watcher in self._watchers for pid in watcher.pids()), budget_s=1.0)
-        ready_at = began + max(config.first_window_s, MIN_FIRST_WINDOW_S) * bool(devices)
+        ready_at = max(began + config.first_window_s, primed_at + MIN_FIRST_WINDOW_S) * bool(devices)
         while (left := ready_at - time.monotonic()) > 0:
             if left > COLLECT_EVERY_S:
                 self.collect()
@@ -87,7 +87,7 @@ class Sampler:
             schema=SCHEMA,
             time=format_time(timestamp),
             interval_s=self._config.interval_s,
-            host=read_host(),
+            host=self._host.read(),
             gpus=tuple(gpus),
             usage=usage_of(gpus),
             errors=(*self._errors, *errors_of(gpus)),

@@ -67,12 +67,12 @@ class Monitor(App[None], inherit_bindings=False):
         return self._feed.state
 
     def get_driver_class(self) -> type[Driver]:
-        if sys.platform == "win32":
-            return super().get_driver_class()
-        from gputop.tui.driver import TerminalDriver
+        if sys.platform != "win32":
+            from gputop.tui.driver import TerminalDriver
 
-        TerminalDriver.on_hangup = self._abandon
-        return TerminalDriver
+            TerminalDriver.on_hangup = self._abandon
+            return TerminalDriver
+        return super().get_driver_class()
 
     def _abandon(self) -> None:
         """There is no terminal left to restore, and writing to it could block."""

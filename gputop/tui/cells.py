@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
 from gputop import text as plain_text
-from gputop.tui.styles import DIM, PLAIN
+from gputop.tui.styles import BOLD, DIM, PLAIN
 
 Span = tuple[str, str]
 """Text, and one style for all of it or one for each cell."""
@@ -41,11 +41,11 @@ def crop(text: str, width: int) -> str:
 
 
 def join(spans: Iterable[Span]) -> Line:
-    texts, styles = [], []
+    texts = styles = ""
     for text, style in spans:
-        texts.append(text)
-        styles.append(style if len(style) == len(text) else style * len(text))
-    return "".join(texts), "".join(styles)
+        texts += text
+        styles += style * len(text) if len(style) == 1 else style
+    return texts, styles
 
 
 def line(spans: Iterable[Span], width: int) -> Line:
@@ -78,6 +78,13 @@ def fitting(items: Iterable[Span], width: int, gap: str = "  ") -> Line:
     return join(spans)
 
 
+@lru_cache(maxsize=4)
+def hint_line(hints: tuple[tuple[str, str], ...], width: int, before: tuple[Span, ...] = ()) -> Line:
+    """Keys and what they do."""
+    shown = [join([(key, BOLD), (" " + meaning, DIM)]) for key, meaning in hints]
+    return line([(" ", PLAIN), fitting([*before, *shown], width - 1)], width)
+
+
 def spread(left: Span, right: Span, width: int, fill: Span = (" ", PLAIN)) -> Line:
     return line([left, (fill[0] * (width - len(left[0]) - len(right[0])), fill[1]), right], width)
 
@@ -97,7 +104,7 @@ def wrap(spans: Iterable[Span], width: int, most: int = 1000) -> list[Line]:
 
 
 def side_by_side(blocks: Sequence[Sequence[Line]]) -> list[Line]:
-    return [join(row) for row in zip(*blocks, strict=True)]
+    return list(blocks[0]) if len(blocks) == 1 else [join(row) for row in zip(*blocks, strict=True)]
 
 
 def padded(lines: Sequence[Line], width: int, height: int) -> list[Line]:

@@ -241,7 +241,7 @@ def usage_page(state: State, width: int) -> list[Line]:
                 phrases.index_ranges(each.gpus),
             )
         ]
-        for host in sorted(state.shown)
+        for host in state.hosts
         for each in state.shown[host].usage
     ]
     lines = table.simple(columns, rows, width) if rows else indented([("Nobody that can be named.", DIM)], width)

@@ -7,11 +7,11 @@ from gputop.analysis.usage import memory_of
 from gputop.host import signals
 from gputop.host.signals import Target
 from gputop.outputs import phrases
-from gputop.tui.cells import Line, Span, blank, cells, fitting, join, line
+from gputop.tui.cells import Line, Span, blank, cells, hint_line, line
 from gputop.tui.details import indented
 from gputop.tui.rows import Entry, Row, entries_of
 from gputop.tui.state import State
-from gputop.tui.styles import BOLD, DIM, GREEN, PLAIN, RED, SELECTED, bold
+from gputop.tui.styles import BOLD, DIM, GREEN, PLAIN, RED, bold
 
 _GRACE_S = 2.0
 
@@ -25,8 +25,10 @@ class Ending:
         jobs = {row.key for row in rows if row.is_job}
         keys = {row.key for row in rows}
         chosen = [entry for entry in everyone if entry.key in keys or entry.job_key in jobs]
+        chosen.sort(key=lambda entry: (entry.gpu.index, entry.process.rank or 0))
         self.skipped = {entry.process.pid: entry.process for entry in chosen if entry.process.start_id is None}
-        self._entries = [entry for entry in everyone if entry.process.pid in {each.process.pid for each in chosen}]
+        pids = {entry.process.pid for entry in chosen}
+        self._entries = [entry for entry in everyone if entry.process.pid in pids]
         targets = {}
         for entry in chosen:  # launchers first, or they would start their ranks again
             job = entry.process.job
@@ -75,19 +77,21 @@ class Ending:
             listed += indented(
                 [(cells(f"{process.pid:>7}  can't be signalled {phrases.command(process)}"), DIM)], width
             )
-        keys: list[Span]
         if self._sent_at is None:
             heading = (
                 [(f"Send {self.signal} to {count}?", bold(RED))] if self.targets else [("Nothing to signal.", BOLD)]
             )
-            choice = join((f" {name} ", SELECTED if name == self.signal else DIM) for name in signals.SIGNALS)
-            keys = [_key("y", "Send"), _key("Esc", "Cancel"), join([_key("←→", ""), choice])]
-            keys = keys if self.targets else [_key("Esc", "Close")]
+            keys = [
+                ("y", "Send"),
+                ("Esc", "Cancel"),
+                *[("←→ s", ", ".join(signals.SIGNALS))] * (len(signals.SIGNALS) > 1),
+            ]
+            keys = keys if self.targets else [("Esc", "Close")]
         else:
             sent = sum(refusal is None for refusal in self._refusals.values())
             heading = [(f"{self.signal} sent to {sent} of {count}.  ", BOLD), (self._freed(), bold(GREEN))]
-            keys = [*[_key("k", "KILL what is left")] * self._may_kill(), _key("Esc", "Close")]
-        return indented(heading, width), listed, [blank(width), line([(" ", PLAIN), fitting(keys, width - 1)], width)]
+            keys = [*[("k", "KILL what is left")] * self._may_kill(), ("Esc", "Close")]
+        return indented(heading, width), listed, [blank(width), hint_line(tuple(keys), width)]
 
     def _outcome(self, target: Target) -> list[Span]:
         if self._sent_at is None:
@@ -111,7 +115,3 @@ def _label(entry: Entry) -> str:
     rank = "" if process.rank is None else f"rank {process.rank}  "
     held = f"{units.size(process.memory_bytes)} on GPU {entry.gpu.index}"
     return f"{phrases.who(process)}  {held}  {rank}{phrases.command(process)}"
-
-
-def _key(key: str, meaning: str) -> Span:
-    return join([(key, BOLD), (" " + meaning, DIM)])

@@ -6,7 +6,20 @@ from math import ceil
 from gputop import units
 from gputop.outputs import phrases
 from gputop.tui import keys, layout
-from gputop.tui.cells import Line, Span, blank, cells, crop, fitting, join, line, padded, side_by_side, spread, wrap
+from gputop.tui.cells import (
+    Line,
+    Span,
+    blank,
+    cells,
+    crop,
+    fitting,
+    hint_line,
+    line,
+    padded,
+    side_by_side,
+    spread,
+    wrap,
+)
 from gputop.tui.gpu_lines import gpu_lines, host_line, items_of
 from gputop.tui.panel import panel
 from gputop.tui.process_table import process_table
@@ -99,13 +112,14 @@ def _welcome(state: State, width: int, height: int) -> list[Line]:
 def _overview(state: State, width: int, height: int) -> list[Line]:
     items = items_of(state)
     cards = [item for item in items if isinstance(item, Card)]
-    plan = layout.plan(width, height, len(cards), len(items), len(state.entries), state.layout)
+    jobs = sum(row.is_job for row in state.rows)
+    plan = layout.plan(width, height, len(cards), len(items), len(state.entries) + jobs, state.layout)
     hosts: list[Line] = []
     if plan.columns and state.several_hosts:  # panels have no place for a host in trouble
-        hosts = [host_line(state, each, width) for _, each in sorted(state.shown.items())]
-        plan = layout.plan(width, height - len(hosts), len(cards), len(items), len(state.entries), state.layout)
+        hosts = [host_line(state, state.shown[host], width) for host in state.hosts]
+        plan = layout.plan(width, height - len(hosts), len(cards), len(items), len(state.entries) + jobs, state.layout)
         if not plan.columns:
-            hosts, plan = [], layout.plan(width, height, len(cards), len(items), len(state.entries), "lines")
+            hosts, plan = [], layout.plan(width, height, len(cards), len(items), len(state.entries) + jobs, "lines")
     state.table_shown = plan.table_height > 1
     gpus = _panels(state, cards, plan, width) if plan.columns else gpu_lines(state, items, width, plan.gpu_height)
     return hosts + gpus + process_table(state, width, plan.table_height)
@@ -184,5 +198,4 @@ def _footer(state: State, width: int) -> Line:
         hints += [("Enter", "Details"), ("/", "Filter"), ("s", "Sort"), *[("x", "Signal")] * keys.may_signal(state)]
         hints += [("Space", "Resume" if state.paused else "Pause"), ("+-", "Zoom"), ("g", "Graph"), ("l", "Layout")]
         hints += [("m", "Mine"), ("u", "Users")]
-    shown = [join([(key, BOLD), (" " + meaning, DIM)]) for key, meaning in hints]
-    return line([(" ", PLAIN), fitting([*active, *shown], width - 1)], width)
+    return hint_line(tuple(hints), width, tuple(active))

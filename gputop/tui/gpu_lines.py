@@ -27,7 +27,7 @@ _SLIVER, _NARROWEST_BLOCK, _FULL_SPARK = 40, 30, 60
 
 def items_of(state: State) -> list[Item]:
     items: list[Item] = []
-    for host in sorted(state.shown):
+    for host in state.hosts:
         items += [state.shown[host]] * state.several_hosts
         for card in state.cards(host):
             items += [card, *card.gpu.mig]
@@ -134,7 +134,8 @@ def host_line(state: State, snapshot: Snapshot, width: int) -> Line:
     problems += [f"Nothing has come for {units.duration(silent_s)}."] * bool(silent_s and host.status == "ok")
     if problems or host.status != "ok":
         return line([name, (" ".join(problems) or cells(host.status), RED)], width)
-    return line([name, fitting(((fact, DIM) for fact in phrases.host_facts(snapshot)), width - len(name[0]))], width)
+    facts = ((cells(fact), DIM) for fact in phrases.host_facts(snapshot))
+    return line([name, fitting(facts, width - len(name[0]))], width)
 
 
 def _columns(cards: list[Card], rows: list[list[Span]], width: int, headed: bool) -> list[Column]:

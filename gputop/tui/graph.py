@@ -5,6 +5,7 @@ shimmer as it scrolls.
 """
 
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from math import ceil, log2
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -18,7 +19,7 @@ from gputop.tui.styles import DIM, PLAIN
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # each half of a cell, from the bottom up
 _SPARKS = "▁▂▃▄▅▆▇"  # without the full block, which would touch the line above
 _PICTURES_KEPT = 32
-_pictures: "WeakKeyDictionary[Track, dict[Any, dict[int, Span]]]" = WeakKeyDictionary()
+_pictures: "WeakKeyDictionary[Track, dict[Any, tuple[int, int, int, str, str]]]" = WeakKeyDictionary()
 
 
 def _columns(
@@ -26,22 +27,23 @@ def _columns(
 ) -> Span:
     """All columns end to end. `draw` gets the start and end of one."""
     pictures = _pictures.setdefault(track, {})
-    known = pictures.pop((key, span_s, width), {})
     seconds = span_s / width
     # Readings are filed by whole seconds, so the picture ends with the second that holds the latest.
-    last, settled = ceil(ceil(now) / seconds), min(now, track.end) - 1 - seconds / 8
-    finished = {}
-    columns = []
-    for index in range(last - width, last):
-        column = known.get(index) or draw(index * seconds, (index + 1) * seconds)
-        columns.append(column)
-        if (index + 1) * seconds < settled:
-            finished[index] = column
-    pictures[key, span_s, width] = finished
+    last = ceil(ceil(now) / seconds)
+    first, finished = (
+        last - width,
+        min(int((ceil(min(now, track.end)) - 1 - seconds / 8) / seconds), last) if track.end > 0 else 0,
+    )
+    kept_from, kept_to, depth, text, styles = pictures.pop((key, span_s, width), (0, 0, 0, "", ""))
+    resume = min(kept_to, finished) if kept_from <= first < min(kept_to, finished) else first
+    kept = slice((first - kept_from) * depth, (resume - kept_from) * depth)
+    text, styles = join(
+        [(text[kept], styles[kept]), *(draw(n * seconds, (n + 1) * seconds) for n in range(resume, last))]
+    )
+    pictures[key, span_s, width] = (first, finished, len(text) // width, text, styles)
     if len(pictures) > _PICTURES_KEPT:
         del pictures[next(iter(pictures))]
-    texts, styles = zip(*columns, strict=True)
-    return "".join(texts), "".join(styles)
+    return text, styles
 
 
 def top_of(track: Track, series: Sequence[Series], subject: object, now: float, span_s: float) -> list[float]:
@@ -115,9 +117,15 @@ def chart(
     rows = plot(track, series, tops, now, span_s, max(width - left - right, 1), height)
     scale = [(f"{ticks[row]}┤" if row in ticks else "│").rjust(left) for row in range(height)]
     gap = (" " * right, PLAIN)
-    return [join([(scale[y], DIM), row, names.get(y, gap)]) for y, row in enumerate(rows)], left, width - right
+    dim, ends = DIM * left, [names.get(y, gap) for y in range(height)]
+    lines = [
+        (tick + text + name, dim + styles + style * right)
+        for tick, (text, styles), (name, style) in zip(scale, rows, ends, strict=True)
+    ]
+    return lines, left, width - right
 
 
+@lru_cache(maxsize=16)
 def time_axis(span_s: float, width: int) -> str:
     def ago(seconds: float) -> str:
         size, unit = next((size, unit) for size, unit in ((3600, "h"), (60, "m"), (1, "s")) if seconds % size == 0)

@@ -1,5 +1,7 @@
 """One GPU as a panel: what limits it, its levels as bars, and their history."""
 
+from functools import lru_cache
+
 from gputop import units
 from gputop.model import Gpu
 from gputop.outputs import phrases
@@ -81,6 +83,7 @@ def _graphs(card: Card, state: State, width: int, height: int) -> tuple[list[Lin
     return lines, start, end
 
 
+@lru_cache(maxsize=256)
 def _level(label: str, share: float | None, value: str, style: str, width: int, value_width: int = 4) -> Line:
     value = value.rjust(value_width)
     room = width - 9 - len(value)
@@ -92,11 +95,12 @@ def _level(label: str, share: float | None, value: str, style: str, width: int, 
 
 def _levels(gpu: Gpu, width: int, room: int) -> list[Line]:
     """As many as there is room for, the most telling first."""
-    wide = 10 if width >= 30 else 4
+    wide = 11 if width >= 30 else 4
 
     def level(each: Series) -> Line:
         value = phrases.memory(gpu) if each is series.MEMORY else each.show(each.value(gpu))
-        return _level(each.label, each.share(gpu), value, each.style, width, wide)
+        share = each.share(gpu)
+        return _level(each.label, share and round(share, 2), value, each.style, width, wide)
 
     if gpu.mig:
         slices = [

@@ -59,7 +59,7 @@ def _why_empty(state: State) -> str:
         return cells(
             f"GPU {hidden.index}'s processes can't be listed: {phrases.reason(hidden.why_missing('processes'))}."
         )
-    return "No processes."
+    return phrases.no_processes(card.gpu for card in state.cards())
 
 
 def _columns(state: State, rows: Sequence[Sequence[Span]]) -> list[Column]:

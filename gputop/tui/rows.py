@@ -41,7 +41,7 @@ def _largest_first(value: float | None) -> float:
 
 
 SORTS: dict[str, Callable[[Entry], Any]] = {
-    "gpu": lambda entry: (entry.host, entry.gpu.index, -(entry.process.memory_bytes or 0)),
+    "gpu": lambda entry: (len(entry.host), entry.host, entry.gpu.index, -(entry.process.memory_bytes or 0)),
     "memory": lambda entry: _largest_first(entry.process.memory_bytes),
     "util": lambda entry: _largest_first(entry.process.util_pct),
     "cpu": lambda entry: _largest_first(entry.process.cpu_pct),

@@ -1,5 +1,6 @@
 """Everything that the screen shows, and nothing of how."""
 
+import re
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -24,7 +25,9 @@ _LATE_S = 3.0
 
 def clock() -> float:
     """It never steps, and it runs on through a suspend, which so shows as a gap."""
-    return time.clock_gettime(time.CLOCK_BOOTTIME) if sys.platform == "linux" else time.monotonic()
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.monotonic()
 
 
 class Card(NamedTuple):
@@ -75,6 +78,7 @@ class State:
     def __post_init__(self) -> None:
         self.whole: dict[str, Snapshot] = {}
         self.shown: dict[str, Snapshot] = {}
+        self.hosts: list[str] = []
         self.entries: list[Entry] = []
         self.rows: list[Row] = []
         self.process_tracks: dict[Key, Track] = {}
@@ -91,6 +95,8 @@ class State:
             if self.paused:
                 return
         self.whole[host], self.shown[host], self._arrived_at[host] = whole, self.wanted.apply(whole), at
+        if len(self.hosts) < len(self.shown):  # node2 before node10
+            self.hosts = sorted(self.shown, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
         self._rows_outdated = True
         self._remember_processes(self.shown[host], self.now(host))
 
@@ -134,7 +140,7 @@ class State:
         return len(self.shown) > 1 or self.source.hosts_count > 1
 
     def cards(self, host: str | None = None) -> Iterator[Card]:
-        for name in sorted(self.shown) if host is None else [host]:
+        for name in self.hosts if host is None else [host]:
             snapshot, now = self.shown[name], self.now(name)
             silent_s = 0.0 if self.paused else self.silent_s(name)
             for gpu in snapshot.gpus:
@@ -145,7 +151,7 @@ class State:
         if not (force or self._rows_outdated):
             return
         self._rows_outdated = False
-        entries = self.entries = entries_of(self.shown.values())
+        entries = self.entries = entries_of(self.shown[host] for host in self.hosts)
         if self.only_user:
             entries = [entry for entry in entries if entry.process.user == self.only_user]
         if self.search:

@@ -43,12 +43,13 @@ class Counters:
             raw("nvmlGpmMigSampleGet", handle, self._instance, self._samples[1])
         return time.monotonic()
 
-    def _metrics(self) -> list[tuple[int, int, float]]:
-        _HEADER.pack_into(self._request, 0, 1, len(_METRICS), self._samples[0].value, self._samples[1].value)
-        for position, metric in enumerate(_METRICS):
+    def _metrics(self, nvlink: bool) -> list[tuple[int, int, float]]:
+        wanted = list(_METRICS)[: None if nvlink else -2]  # links that don't exist would read 0
+        _HEADER.pack_into(self._request, 0, 1, len(wanted), self._samples[0].value, self._samples[1].value)
+        for position, metric in enumerate(wanted):
             _METRIC.pack_into(self._request, _HEADER.size + position * _METRIC.size, metric, 0, 0.0, 0, 0, 0)
         raw("nvmlGpmMetricsGet", self._request)
-        answers = memoryview(self._request)[_HEADER.size : _HEADER.size + _METRIC.size * len(_METRICS)]
+        answers = memoryview(self._request)[_HEADER.size : _HEADER.size + _METRIC.size * len(wanted)]
         return [answer[:3] for answer in _METRIC.iter_unpack(answers)]
 
     def _fail(self, reason: str) -> None:
@@ -73,7 +74,7 @@ class Counters:
             self._sampled_at = moment
             self._reason = self._reason if self._backoff_s else "warming_up"
 
-    def read(self, handle: object, readings: Readings) -> None:
+    def read(self, handle: object, readings: Readings, nvlink: bool = False) -> None:
         """Close the window, which opens the next."""
         opened = self._sampled_at
         if opened is not None:
@@ -82,7 +83,7 @@ class Counters:
         self.begin(handle)
         if opened is not None and self._sampled_at is not None:
             window_s = self._sampled_at - opened
-            if not isinstance(answers := self._ask("gpm metrics", self._metrics), str):
+            if not isinstance(answers := self._ask("gpm metrics", lambda: self._metrics(nvlink)), str):
                 self._backoff_s = 0.0
                 readings.set("activity.window_s", round(window_s, 3))
                 for metric, code, value in answers:

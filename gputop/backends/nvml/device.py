@@ -116,18 +116,23 @@ class NvidiaGpu(Device):
             self._identify()
         ask.answered = False
         read_memory(ask, self._handle, readings)
-        self._sensors(readings)
+        glimpse = self._sensors(readings)
         if ask.failure and not ask.answered:  # one call that fails is one field; all of them is the GPU
             return self._lost()
         self._constants(readings)
         slices, listings = self._read_slices() if self._slices.enabled(self._handle) else ((), {})
         if self._counters and not slices:
-            self._counters.read(self._handle, readings)
+            self._counters.read(self._handle, readings, self._links.has_nvlink(self._handle))
+        kernel_pct = readings.values.get("activity.kernel_pct")
+        readings.set("util_pct", self._utilization.read(self._handle, glimpse, kernel_pct))
+        self.rested_s = self._utilization.rested_s
         self._links.read(self._handle, readings)
         processes, warnings = self._processes(listings or {None: self._lister.read(self._handle)}, readings)
         unified = readings.reasons.get("memory") == "unsupported" and not slices
         events = self._xids.read(self._handle)
-        return readings.build(self.identity, processes, unified, mig=slices, warnings=warnings, events=events)
+        gpu = readings.build(self.identity, processes, unified, mig=slices, warnings=warnings, events=events)
+        gpu.missing.update(self._slices.missing)
+        return gpu
 
     def read_energy(self) -> float | None:
         millijoules = self._ask("energy", lambda: nv.nvmlDeviceGetTotalEnergyConsumption(self._handle))
@@ -141,11 +146,10 @@ class NvidiaGpu(Device):
         gpu = blank(self.identity, "lost", "denied" if denied else "error")
         return replace(gpu, warnings=(GpuWarning("gpu_lost", text),), events=self._xids.read(None))
 
-    def _sensors(self, readings: Readings) -> None:
+    def _sensors(self, readings: Readings) -> float | str:
+        """Returns the driver's glimpse of utilization."""
         ask, handle = self._ask, self._handle
         rates = ask("utilization", lambda: nv.nvmlDeviceGetUtilizationRates(handle))
-        readings.set("util_pct", self._utilization.read(handle, rates if isinstance(rates, str) else rates.gpu))
-        self.rested_s = self._utilization.rested_s
         readings.set("memory_controller_pct", rates if isinstance(rates, str) else rates.memory)
         calls: dict[str, Callable[[], object]] = {
             "clocks.sm_mhz": lambda: nv.nvmlDeviceGetClockInfo(handle, _SM_CLOCK),
@@ -171,6 +175,7 @@ class NvidiaGpu(Device):
             lambda: nv.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
         )
         readings.set("clocks.limited_by", bits if isinstance(bits, str) else _clock_limits(bits))
+        return rates if isinstance(rates, str) else int(rates.gpu)
 
     def _constants(self, readings: Readings) -> None:
         """What never or seldom changes."""

@@ -33,11 +33,15 @@ def outcome() -> tuple[ctypes.CDLL, int] | None:
         return _outcome[0] if _outcome else None
 
 
+def load() -> ctypes.CDLL:
+    # A Linux driver package inside WSL2 would shadow the only copy that works.
+    return ctypes.CDLL(WSL_LIBRARY if os.path.exists(WSL_LIBRARY) else "libnvidia-ml.so.1")
+
+
 def _run(counters: bool) -> None:
     try:
         try:
-            # A Linux driver package inside WSL2 would shadow the only copy that works.
-            library = ctypes.CDLL(WSL_LIBRARY if os.path.exists(WSL_LIBRARY) else "libnvidia-ml.so.1")
+            library = load()
             _outcome.append((library, library.nvmlInitWithFlags(0)))
         finally:
             _starting.release()

@@ -29,13 +29,16 @@ class Links:
                 kib = ask(path, partial(nv.nvmlDeviceGetPcieThroughput, handle, direction), 0.5)
                 readings.set(path, kib if isinstance(kib, str) else kib * 1024)
 
+    def _count(self, handle: object) -> int | str:
+        return self._ask("nvlink count", lambda: int(read_fields(handle, _LINK_COUNT)[0]), FOREVER)
+
+    def has_nvlink(self, handle: object) -> bool:
+        return self._count(handle) not in (0, "unsupported")
+
     def nvlink(self, handle: object, readings: Readings) -> None:
-        links = self._ask("nvlink count", lambda: int(read_fields(handle, _LINK_COUNT)[0]), FOREVER)
-        if links == 0 or links == "unsupported":
-            for path in _NVLINK_RATES:
-                readings.values.pop(path, None)  # the counters report 0 for links that don't exist
-                readings.reasons.pop(path, None)
+        if not self.has_nvlink(handle):
             return
+        links = self._count(handle)
         readings.set("nvlink.links", links)
         if isinstance(links, str) or "nvlink.links" not in readings.values:
             readings.set("nvlink", readings.reasons["nvlink.links"])

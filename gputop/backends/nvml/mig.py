@@ -40,15 +40,21 @@ class Slices:
     def __init__(self, ask: Asker, counters: bool) -> None:
         self._ask, self._counters = ask, counters
         self._slices: dict[str, _Slice] = {}
+        self.missing: dict[str, str] = {}
+        """Why the list may lack some."""
 
     def enabled(self, parent: object) -> bool:
-        return self._ask("mig mode", lambda: nv.nvmlDeviceGetMigMode(parent)[0], 4.5) == 1
+        """Whether to look for slices, which is worth a try also where the mode can't be read."""
+        self.missing = {}
+        return self._ask("mig mode", lambda: nv.nvmlDeviceGetMigMode(parent)[0], 4.5) not in (0, "unsupported")
 
     def find(self, parent: object) -> list[tuple[int, object, _Slice]]:
         found = []
         room = self._ask("mig count", lambda: nv.nvmlDeviceGetMaxMigDeviceCount(parent), FOREVER)
         for index in range(8 if isinstance(room, str) else min(room, 64)):
             handle = self._ask(f"mig {index}", partial(_look_up, parent, index))
+            if isinstance(handle, str):
+                self.missing = {"mig": handle}
             if handle is None or isinstance(handle, str):
                 continue
             answer = self._ask(f"mig {index} uuid", partial(_uuid, handle))

@@ -18,7 +18,7 @@ _WIDEST_RECORD = 32  # early 535 drivers write longer records than they should
 _NOT_AVAILABLE = 2**64 - 1
 _MAX_RECORDS = 2**17
 SHARE_EVERY_S = 2.9  # each call costs milliseconds; just under 3 so that it falls on every third tick
-_SHARE_POLLS = 3
+_SHARE_POLLS = 2
 _BUSY_PCT = 20
 
 
@@ -86,7 +86,7 @@ class Lister:
 
 
 class Shares:
-    """Each sample credits one process with the whole GPU, so shares are means over several polls."""
+    """The driver credits each 200 ms to a single process, so a share needs several seconds to mean anything."""
 
     def __init__(self, ask: Asker) -> None:
         self._ask, self._records = ask, _Records()

@@ -11,6 +11,7 @@ _ROOM = 1024
 FIRST_WINDOW_S = 2.0
 _SAMPLE_GAP_S = 0.5  # the driver takes 5 or 6 a second, so a shorter interval may see none
 _WORKING_PCT = 20
+_PINNED_PCT = 96
 
 
 class Utilization:
@@ -51,8 +52,14 @@ class Utilization:
         self._sum += sum(values)
         self._count += len(values)
 
-    def read(self, handle: object, glimpse: float | str) -> float | str:
+    def read(self, handle: object, glimpse: float | str, kernel_pct: float | None) -> float | str:
         """The mean since the last read, or the glimpse where the driver keeps no samples."""
+        # Utilization lies between the time in kernels and 100%. Where that pins it down, the dear call is saved.
+        pinned = kernel_pct is not None and kernel_pct >= _PINNED_PCT and self._newest_us
+        if pinned and kernel_pct and not isinstance(glimpse, str) and _PINNED_PCT <= glimpse <= 100:
+            self._newest_us, self._sum, self._count = time.time_ns() // 1000, 0, 0
+            self._last = (time.monotonic(), kernel_pct)
+            return kernel_pct
         self.collect(handle)
         now = time.monotonic()
         if self._count:
