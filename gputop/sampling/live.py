@@ -29,15 +29,15 @@ _ALL_LOST_S = 15.0
 _MAX_UNKILLABLE = 2
 
 
-def _child_command(config: SamplerConfig) -> list[str]:
-    """`python -m` would import from the working directory, so the child gets this process's path without it."""
+def python_command(module: str, *arguments: object) -> list[str]:
+    """Calls a module's `main`. `python -m` would import from the working directory, so it gets our path without it."""
     home = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
     launch_folders = (os.path.realpath(os.path.dirname(sys.argv[0])), os.path.realpath(".")) if _has_cwd() else ()
     path = [entry for entry in sys.path if isinstance(entry, str) and os.path.isabs(entry)]
     if path[:1] == sys.path[:1] and os.path.realpath(path[0]) in launch_folders:
         del path[0]
     path = path if home in path else [home, *path]
-    code = f"import sys; sys.path[:] = {path!a}; from gputop.sampling.child import main; main{tuple(config)}"
+    code = f"import sys; sys.path[:] = {path!a}; from {module} import main; main{arguments}"
     return [sys.executable, "-S", "-c", code]
 
 
@@ -54,7 +54,8 @@ class _Child:
         self.started_at, self.answered = time.monotonic(), False
         flags = {"creationflags": 0x08000200} if sys.platform == "win32" else {}  # no window, own process group
         try:
-            self.pipe = LinePipe(_child_command(config), self.inbox.put, self.inbox.put, **flags)
+            command = python_command("gputop.sampling.child", *config)
+            self.pipe = LinePipe(command, self.inbox.put, self.inbox.put, **flags)
         except OSError as error:
             raise GputopError(f"The sampler could not be started: {error}.", "sampler_failed") from None
 
