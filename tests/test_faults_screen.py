@@ -188,6 +188,13 @@ def test_a_plain_terminal_gets_ascii_and_16_colours(machine, env):
     assert not any(code in tui.output() for code in (b"38;5;", b"38;2;", b"\x1b]0;"))
 
 
+def test_the_terminal_knows_its_size_better_than_the_environment(machine):
+    tui = start(machine(), cols=80, env={"COLUMNS": "200", "LINES": "60"})
+    tui.resize(120, 30)
+    wait_until(lambda: any(len(line) == 120 and line.endswith("╮") for line in tui.screen().splitlines()))
+    assert "Quit" in tui.screen().splitlines()[29]
+
+
 def test_without_a_keyboard_the_screen_still_runs(machine):
     tui = start(machine(), command=["sh", "-c", 'exec "$@" </dev/null', "sh", *GPUTOP], ignore_hup=True)
     tui.hangup()

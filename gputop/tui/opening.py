@@ -28,6 +28,8 @@ def load_app(feed: Feed, painter: Painter) -> None:
     width, height = os.get_terminal_size()
     if sys.platform == "win32" or not (width and height):  # there Textual has to set the console up first
         return
+    for name in ("COLUMNS", "LINES"):
+        os.environ.pop(name, None)  # Textual would believe them over the terminal, also after a resize
     for number in ending_signals():
         signal.signal(number, lambda *_: sys.exit())
     lane = Lane()
