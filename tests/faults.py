@@ -50,7 +50,7 @@ def _validator():
     return jsonschema.Draft202012Validator(msgspec.json.schema(Snapshot))
 
 
-def sound(line, schema=True):
+def sound(line, schema=True, unread=()):
     """Parse a snapshot, and check that it is valid and that just its null readings have reasons."""
     decode(line)
     snapshot = json.loads(line, parse_constant=pytest.fail)
@@ -60,7 +60,9 @@ def sound(line, schema=True):
         for entry in (gpu, *gpu["mig"], *(gpu["processes"] or ())):
             for path, value in leaves(entry).items():
                 if value is None:
-                    assert reason(entry, path) in REASONS, f"{path} is null without a reason"
+                    assert reason(entry, path) in REASONS or ("pid" in entry and path in unread), (
+                        f"{path} is null without a reason"
+                    )
                 else:
                     assert path not in entry["missing"], f"{path} has both a value and a reason"
     return snapshot
@@ -77,6 +79,14 @@ def helper(rig, module, *words, timeout=120):
     result = rig.run([sys.executable, "-m", f"tests.{module}", *words], timeout, {"PYTHONPATH": str(ROOT)})
     assert result.rc == 0, result.stderr.decode()
     return result.stdout.splitlines()
+
+
+def set_scenario(text):
+    """For a helper, which has no Rig. Rewriting the file in place would wait for the disk."""
+    path = Path(os.environ["FAKE_NVML_SCENARIO"])
+    path.unlink()
+    path.write_text(text)
+    os.utime(path, ns=(time.time_ns(),) * 2)
 
 
 def statuses(snapshot):

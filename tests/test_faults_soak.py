@@ -1,0 +1,16 @@
+"""Memory over a day. SOAK_INTERVAL=1 runs all 86,400 ticks of the default interval, which takes minutes."""
+
+import json
+import os
+
+from tests.faults import helper
+
+
+def test_memory_is_flat_over_a_day_of_processes_coming_and_going(machine):
+    (line,) = helper(machine(), "soak", os.environ.get("SOAK_INTERVAL", "60"), timeout=3000)
+    day = json.loads(line)
+    print(day)
+    assert day["named"] > 1.8 * day["ticks"]
+    assert day["lost"] > 0
+    assert len(day["resident"]) == 24
+    assert max(day["resident"]) - day["resident"][1] < 5 * 2**20
