@@ -80,7 +80,8 @@ def test_panels_grow_to_fill_the_room():
 
 def test_no_number_is_ever_cut():
     whole = {"14", "14/140", "99", "90", "33", "42", "45", "61", "690", "690/700", "1980", "2.0", "1.0", "50", "100",
-             "12", "32", "41/128", "0", "1", "2", "05", "200", "391", "684", "123456", "3", "4", "30"}  # fmt: skip
+             "12", "16", "32", "64", "41/128",
+             "0", "1", "2", "05", "200", "391", "684", "123456", "3", "4", "30"}  # fmt: skip
     screen = Screen(snapshot(*follow([gpu(processes=(process(123456, command=("a", "--n=123456")),))])))
     for width in range(12, 131):
         for height in (4, 10, 24):

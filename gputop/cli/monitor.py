@@ -54,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
     options.add_sampling(parser)
     options.add_style(parser)
     parser.add_argument(
-        "--mouse", action="store_true", help="click and scroll on the screen, instead of selecting text"
+        "--mouse", action="store_true", help="scroll with the wheel, instead of selecting text"
     )
     parser.add_argument("--readonly", action="store_true", help="never offer to signal a process")
     return parser
