@@ -214,9 +214,9 @@ def test_unchanged_processes_are_searched_seldom_but_not_never(tree, watch, monk
     tick, links, real = watch(), [], os.readlink
     monkeypatch.setattr(os, "readlink", lambda path: (links.append(path), real(path))[1])
     card.client(50, 1, "memory-vram: 1 MiB")
-    os.utime(tree.proc / "50/fd", ns=(1, 1))  # as before Linux 6.2, where nothing tells of a new file
-    assert all([tick() for _ in range(30)][-1].processes)
-    assert 2 <= len(links) <= 10
+    os.utime(tree.proc / "50/fd", ns=(1, 1))  # as when it has closed another file meanwhile
+    assert [tick() for _ in range(125)][-1].processes
+    assert len(links) == 2
 
 
 def test_an_old_kernel_gives_processes_without_figures(tree, watch):

@@ -1,5 +1,6 @@
 """Which processes have a GPU's device files open. One search serves all GPUs, and never touches any of them."""
 
+import math
 import os
 import re
 import sys
@@ -17,7 +18,8 @@ KFD = -1
 
 _SHARED_S = 0.05  # the GPUs of one tick share a search
 _FIRST_BUDGET_S, _BUDGET_S = 1.0, 0.05
-_LONGEST_GAP_S = 20.0
+_LOOKS_A_SECOND = 80
+_GAP_S, _BLIND_GAP_S = 120.0, 20.0  # between searches, with and without a number of files to go by
 _CPU_SHARE = 0.005  # for any one process: a server may have 100,000 files open, and never the same ones
 _NODE = re.compile(r"/dev/dri/(?:card|renderD)(\d+)")
 
@@ -26,15 +28,15 @@ _NODE = re.compile(r"/dev/dri/(?:card|renderD)(\d+)")
 class _Known:
     since: float
     mark: tuple[int, int] | None = None
-    not_before: float = 0.0
-    due: float = 0.0
+    next_at: float = 0.0
+    search_at: float = 0.0
     denied: bool = False
     files: dict[str, int] = field(default_factory=dict)
 
 
 class Holders:
-    """Looking at every open file on every tick would cost more than all else, so a process is looked at again when
-    its number of files changes (Linux 6.2 tells), and otherwise less often as it gets older.
+    """Looking at every open file on every tick would cost more than all else, so processes take turns. One is
+    searched again when its number of files has changed (Linux 6.2 tells), and otherwise less often as it gets older.
     """
 
     def __init__(self) -> None:
@@ -62,31 +64,32 @@ class Holders:
     def _search(self) -> None:
         now, first = time.monotonic(), not self._known
         pids = filter(str.isdecimal, os.listdir(self.root))
-        self._known = {pid: self._known.get(pid) or _Known(now - _LONGEST_GAP_S * first) for pid in pids}
-        deadline, unfinished = now + (_FIRST_BUDGET_S if first else _BUDGET_S), False
-        for pid, known in sorted(self._known.items(), key=lambda item: item[1].due):
+        self._known = {pid: self._known.get(pid) or _Known(-math.inf if first else now) for pid in pids}
+        deadline = now + (_FIRST_BUDGET_S if first else _BUDGET_S)
+        for _, pid in sorted((known.next_at, pid) for pid, known in self._known.items() if known.next_at <= now):
             if time.monotonic() > deadline:
-                unfinished = any(each.mark is None for each in self._known.values())
                 break
-            if now >= known.not_before and (now >= known.due or not known.denied):
-                self._look(f"{self.root}/{pid}/fd", known, now)
+            self._look(pid, self._known[pid], now)
         self._files = {int(pid): known.files for pid, known in self._known.items() if known.files}
         contained = self.root == "/proc" and (in_pid_namespace() or "1" not in self._known)  # the latter: hidepid
-        self.hidden = contained or unfinished or any(known.denied for known in self._known.values())
+        self.hidden = contained or any(known.denied or not known.mark for known in self._known.values())
 
-    def _look(self, folder: str, known: _Known, now: float) -> None:
-        began = time.thread_time()
+    def _look(self, pid: str, known: _Known, now: float) -> None:
+        folder, age_s, cost_s = f"{self.root}/{pid}/fd", now - known.since, 0.0
+        spread = 1 - int(pid) % 16 / 32  # or all would fall due in the same tick
         try:
             status = os.stat(folder)
             mark = (status.st_size, status.st_mtime_ns)
-            if mark == known.mark and now < known.due:
-                return
-            known.mark, known.denied = mark, False
-            known.files = {fd: node for fd in os.listdir(folder) if (node := _node_of(f"{folder}/{fd}")) is not None}
+            if mark != known.mark or now >= known.search_at:
+                known.mark, known.denied, began = mark, False, time.thread_time()
+                known.search_at = now + min(age_s / 4, _GAP_S if status.st_size else _BLIND_GAP_S) * spread
+                nodes = ((fd, _node_of(f"{folder}/{fd}")) for fd in os.listdir(folder))
+                known.files = {fd: node for fd, node in nodes if node is not None}
+                cost_s = time.thread_time() - began
         except OSError as error:
-            known.mark, known.files, known.denied = (0, 0), {}, isinstance(error, PermissionError)
-        known.not_before = now + (time.thread_time() - began) / _CPU_SHARE
-        known.due = now + min((now - known.since) / 4, _LONGEST_GAP_S)
+            known.mark, known.files, known.denied = known.mark or (0, 0), {}, isinstance(error, PermissionError)
+        turn_s = 0 if known.files else min(age_s / 4, len(self._known) / _LOOKS_A_SECOND) * spread
+        known.next_at = known.search_at if known.denied else now + max(turn_s, cost_s / _CPU_SHARE)
 
 
 def _node_of(link: str) -> int | None:
@@ -98,9 +101,10 @@ def _node_of(link: str) -> int | None:
         return None
     if not (named := _NODE.match(target)):
         return KFD if target == "/dev/kfd" else None
-    if sys.platform == "linux" and link.startswith("/proc/"):  # a container may have it under another's name
+    if sys.platform == "linux":  # a container may have it under another's name
         with suppress(OSError):
-            return os.minor(os.stat(link).st_rdev)
+            if device := os.stat(link).st_rdev:
+                return os.minor(device)
     return int(named[1])
 
 
