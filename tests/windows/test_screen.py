@@ -70,7 +70,6 @@ def test_the_screen_shows_all_vendors_and_ends_a_process(desktop):
     desktop.adapter(2, AMD, 3, "AMD Radeon RX 7900 XTX").memory(GIB)
     screen = Screen(desktop)
     screen.shows("RTX 4090", "RX 7900 XTX", "spilled", str(pid), "22 GiB", "4.0 GiB", "93", "╭")
-    print(screen.text())
     screen.press("?", then="Sort by the next column")
     screen.press("b", then="RX 7900 XTX")
     screen.press("jx", then="KILL")
