@@ -22,7 +22,9 @@ def main(*settings: float) -> None:
     requests: SimpleQueue[bytes] = SimpleQueue()
     gc.disable()  # start-up makes no garbage worth the search
 
-    threading.Thread(target=_listen, args=[requests], daemon=True).start()
+    # On Windows a library that looks at stdin as it loads would wait behind the pending read, so stdin is moved away.
+    threading.Thread(target=_listen, args=[os.dup(0), requests], daemon=True).start()
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
 
     from gputop.backends.nvml import head_start
 
@@ -51,9 +53,9 @@ def main(*settings: float) -> None:
                 sampler.collect()
 
 
-def _listen(requests: SimpleQueue[bytes]) -> None:
+def _listen(pipe: int, requests: SimpleQueue[bytes]) -> None:
     try:
-        while request := os.read(0, 1):
+        while request := os.read(pipe, 1):
             requests.put(request)
     finally:
         os._exit(0)  # without the usual clean-up, which could wait for a hung driver
