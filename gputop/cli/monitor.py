@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import os
 import sys
 
 from gputop import __version__, debug
@@ -53,9 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     options.add_sampling(parser)
     options.add_style(parser)
-    parser.add_argument(
-        "--mouse", action="store_true", help="scroll with the wheel, instead of selecting text"
-    )
+    parser.add_argument("--mouse", action="store_true", help="scroll with the wheel, instead of selecting text")
     parser.add_argument("--readonly", action="store_true", help="never offer to signal a process")
     return parser
 
@@ -106,6 +105,14 @@ def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: floa
         raise
 
 
+def _has_terminal() -> bool:
+    """On Windows isatty() is true of NUL too."""
+    try:
+        return sys.stdout.isatty() and (sys.platform != "win32" or bool(os.get_terminal_size()))
+    except OSError:
+        return False
+
+
 def run(args: argparse.Namespace) -> int:
     _check_usage(args)
     if args.query == ["help"]:
@@ -118,7 +125,7 @@ def run(args: argparse.Namespace) -> int:
     debug.sink = debug.to_stderr if args.debug else None
     prints = any((args.once, args.stream, args.count, args.json, args.csv, args.line, args.query, args.check))
     # Recording a replay copies it, which seeking on the screen would only jumble.
-    on_screen = not prints and sys.stdout.isatty() and not (args.replay and args.record)
+    on_screen = not prints and _has_terminal() and not (args.replay and args.record)
     args.only_record = bool(args.record) and not prints and not on_screen
     if on_screen:
         from gputop.cli import screen
