@@ -8,6 +8,7 @@ from gputop.outputs import phrases
 from gputop.text import columns, crop, printable
 
 _COMMAND_CELLS = 200
+_NOTABLE_SHARED_BYTES = 256 * units.MIB  # any desktop has a little
 
 
 def render(snapshot: Snapshot) -> str:
@@ -60,6 +61,8 @@ def _remarks(gpu: Gpu) -> list[str]:
     texts = [gpu.verdict.text, *(f"Warning: {warning.text}" for warning in gpu.warnings)]
     if gpu.memory.unified:
         texts.append("Its memory is shared with the host.")
+    elif (gpu.memory.shared_bytes or 0) >= _NOTABLE_SHARED_BYTES:
+        texts.append(f"It also uses {units.size(gpu.memory.shared_bytes)} of system RAM.")
     if gpu.processes is None and gpu.status == "ok":
         texts.append(f"Its processes can't be listed: {phrases.reason(gpu.why_missing('processes'))}.")
     return [f"GPU {gpu.index}: {printable(text)}" for text in texts]
