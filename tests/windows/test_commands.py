@@ -6,6 +6,7 @@ import json
 import os
 import re
 import socket
+import subprocess
 import sys
 from urllib.request import ProxyHandler, build_opener
 
@@ -76,6 +77,16 @@ def test_a_closed_pipe_is_a_quiet_end(desktop):
     until.process.stdout.close()
     assert (until.process.wait(30), until.process.stderr.read()) == (0, b"")
     sampler.wait(30)
+
+
+def test_nul_is_no_terminal(desktop):
+    process = desktop.start(GPUTOP, stdout=subprocess.DEVNULL)
+    assert (process.communicate(timeout=60)[1], process.returncode) == (b"", 0)
+
+
+def test_doctor(desktop, job):
+    report = output(desktop.run("doctor"))
+    assert all(text in report for text in ("nvml.dll", "RTX 4090", "memory by process", "No problems"))
 
 
 def test_without_any_gpu_there_is_one_line(desktop):

@@ -102,7 +102,9 @@ def test_a_spill_is_shown_and_warned_of_only_when_the_card_is_full(desktop):
     desktop.adapter(5, AMD, 0x21, total=512 * MIB).memory(500 * MIB, 2 * GIB)  # an APU
     gpus = desktop.once()["gpus"]
     assert [codes(gpu["warnings"]) for gpu in gpus] == [["memory_spill"], [], [], ["memory_spill"], []]
-    assert f"5.0 GiB has spilled into system RAM, mostly PID {ABSENT}'s" in desktop.run("--once").stdout.decode()
+    table = desktop.run("--once").stdout.decode()
+    assert f"5.0 GiB has spilled into system RAM, mostly PID {ABSENT}'s" in table
+    assert "GPU 2: It also uses 5.0 GiB of system RAM." in table
 
 
 @pytest.mark.parametrize("frozen", ["no", "counters"])
