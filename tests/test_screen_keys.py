@@ -124,7 +124,7 @@ def test_a_gpus_details():
     card = gpu(limited_by=("power_cap",), events=(event,), memory=Memory(14 * GIB, GIB // 2, GIB, 140 * GIB, 12 * GIB))
     screen = Screen(snapshot(*follow([card])), size=(160, 50))
     text = screen.press("enter")
-    for words in ("Processes +2.0 GiB in 1", "Unattributed +12 GiB", "Reserved +512 MiB", "at its power limit",
+    for words in ("Processes +2.0 GiB in 1", "Unattributed +12 GiB", "Reserved +512 MiB", "Limited by +the power limit",
                   "Xid 79", "Tensor +33% +▃", "Fan, Encoder.*: not offered"):  # fmt: skip
         assert re.search(words, text)
     assert "COMMAND" in screen.press("escape")

@@ -8,12 +8,12 @@ from gputop.analysis.reading import Reading
 from gputop.model import Event, Gpu, GpuWarning, format_time, parse_time
 
 CLOCK_LIMITS = {
-    "power_cap": "it is at its power limit, which is normal under full load",
-    "thermal": "it is too hot: check the airflow",
-    "hardware_slowdown": "the hardware is protecting itself from heat or a power fault",
-    "power_brake": "the power supply has pulled the brake",
-    "clock_setting": "a clock setting holds them",
-    "sync_boost": "they are kept in step with other GPUs",
+    "power_cap": "the power limit, which is normal under full load",
+    "thermal": "heat (check the airflow)",
+    "hardware_slowdown": "the hardware's protection against heat or a power fault",
+    "power_brake": "the power supply's brake",
+    "clock_setting": "a clock setting",
+    "sync_boost": "keeping step with other GPUs",
 }
 SLOWDOWNS = ("thermal", "power_brake", "hardware_slowdown")
 _EVENTS_KEPT = 10
@@ -46,14 +46,14 @@ class HealthTracker:
             self._slowed_ago_s[cause] += seconds
         for cause in causes:
             if cause not in self._slowed_ago_s:
-                self.events.append(Event(format_time(timestamp), "throttle", f"Slowed down: {CLOCK_LIMITS[cause]}."))
+                self.events.append(Event(format_time(timestamp), "throttle", f"Slowed down by {CLOCK_LIMITS[cause]}."))
             self._slowed_ago_s[cause] = 0.0
         for cause in [cause for cause, ago in self._slowed_ago_s.items() if ago > limit.WARNING_LINGER_S]:
             del self._slowed_ago_s[cause]
             self.events.append(Event(format_time(timestamp), "throttle", f"The {cause.replace('_', ' ')} limit ended."))
         clock, celsius = gpu.clocks.sm_mhz, gpu.temperature.gpu_c
         state = (f" to {clock} MHz" if clock else "") + (f" at {celsius:.0f}°C" if celsius else "")
-        return [GpuWarning(cause, f"Slowed down{state}: {CLOCK_LIMITS[cause]}.") for cause in self._slowed_ago_s]
+        return [GpuWarning(cause, f"Slowed down{state} by {CLOCK_LIMITS[cause]}.") for cause in self._slowed_ago_s]
 
     def _hang(self, now: Reading) -> GpuWarning | None:
         memory = now.memory_controller if now.dram is None else now.dram

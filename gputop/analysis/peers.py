@@ -43,6 +43,6 @@ def outliers(team: Sequence[Gpu], means: Mapping[str, Reading]) -> dict[str, Gpu
         elif own.sm is not None and len(team) > 2 and own.seconds >= 1 and abs(own.sm - sm) > limit.OUTLIER_PCT:
             differences.append(f"SMs {own.sm:.0f}% against {sm:.0f}%")
         if differences:
-            text = f"Stands out from its job's other GPUs, and may hold them up: {', '.join(differences)}."
+            text = f"May hold up its job: {', '.join(differences)}."
             found[gpu.uuid] = GpuWarning("job_outlier", text)
     return found

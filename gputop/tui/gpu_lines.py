@@ -8,8 +8,9 @@ from gputop.outputs import phrases
 from gputop.tui import graph, series, status, table
 from gputop.tui.cells import Line, Span, bar, cells, crop, fitting, join, line, padded, restyled, side_by_side, wrap
 from gputop.tui.layout import scrolled
+from gputop.tui.series import Series
 from gputop.tui.state import Card, State
-from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, RED, SELECTED, bold
+from gputop.tui.styles import BOLD, CYAN, DIM, MAGENTA, PLAIN, RED, SELECTED, YELLOW, bold
 from gputop.tui.table import Column
 
 Item = Card | MigSlice | Snapshot
@@ -83,7 +84,7 @@ def _block(state: State, items: list[Item], width: int, headed: bool, remarks: i
             continue
         row, card = rows.pop(0), item if isinstance(item, Card) else None
         if card and spark_s:
-            row[_SPARK] = graph.spark(card.track, series.UTIL, 100, card.now, spark_s, widths[_SPARK])
+            row[_SPARK] = graph.spark(card.track, _tinted(card), 100, card.now, spark_s, widths[_SPARK])
         parts = table.spans(columns, row, widths, gap)
         if card and card.gpu.status != "ok":
             kept = {position: widths[position] for position in (0, _NAME) if position in widths}
@@ -96,6 +97,12 @@ def _block(state: State, items: list[Item], width: int, headed: bool, remarks: i
             said = wrap(_remark(card, quiet=True), max(width - len(indent), 1), remarks)
             lines += [line([(indent, PLAIN), each], width) for each in said]
     return lines
+
+
+def _tinted(card: Card) -> Series:
+    """A full green bar would pass an underfilled GPU off as a working one."""
+    style = status.label(card)[1]
+    return series.UTIL._replace(style=style) if style in (YELLOW, MAGENTA) else series.UTIL
 
 
 def _urgency(card: Card) -> tuple[bool, bool, bool]:

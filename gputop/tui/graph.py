@@ -55,29 +55,32 @@ def top_of(track: Track, series: Sequence[Series], subject: object, now: float, 
     return [top or unit * 2 ** ceil(log2(max(peak / unit, 1))) for top in tops]
 
 
+def _level(value: float, top: float, height: int) -> int:
+    """In dots from the bottom."""
+    return round(min(max(value / top, 0), 1) * (height * 4 - 1))
+
+
 def plot(
     track: Track, series: Sequence[Series], tops: Sequence[float], now: float, span_s: float, width: int, height: int
 ) -> list[Line]:
     """The first series is drawn over the others."""
-    highest = height * 4 - 1
 
     def draw(start: float, end: float) -> Span:
         dots, styles = [0] * height, [PLAIN] * height
-        half = (end - start) / 2
-        for each, top in zip(reversed(series), reversed(tops), strict=True):
+        half, latest = (end - start) / 2, ceil(now)
+        for each, top in zip(series, tops, strict=True):
             before, *halves = (
-                track.extent(each, at, min(at + half, ceil(now))) if at < ceil(now) else None
+                track.extent(each, at, min(at + half, latest)) if at < latest else None
                 for at in (start - half, start, start + half)
             )
             for side, extent in enumerate(halves):
                 if extent:
                     # It reaches to the column before, so that a step is a line rather than two dashes.
                     low, high = (min(extent[0], before[1]), max(extent[1], before[0])) if before else extent
-                    for level in range(
-                        round(min(max(low / top, 0), 1) * highest), round(min(high / top, 1) * highest) + 1
-                    ):
-                        dots[~(level // 4)] |= _DOTS[side][level % 4]
-                        styles[~(level // 4)] = each.style
+                    for level in range(_level(low, top, height), _level(high, top, height) + 1):
+                        if styles[row := ~(level // 4)] in (PLAIN, each.style):  # a cell has only one colour
+                            dots[row] |= _DOTS[side][level % 4]
+                            styles[row] = each.style
                 before = extent
         return "".join(chr(0x2800 + cell) if cell else " " for cell in dots), "".join(styles)
 
@@ -108,12 +111,7 @@ def chart(
     left = max(9 if series[0].top is None and len(series) > 1 else 4, *map(len, ticks.values())) + 1
     right = max(6, *(len(each.label) for each in series)) + 1
     right = right if width - left - right >= 24 and height >= len(series) > 1 else 0
-    names: dict[int, Span] = {}
-    for each, top in zip(series, tops, strict=True):
-        if right and (value := each.value(subject)) is not None:
-            wanted = height - 1 - round(min(max(value / top, 0), 1) * (height * 4 - 1)) // 4
-            row = min((row for row in range(height) if row not in names), key=lambda row: (abs(row - wanted), -row))
-            names[row] = (f" {each.label}".ljust(right), each.style)
+    names = _names(series, tops, subject, right, height) if right else {}
     rows = plot(track, series, tops, now, span_s, max(width - left - right, 1), height)
     scale = [(f"{ticks[row]}┤" if row in ticks else "│").rjust(left) for row in range(height)]
     gap = (" " * right, PLAIN)
@@ -123,6 +121,22 @@ def chart(
         for tick, (text, styles), (name, style) in zip(scale, rows, ends, strict=True)
     ]
     return lines, left, width - right
+
+
+def _names(
+    series: Sequence[Series], tops: Sequence[float], subject: object, width: int, height: int
+) -> dict[int, Span]:
+    """By row: each beside the end of its line, or as near to it as the others allow."""
+    ends = [
+        (each, value / top)
+        for each, top in zip(series, tops, strict=True)
+        if (value := each.value(subject)) is not None
+    ]
+    names, row = {}, -1
+    for position, (each, share) in enumerate(sorted(ends, key=lambda end: -end[1])):
+        row = min(max(height - 1 - _level(share, 1, height) // 4, row + 1), height - len(ends) + position)
+        names[row] = (f" {each.label}".ljust(width), each.style)
+    return names
 
 
 @lru_cache(maxsize=16)

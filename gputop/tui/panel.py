@@ -33,7 +33,7 @@ def panel(card: Card, state: State, width: int, height: int) -> list[Line]:
     border = ACCENT if card.key == state.selected_gpu else BORDER
     words = _words(card, inner, room)
     room -= len(words)
-    left = inner if inner < 42 else min(max(inner * 3 // 10, 21), 40)
+    left = inner if inner < 42 else min(max(inner * 3 // 10, 30 if inner >= 72 else 22), 40)
     levels = padded(_levels(card.gpu, left, room), left, room)
     axis = "─" * inner
     if left < inner and room > 0:
@@ -95,10 +95,14 @@ def _level(label: str, share: float | None, value: str, style: str, width: int, 
 
 def _levels(gpu: Gpu, width: int, room: int) -> list[Line]:
     """As many as there is room for, the most telling first."""
-    wide = 11 if width >= 30 else 4
+    wide = 11 if width >= 30 else 8
 
     def level(each: Series) -> Line:
-        value = phrases.memory(gpu) if each is series.MEMORY else each.show(each.value(gpu))
+        value = (
+            phrases.memory(gpu)
+            if each is series.MEMORY and (wide > 8 or gpu.memory.unified)
+            else each.show(each.value(gpu))
+        )
         share = each.share(gpu)
         return _level(each.label, share and round(share, 2), value, each.style, width, wide)
 

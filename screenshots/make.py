@@ -1,0 +1,100 @@
+"""Makes the pictures here, by running the installed gputop in tmux.
+
+python screenshots/make.py real    # on a GPU, with PyTorch: saves the real screens as text
+python screenshots/make.py         # takes the simulated screens, and draws all of them
+"""
+
+import os
+import shlex
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+sys.path.insert(0, str(HERE.parent))
+REAL_SIZE = (120, 30)
+LAUNCHER = """
+import os, subprocess, sys
+for rank in range(4):
+    command = ["python", "train.py", "--lr", "3e-4", "--batch", "64"]
+    print(subprocess.Popen(command, executable=sys.argv[1], env={"RANK": str(rank)}).pid, flush=True)
+sys.stdin.read()
+"""
+SCENARIO = """
+* mem_used 61G; * util noise:97:100:1; * sm_activity noise:88:93:1; * tensor_activity noise:31:36:1
+* sm_occupancy 44; * mem_util noise:40:45:1; * power noise:660000:695000:1; * temp 64; * clock_sm 1980
+* fan NOT_SUPPORTED; * pcie_rx noise:30000:50000:1; * pcie_tx noise:8000:12000:1
+2 reasons 0x20; 2 clock_sm 1230; 2 temp 88; 2 power noise:480000:500000:1
+4 util noise:15:40:1; 4 sm_activity noise:13:35:1; 4 tensor_activity 8; 4 mem_util 11; 4 mem_used 14G; 4 power 280000
+5 sm_activity 9; 5 sm_occupancy 1; 5 tensor_activity 0; 5 mem_util 3; 5 mem_used 5G; 5 power noise:130000:160000:1
+6 util 0; 6 sm_activity 0; 6 tensor_activity 0; 6 mem_util 0; 6 mem_used 72G; 6 power 118000
+7 util 0; 7 sm_activity 0; 7 tensor_activity 0; 7 mem_util 0; 7 mem_used 0; 7 power 72000
+4 temp 48; 5 temp 41; 6 temp 37; 7 temp 31
+"""
+
+
+@contextmanager
+def screen(env):
+    def tmux(*words):
+        command = ["tmux", "-u", "-f", os.devnull, "-L", f"gputop-pictures-{os.getpid()}", *map(str, words)]
+        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+
+    def capture(size, *keys):
+        tmux("resize-window", "-x", size[0], "-y", size[1])
+        for key in keys:
+            tmux("send-keys", key)
+            time.sleep(0.3)
+        time.sleep(0.7)
+        return tmux("capture-pane", "-p", "-e", "-N")
+
+    tmux("new", "-d", shlex.join(["env", *(f"{key}={value}" for key, value in env.items()), "gputop"]))
+    tmux("set", "status", "off")
+    try:
+        yield capture
+    finally:
+        tmux("kill-server")
+
+
+def real():
+    with screen({"LANG": "C.UTF-8"}) as capture:
+        for job, seconds, name in (("hang", 63, "hung"), ("starved", 24, None), ("train", 30, "training")):
+            with subprocess.Popen(
+                [sys.executable, "real_jobs.py", job], cwd=HERE.parent / "tests", stdout=subprocess.PIPE
+            ) as run:
+                run.stdout.readline()
+                time.sleep(seconds)
+                if name:
+                    (HERE / f"{name}.ansi").write_text(capture(REAL_SIZE))
+                run.kill()
+
+
+def simulated():
+    from render import render
+
+    from tests.rig import Rig
+
+    def save(name, text, size, theme="dark"):
+        render(text, *size, theme).quantize(128).save(HERE / f"{name}.png", optimize=True)
+
+    for path in HERE.glob("*.ansi"):
+        save(path.stem, path.read_text(), REAL_SIZE)
+    with Rig(gpus=8, moving=False) as rig:
+        (rig.dir / "torchrun").write_text(LAUNCHER)
+        command, pipe = [sys.executable, rig.dir / "torchrun", rig.lib / "sleeper"], subprocess.PIPE
+        with subprocess.Popen(command, stdin=pipe, stdout=pipe) as launcher:
+            rig.add(*(f"{gpu} proc {int(launcher.stdout.readline())} mem=61G sm=98" for gpu in range(4)))
+            rig.add(*filter(None, SCENARIO.replace("; ", "\n").splitlines()))
+            rig.spawn(["python", "finetune.py", "--workers", "0"], 4, mem="14G", sm=27)
+            rig.spawn(["python", "match.py", "--template", "logo.png"], 5, mem="5G", sm=98)
+            rig.spawn(["python", "-m", "ipykernel_launcher"], 6, mem="72G")
+            with screen(rig.env()) as capture:
+                time.sleep(120)
+                save("grid", capture((170, 46)), (170, 46))
+                save("lines", capture((80, 24)), (80, 24), "light")
+                save("details", capture((130, 32), "Right", "Right", "Right", "Enter"), (130, 32))
+
+
+if __name__ == "__main__":
+    real() if sys.argv[1:] == ["real"] else simulated()
