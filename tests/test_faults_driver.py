@@ -2,10 +2,12 @@
 
 import ctypes.util
 import sys
+import time
 
 import pynvml
 import pytest
 
+from gputop.model import parse_time
 from tests.conftest import GPUTOP
 from tests.faults import Stream, codes, leaves, once, reason, sound, statuses, unused_pid
 
@@ -201,6 +203,18 @@ def test_counters_that_claim_support_and_fail_are_asked_ever_less(machine):
         assert all(gpu["util_pct"] == 50 and gpu["missing"]["activity"] == "error" for gpu in gpus)
         assert gpus[-1]["pcie"]["rx_bytes_per_s"] == 400_000 * 1024
         stream.until(lambda snapshot: snapshot["gpus"][0]["activity"]["sm_pct"] == 40)
+
+
+def test_a_refusal_that_passes_leaves_no_trace(machine):
+    rig = machine()
+    with Stream(rig) as stream:
+        stream.next()
+        with rig.during("0 mem_total NOT_SUPPORTED"):
+            (gpu,) = stream.until(lambda snapshot: "memory" in snapshot["gpus"][0]["missing"])["gpus"]
+            assert not gpu["memory"]["unified"]
+        restored_at = time.time()
+        stream.until(lambda snapshot: parse_time(snapshot["time"]) > restored_at)
+        assert stream.next()["gpus"][0]["memory"]["used_bytes"] == 20 * GIB
 
 
 def test_a_storm_of_xids_stays_bounded_and_on_its_gpu(machine):

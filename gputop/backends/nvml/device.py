@@ -53,6 +53,7 @@ class NvidiaGpu(Device):
         self._lister, self._shares = Lister(ask), Shares(ask)
         self._xids = Xids(Asker(ask.label))  # its calls go on working when the GPU is lost
         self._power_state: str | None = None
+        self._has_memory = False
 
     def _connect(self) -> bool:
         if self._handle is None:
@@ -128,7 +129,8 @@ class NvidiaGpu(Device):
         self.rested_s = self._utilization.rested_s
         self._links.read(self._handle, readings)
         processes, warnings = self._processes(listings or {None: self._lister.read(self._handle)}, readings)
-        unified = readings.reasons.get("memory") == "unsupported" and not slices
+        self._has_memory |= "memory.total_bytes" in readings.values or bool(slices)
+        unified = readings.reasons.get("memory") == "unsupported" and not self._has_memory
         events = self._xids.read(self._handle)
         gpu = readings.build(self.identity, processes, unified, mig=slices, warnings=warnings, events=events)
         gpu.missing.update(self._slices.missing)

@@ -27,7 +27,7 @@ NOT_SUPPORTED, NO_PERMISSION, NOT_FOUND, INSUFFICIENT_SIZE, TIMEOUT, FUNCTION_NO
 _REASONS = {NOT_SUPPORTED: "unsupported", FUNCTION_NOT_FOUND: "unsupported", 25: "unsupported", 26: "unsupported",
             NO_PERMISSION: "denied", 17: "denied", TIMEOUT: "timeout"}  # fmt: skip
 FOREVER = math.inf
-RETRY_REFUSED_S = 30.0  # what is unsupported stays so, unless MIG mode or permissions change
+RETRY_REFUSED_S = 30.0  # what has never worked stays so, unless MIG mode or permissions change
 
 _START_FAILURES = {
     12: ("library_missing", "NVIDIA's driver library (NVML) was not found. Install the NVIDIA driver; "
@@ -101,6 +101,7 @@ class Asker:
         self.answered = False
         self.failure: Exception | None = None
         self._kept: dict[str, tuple[float, Any]] = {}
+        self._worked: set[str] = set()
 
     def __call__(self, key: str, call: Callable[[], T], keep_s: float = 0.0) -> T | str:
         """`keep_s` is how long an answer may be used again."""
@@ -111,13 +112,15 @@ class Asker:
         try:
             answer = call()
             self.answered = True
+            self._worked.add(key)
         except Exception as error:
             debug.swallowed(f"{self.label} {key}", describe(error) if debug.sink else "")
             # An AttributeError is a binding too old to have the function.
             answer = "unsupported" if isinstance(error, AttributeError) else reason_for(getattr(error, "value", None))
             if answer != "unsupported":
                 self.failure = error
-            keep_s = RETRY_REFUSED_S if answer in ("unsupported", "denied") else min(keep_s, 5.0)
+            refused = answer in ("unsupported", "denied") and key not in self._worked
+            keep_s = RETRY_REFUSED_S if refused else min(keep_s, 5.0)
         if keep_s:
             self._kept[key] = (now + keep_s, answer)
         return answer
