@@ -40,7 +40,7 @@ class MadeUpProcess:
         return f"訓練{self.pid}"
 
     def cmdline(self):
-        return ["python", f"訓練{self.pid}.py", "x" * 1000]
+        return ["python", f"訓練{self.pid}.py", "x" * 2500]
 
     def environ(self):
         return {"SLURM_JOB_ID": str(self.pid // 2), "RANK": str(self.pid % 2)}
@@ -54,9 +54,9 @@ class Unused(Source):
 
 
 def scenario(tick):
-    """Each tick two processes leave and two come. Now and then a slice is made anew, or a GPU is lost."""
+    """Each tick four processes leave and four come. Now and then a slice is made anew, or a GPU is lost."""
     lines = ["sys gpus 2", "* gpm_window_ms 0", f"0 util {tick // 7 % 3 * 50}", f"0 reasons {tick // 5 % 2 * 0x20}"]
-    lines += [f"0 proc {5_000_000 + 2 * tick + age} sm=20" for age in range(6)]
+    lines += [f"0 proc {5_000_000 + 4 * tick + age} sm=20" for age in range(6)]
     lines += [f"1.{tick // 10 % 7} uuid MIG-{tick // 10}", "1 fail * GPU_IS_LOST" * (tick % 50 == 49)]
     return "\n".join(lines) + "\n"
 
@@ -76,7 +76,7 @@ def main(interval_s):
         set_scenario(scenario(tick))
         snapshot = outage.remember(decode(encode(sampler.sample())))
         state.receive(snapshot)
-        named += sum(bool(each.command) for each in snapshot.gpus[0].processes[-2:])
+        named += sum(bool(each.command) for each in snapshot.gpus[0].processes[-4:])
         lost += snapshot.gpus[1].status == "lost"
         if tick % 16 == 0:
             key = KEYS[tick // 16 % len(KEYS)]

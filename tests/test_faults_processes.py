@@ -9,14 +9,17 @@ import threading
 import msgspec
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from gputop.host import namespace, processes, signals
 from gputop.host.processes import ProcessTable
 from gputop.host.vitals import read_vitals
-from gputop.model import Process
+from gputop.model import Gpu, Process
+from gputop.tui import keys
+from gputop.tui.state import State
 from tests.conftest import GPUTOP
 from tests.faults import Stream, is_running, leaves, names_processes, reason, sound, unused_pid
-from tests.streams import wait_until
+from tests.streams import snapshot, wait_until
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="these are faults of /proc")
 
@@ -108,6 +111,18 @@ def test_a_reused_pid_is_described_anew_and_never_signalled(machine, monkeypatch
     assert (first.command, second.command, second.cpu_pct) == (("first",), ("second",), None)
     assert signals.send(signals.Target(pid, first.start_id, ""), "KILL") == "had already ended"
     assert is_running(psutil.Process(pid))
+
+
+def test_a_signal_follows_its_process_when_the_list_is_sorted_anew(machine):
+    rig, state = machine(), State(None)
+    chosen, other = described(ProcessTable(), rig.spawn(["chosen"]), rig.spawn(["other"]))
+    victim, bystander = psutil.Process(chosen.pid), psutil.Process(other.pid)
+    for key, sizes in (("down", (9, 1)), ("x", (1, 9)), ("y", (2, 30))):
+        listed = tuple(replace(each, memory_bytes=size) for each, size in zip((chosen, other), sizes, strict=True))
+        state.receive(snapshot(gpus=[Gpu(0, "GPU-0", processes=listed)]))
+        keys.press(state, key, key if len(key) == 1 else None)
+    wait_until(lambda: not is_running(victim))
+    assert is_running(bystander)
 
 
 @names_processes

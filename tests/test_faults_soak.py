@@ -7,10 +7,10 @@ from tests.faults import helper
 
 
 def test_memory_is_flat_over_a_day_of_processes_coming_and_going(machine):
-    (line,) = helper(machine(), "soak", os.environ.get("SOAK_INTERVAL", "60"), timeout=3000)
+    (line,) = helper(machine(), "soak", os.environ.get("SOAK_INTERVAL", "120"), timeout=3000)
     day = json.loads(line)
     print(day)
-    assert day["named"] > 1.8 * day["ticks"]
+    assert day["named"] > 3.6 * day["ticks"]
     assert day["lost"] > 0
     assert len(day["resident"]) == 24
     assert max(day["resident"]) - day["resident"][1] < 5 * 2**20

@@ -2,6 +2,7 @@
 
 import signal
 import subprocess
+import sys
 import time
 from itertools import pairwise
 
@@ -9,6 +10,8 @@ import psutil
 import pytest
 
 from gputop.model import parse_time
+from gputop.sampling import live
+from gputop.sampling.config import SamplerConfig
 from tests.conftest import GPUTOP
 from tests.faults import Stream, codes, is_running, leaves, once, patched, sound, statuses
 from tests.streams import wait_until
@@ -89,7 +92,25 @@ def test_ticks_go_on_while_a_driver_that_lost_every_gpu_is_started_anew(machine)
         stream.until_statuses("ok")
 
 
-def test_crashes_are_retried_with_back_off_and_every_gpu_keeps_its_index(machine):
+def test_a_sampler_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch):
+    starts = []
+
+    def dying(*_):
+        starts.append(time.monotonic())
+        return [sys.executable, "-S", "-c", "raise SystemExit('last words')"]
+
+    monkeypatch.setattr(live, "python_command", dying)
+    monkeypatch.setattr(live, "_FIRST_RETRY_S", 0.2)
+    with live.Live(SamplerConfig(interval_s=0.1)) as source:
+        for snapshot in source:
+            assert "last words" in snapshot.errors[0].message
+            if len(starts) == 4:
+                break
+    waits = [later - earlier for earlier, later in pairwise(starts)]
+    assert all(wait >= least for wait, least in zip(waits, (0.2, 0.4, 0.8), strict=True))
+
+
+def test_after_a_crash_every_gpu_keeps_its_index(machine):
     rig = machine(gpus=3, procs=3)
     command = patched("from gputop.sampling import live; live._FIRST_RETRY_S = 0.2")
     with Stream(rig, command=command) as stream:
