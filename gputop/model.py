@@ -190,6 +190,7 @@ class MigSlice(Struct, frozen=True):
     memory: Memory = Memory()
     activity: Activity = Activity()
     missing: Missing = {}
+    verdict: Verdict = Verdict()
 
 
 class Gpu(Struct, frozen=True):

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from gputop.analysis.analyst import Analyst
-from gputop.model import Activity, Job, Memory, Pcie
+from gputop.model import Activity, Job, Memory, MigSlice, Pcie, Power
 from gputop.units import GIB, MIB
 from tests.scenes import follow, gpu, process
 
@@ -92,7 +92,8 @@ def test_noise_around_a_line_does_not_flicker(reading, line):
 
 
 @pytest.mark.parametrize(
-    ("work_s", "rest_s", "code"), [(2, 3, "waiting"), (6, 6, "waiting"), (12, 1, "busy"), (15, 2, "busy")]
+    ("work_s", "rest_s", "code"),
+    [(2, 3, "waiting"), (6, 6, "waiting"), (12, 1, "busy"), (15, 2, "busy"), (20, 12, "waiting")],
 )
 def test_a_job_that_stops_and_goes_has_one_verdict(work_s, rest_s, code):
     results = follow(([gpu()] * work_s + [gpu(**STILL)] * rest_s) * 12)
@@ -142,3 +143,70 @@ def test_a_rank_that_waits_for_its_peers_is_not_told_to_batch_more():
 
 def test_no_utilization_is_no_verdict():
     assert codes(follow([gpu(util=None, sm=None)])) == ["unknown"]
+
+
+def test_a_one_shots_counters_are_held_against_their_own_window():
+    mostly_busy = gpu(util=72.0, activity=Activity(0.1, 99.0, 91.0, 44.0, 33.0, 0.0, 0.0, 0.0, 0.0, 50.0))
+    assert codes(follow([mostly_busy])) == ["busy"]
+
+
+def test_a_one_shot_just_after_a_job_has_ended_is_idle():
+    after = gpu(util=40.0, activity=Activity(0.1, *[0.0] * 8), processes=(), memory=Memory(0, GIB, None, 80 * GIB))
+    assert codes(follow([after])) == ["idle"]
+
+
+@pytest.mark.parametrize(("then", "code"), [(STILL, "waiting"), (ONE_THREAD, "underfilled")])
+def test_the_end_of_cycles_shows_soon(then, code):
+    assert codes(follow(([gpu()] * 15 + [gpu(**STILL)] * 3) * 3 + [gpu()] * 2 + [gpu(**then)] * 9))[-1] == code
+
+
+def test_the_sentence_never_has_the_figures_of_a_change_half_made():
+    results = follow([gpu()] * 10 + [gpu(**STILL)] * 12 + [gpu()] * 6)
+    assert all("SMs 90%" in each.verdict.text or "paused" in each.verdict.text for each in results)
+    assert codes(results)[23] == "busy"
+
+
+def test_a_lightly_used_server_is_waiting_and_stays_so():
+    results = follow(([gpu(**STILL)] * 19 + [gpu(util=30.0, sm=27.0, tensor=9.0, dram=12.0)]) * 8)
+    assert changes(results[41:]) == ["waiting"]
+
+
+@pytest.mark.parametrize(("watts", "limit"), [(33, 70), (115, 300), (135, 350), (95, 250), (85, 400)])
+def test_full_utilization_at_idle_power_is_remarked_on_small_cards_too(watts, limit):
+    assert codes(follow([gpu(**ONE_THREAD | {"sm": None}, power=Power(watts, limit))])) == ["underfilled"]
+
+
+def test_a_glimpse_that_catches_one_batch_is_no_copying():
+    ticks = [
+        gpu(util=25.0, sm=None, dram=9.0, watts=280.0, pcie=Pcie(rate * GIB, 0, 4, 16)) for rate in [0, 0, 0, 22, 0] * 9
+    ]
+    assert changes(follow(ticks)) == ["waiting"]
+
+
+def test_a_resting_job_on_a_desktop_is_holding_also_if_it_renders():
+    compositor = process(1, kinds=("graphics",), util_pct=4.0)
+    for kinds in (("compute",), ("compute", "graphics")):
+        both = {
+            "processes": (compositor, process(2, kinds=kinds, util_pct=0.0)),
+            "memory": Memory(4 * GIB, 0, None, 24 * GIB),
+        }
+        assert changes(follow([gpu(**STILL | {"util": 4.0}, **both)] * 9)) == ["holding"]
+
+
+@pytest.mark.parametrize("readings", [{"util": 45.0}, ONE_THREAD])
+def test_a_game_gets_no_advice_about_cuda(readings):
+    text = follow([gpu(**readings, processes=(process(kinds=("graphics",)),))])[0].verdict.text
+    assert "batch" not in text
+    assert "feed" not in text
+
+
+def test_a_transcoder_is_busy_with_video():
+    assert follow([gpu(util=22.0, sm=5.0, encoder_pct=100.0)])[0].verdict.text == "Its video engine is 100% busy."
+
+
+def test_mig_slices_are_judged_each_by_itself():
+    working = MigSlice(0, "MIG-a", memory=Memory(5 * GIB, 0), activity=gpu(tensor=90.0).activity)
+    free = MigSlice(1, "MIG-b", memory=Memory(0, 0), activity=gpu(**STILL).activity)
+    [split] = follow([gpu(util=None, sm=None, mig=(working, free), processes=(process(mig_index=0),))])
+    assert codes(split.mig) == ["compute_bound", "idle"]
+    assert "0 compute-bound, 1 idle" in split.verdict.text

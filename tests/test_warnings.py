@@ -106,3 +106,33 @@ def test_cuda_visible_devices(setting, names, order, expected):
     gpus = [gpu(index, name=name) for index, name in enumerate(names)]
     assert list(cuda_view(gpus, {"CUDA_VISIBLE_DEVICES": setting, "CUDA_DEVICE_ORDER": order}).values()) == expected
     assert cuda_view(gpus, {}) == {}
+
+
+def test_arithmetic_at_full_power_is_no_hang_and_one_blip_hides_none():
+    assert not any(map(warned, follow([gpu(**SPINNING | {"watts": 690.0})] * 90)))
+    blip = gpu(**SPINNING, pcie=Pcie(150 * 2**20, 0, 5, 16))
+    assert "possibly_hung" in warned(follow(([gpu(**SPINNING)] * 40 + [blip]) * 2)[-1])
+
+
+def test_a_slowdown_keeps_the_clock_that_it_was_seen_at():
+    assert "900 MHz" in warned(follow([gpu(limited_by=("thermal",), mhz=900), gpu()])[-1])["thermal"]
+
+
+def test_an_outlier_on_the_line_does_not_flicker():
+    def tick(util):
+        job = Job("launcher:7", "launcher", "torchrun")
+        return [
+            gpu(index, util=each, processes=(process(index, job=job),)) for index, each in enumerate((97.0, 97.0, util))
+        ]
+
+    results = follow(tick(70.0 if second < 15 or second % 30 < 15 else 82.0) for second in range(120))
+    assert all("job_outlier" in warned(gpus[2]) for gpus in results)
+
+
+def test_a_stray_context_and_runs_that_only_share_an_allocation_are_no_team():
+    stray = [gpu(0, processes=(process(1, 40 * GIB),)), gpu(1, **STILL, processes=(process(1, GIB // 2),))]
+    slurm = Job("slurm:5", "slurm", "slurm job 5")
+    apart = [
+        gpu(index, util=util, processes=(process(index, job=slurm, rank=0),)) for index, util in enumerate((99.0, 30.0))
+    ]
+    assert not any(warned(each) for gpus in (stray, apart) for each in follow([gpus])[0])

@@ -11,7 +11,7 @@ from gputop.analysis.idleness import IdleTracker
 from gputop.analysis.peers import outliers, teams
 from gputop.analysis.reading import latest, mean, reading_of
 from gputop.analysis.tracker import VerdictTracker
-from gputop.model import Error, Gpu, Verdict
+from gputop.model import Error, Gpu, GpuWarning, MigSlice, Verdict
 
 
 def silence(gpu: Gpu) -> Verdict:
@@ -28,7 +28,9 @@ def errors_of(gpus: Iterable[Gpu]) -> Iterator[Error]:
 
 
 class _Followed:
-    def __init__(self, rested_s: float | None) -> None:
+    def __init__(self, rested_s: float | None, first_window_s: float) -> None:
+        self.first_window_s = first_window_s
+        self.slices: dict[str, VerdictTracker] = {}
         self.verdicts, self.health, self.idleness = VerdictTracker(rested_s), HealthTracker(), IdleTracker()
         self.read_at: float | None = None
         self.last: Gpu | None = None
@@ -42,19 +44,39 @@ class _Followed:
         elif self.last and self.read_at is not None and now - gpu.age_s < self.read_at + 0.06:
             return replace(self.last, age_s=gpu.age_s)  # the same reading again is no new evidence
         else:
-            seconds = gpu.activity.window_s or 0.1 if self.read_at is None else now - gpu.age_s - self.read_at
+            seconds = (
+                gpu.activity.window_s or self.first_window_s if self.read_at is None else now - gpu.age_s - self.read_at
+            )
             self.read_at = now - gpu.age_s
             reading = reading_of(gpu, float(seconds))
             verdict, processes = self.verdicts.update(gpu, reading, has_peers), self.idleness.update(gpu, seconds)
             warnings += self.health.update(gpu, reading, timestamp)
+            if gpu.mig:
+                gpu = replace(gpu, mig=self._judge_slices(gpu, reading.seconds))
+                listed = ", ".join(f"{piece.index} {piece.verdict.code.replace('_', '-')}" for piece in gpu.mig)
+                verdict = replace(verdict, code="unknown", text=f"Split by MIG, and judged by slice: {listed}.")
         events = tuple(sorted((*gpu.events, *self.health.events), key=lambda event: event.time))
         self.last = replace(gpu, verdict=verdict, processes=processes, warnings=tuple(warnings), events=events)
         return self.last
 
+    def _judge_slices(self, gpu: Gpu, seconds: float) -> tuple[MigSlice, ...]:
+        """A slice has no utilization, but its counters' time in kernels comes close."""
+        self.slices = {piece.uuid: self.slices.get(piece.uuid) or VerdictTracker() for piece in gpu.mig}
+        judged = []
+        for piece in gpu.mig:
+            own = gpu.processes and tuple(each for each in gpu.processes if each.mig_index == piece.index)
+            alone = Gpu(piece.index, piece.uuid, util_pct=piece.activity.kernel_pct, activity=piece.activity,
+                        memory=piece.memory, processes=own)  # fmt: skip
+            verdict = self.slices[piece.uuid].update(alone, reading_of(alone, seconds), has_peers=False)
+            judged.append(replace(piece, verdict=verdict))
+        return tuple(judged)
+
 
 class Analyst:
-    def __init__(self) -> None:
+    def __init__(self, first_window_s: float = 0.0) -> None:
+        self._first_window_s = max(first_window_s, 0.1)
         self._followed: dict[int, _Followed] = {}
+        self._odd: dict[str, GpuWarning] = {}
 
     def annotate(
         self, gpus: Sequence[Gpu], now: float, timestamp: float, rested_s: Mapping[int, float | None] | None = None
@@ -65,7 +87,7 @@ class Analyst:
         annotated, means = [], {}
         for gpu in gpus:
             if gpu.index not in self._followed:
-                self._followed[gpu.index] = _Followed((rested_s or {}).get(gpu.index))
+                self._followed[gpu.index] = _Followed((rested_s or {}).get(gpu.index), self._first_window_s)
             followed = self._followed[gpu.index]
             # A rank alone on this machine has its peers on others.
             has_peers = gpu.uuid in in_a_team or any(process.rank for process in gpu.processes or ())
@@ -73,5 +95,7 @@ class Analyst:
             if gpu.uuid in in_a_team:
                 recent = latest(followed.verdicts.readings, limit.OUTLIER_WINDOW_S)
                 means[gpu.uuid] = mean(recent) if recent else reading_of(gpu, 0.0)
-        odd = {uuid: warning for team in groups for uuid, warning in outliers(team, means).items()}
+        by_uuid, named = {gpu.uuid: gpu for gpu in annotated}, self._odd
+        found = (outliers([by_uuid[gpu.uuid] for gpu in team], means, named) for team in groups)
+        odd = self._odd = {uuid: warning for each in found for uuid, warning in each.items()}
         return [replace(gpu, warnings=(*gpu.warnings, odd[gpu.uuid])) if gpu.uuid in odd else gpu for gpu in annotated]

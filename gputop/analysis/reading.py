@@ -73,4 +73,9 @@ def mean(readings: Sequence[Reading]) -> Reading:
             means.append(sum(weight * value for weight, value in known) / sum(weight for weight, _ in known))
         else:
             means.append(None)
-    return Reading(seconds, *means)
+    overall = Reading(seconds, *means)
+    if overall.sm is not None:
+        return overall
+    # Without counters PCIe is a 20 ms glimpse, which now and then catches one batch in flight.
+    typical = sorted(readings, key=lambda reading: reading.pcie or 0)[(len(readings) - 1) // 2]
+    return overall._replace(pcie=typical.pcie, pcie_pct=typical.pcie_pct)

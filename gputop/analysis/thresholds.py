@@ -9,7 +9,8 @@ NEWEST_S = 2.0  # halfway through a change the window's mean fits neither side, 
 DWELL_S = 3.0  # a new verdict must hold this long before it replaces the old one
 WARM_UP_S = 6.0  # in a workload's first seconds a jump in utilization is it getting going, not a burst
 JUMP_PCT = 25.0
-CYCLE_MEMORY_S = 45.0  # a job that stops and goes within this is judged over whole cycles
+GLIMPSES_S = 30.0  # the longest that an estimate looks back for its three glimpses
+CYCLE_MEMORY_S = 75.0  # a job that stops twice within this is judged over whole cycles
 CYCLE_HIGH_PCT, CYCLE_LOW_PCT = 55.0, 35.0  # far enough apart that noise makes no cycle
 MARGIN_PCT = 5.0  # every line moves this far in favour of the standing verdict
 
@@ -19,12 +20,15 @@ STILL_PCT = 1.0  # making a context or driving a still display stays below this
 BLIP_PCT = 5.0  # a job's set-up or tail; but twice running it is light work (a tiny model reads 8)
 STARTED_PCT = 10.0  # a reading this high on a still GPU is work, not a blip
 DESKTOP_PCT = 15.0  # scrolling and video keep a compositor below this
-DESKTOP_SHARE = 0.25  # of the card: compositors and browsers hold this much, on small cards too
-DESKTOP_BYTES = 4 * GIB  # but no more than this on a large one
+DESKTOP_SHARE = 0.5  # of the card: compositors and browsers hold this much, on small cards too
+DESKTOP_BYTES = 5 * GIB  # but no more than this on a large one
+UNSEEN_BYTES = 2 * GIB  # what an unlisted desktop or the driver's reserve may account for
+JOB_BYTES = GIB  # a window that also computes stays below this
 HELD_BYTES = 256 * MIB  # less than any CUDA context (518 MiB on an H200), more than the driver's own use
 WORKED_S = 1.0  # busy time that tells a job from a context being set up
 PAUSE_S = 60.0  # a checkpoint or an evaluation's set-up; after this the memory counts as just held
 VIDEO_PCT = 5.0  # encoder or decoder work, which utilization doesn't count
+VIDEO_BOUND_PCT = 80.0  # a transcoder's kernels wait for its video engine, not for the host
 
 # --- It runs. Counters are taken per unit of busy time.
 
@@ -44,9 +48,10 @@ QUIET_UNIT_PCT = 30.0  # few warps are no fault while they keep some unit this b
 
 MEMORY_BUSY_PCT = 80.0  # the memory controller reads 100 in a copy and 54 in training
 MEMORY_QUIET_PCT = 35.0  # matrix products read 6 to 22
-MEMORY_SILENT_PCT = 10.0
+MEMORY_SILENT_PCT = 3.0  # a few SMs can't keep it busier than this
 LOW_POWER_PCT = 33.0  # of the limit: one thread draws 18, half the SMs 28, all of them 38
-COPY_POWER_PCT = 50.0  # copies from the host draw 19
+SMALL_CARD_W, SMALL_CARD_LOW_POWER_PCT = 450.0, 50.0  # a small card draws up to half its limit just by being awake
+COPY_POWER_PCT = 60.0  # copies from the host draw 19, and little more than being awake on any card
 FULL_POWER_PCT = 88.0  # matrix products draw 98
 
 # --- Warnings
@@ -60,4 +65,5 @@ HUNG_UNIT_PCT = 2.0  # tensor, DRAM or memory controller; an FP32 matrix product
 HUNG_BYTES_PER_S = 100 * MIB  # polling a peer's flag moves a little
 OUTLIER_WINDOW_S = 10.0
 OUTLIER_CLOCK_SHARE = 0.85  # equal cards under one load stay within 10%
-OUTLIER_PCT = 20.0
+OUTLIER_PCT = 20.0  # healthy ranks differ by a few points
+STRAY_SHARE = 0.25  # of a process's largest holding: less, and under JOB_BYTES, is a stray context

@@ -16,6 +16,8 @@ class Circumstances(NamedTuple):
     """Whether the processes that are here now were working a short while ago."""
     has_peers: bool = False
     """Whether its job also runs on other GPUs."""
+    only_draws: bool = False
+    """Whether all of its processes are graphics, to which advice about CUDA means nothing."""
 
 
 class Finding(NamedTuple):
@@ -27,13 +29,15 @@ def judge(mean: Reading, around: Circumstances, standing: str = "unknown") -> Fi
     """`standing` is the verdict now shown, which wins close calls."""
     if mean.util is None:
         return Finding("unknown", "The driver gives no utilization for this GPU.")
-    if mean.util < limit.DESKTOP_PCT and (mean.video or 0) >= limit.VIDEO_PCT:
-        return Finding("busy", f"Its video engine is {mean.video:.0f}% busy; little else runs.")
+    video_line = limit.VIDEO_PCT if mean.util < limit.DESKTOP_PCT else limit.VIDEO_BOUND_PCT
+    if mean.util < limit.WAITING_PCT and (mean.video or 0) >= video_line:
+        return Finding("busy", f"Its video engine is {mean.video:.0f}% busy.")
     if around.holder == "desktop" and mean.util < limit.DESKTOP_PCT + limit.MARGIN_PCT * (standing == "idle"):
         return Finding("idle", "Only a desktop's light use.")
     if mean.util < limit.STILL_PCT * (3 if standing in ("idle", "holding") else 1):
         return _still(around)
-    if around.holder == "none" and around.used_bytes is not None and mean.util < limit.BLIP_PCT:
+    ended = mean.kernel is not None and mean.kernel < limit.STILL_PCT and (mean.pcie or 0) < limit.COPY_BYTES_PER_S
+    if around.holder == "none" and around.used_bytes is not None and (ended or mean.util < limit.BLIP_PCT):
         return Finding("idle", "Next to nothing is running.")
     running = _Running(mean, mean.util, around, standing)
     return running.copying() or running.waiting() or (running.estimated() if mean.sm is None else running.counted())
@@ -65,6 +69,10 @@ class _Running:
     def while_busy(self, value: float | None) -> float:
         return (value or 0) * 100 / self.util
 
+    def in_kernels(self, value: float | None) -> float:
+        """Against the counters' own busy time, since a one-shot's utilization covers a longer window than they do."""
+        return (value or 0) * 100 / max(self.util if self.mean.kernel is None else self.mean.kernel, 1)
+
     def margin(self, code: str) -> float:
         """How far a line moves towards `code`: towards it when it stands, away when another does."""
         if self.standing in ("unknown", "idle", "holding"):
@@ -81,6 +89,7 @@ class _Running:
             if not link_is_busy:
                 return None
             advice = "pin the host memory, or keep data on the GPU"
+        advice = "probably to and from the job's other GPUs" if self.around.has_peers else advice
         if mean.sm is None:
             quiet = (mean.power_pct or 0) < limit.COPY_POWER_PCT + margin
             if link_is_busy and quiet and (mean.memory_controller or 0) < limit.MEMORY_QUIET_PCT:
@@ -94,38 +103,34 @@ class _Running:
     def waiting(self) -> Finding | None:
         if self.util >= limit.WAITING_PCT + self.margin("waiting"):
             return None
-        cyclic = self.mean.seconds > limit.WINDOW_S * 1.5  # then the figure may be far from the present one
-        opening = f"Busy only {self.util:.0f}% of " + (
-            f"the last {units.duration(self.mean.seconds)}" if cyclic else "the time"
-        )
-        if self.around.holder == "desktop":
+        opening = f"Busy only {self.util:.0f}% of the time"
+        if self.around.holder == "desktop" or self.around.only_draws:
             return Finding("waiting", f"{opening}, with pauses between frames.")
         if self.around.has_peers:
             return Finding("waiting", f"{opening}: look at this rank's data loading and host work.")
-        in_kernels = self.util if self.mean.kernel is None else self.mean.kernel
-        if (
-            in_kernels > self.util / 2
-            and self.mean.sm is not None
-            and self.while_busy(self.mean.sm) < limit.TINY_KERNEL_SM_PCT
-        ):
+        computes = self.mean.sm is not None and (self.mean.kernel is None or self.mean.kernel > self.util / 2)
+        if computes and self.in_kernels(self.mean.sm) < limit.TINY_KERNEL_SM_PCT:
             return Finding("waiting", f"{opening}, on tiny kernels: batch more, or use CUDA graphs.")
         return Finding("waiting", f"{opening}, with pauses between bursts: feed it faster.")
 
     def underfilled(self, evidence: str, advice: str) -> Finding:
-        advice = "it may be waiting for the job's other GPUs" if self.around.has_peers else advice
+        if self.around.only_draws:
+            return Finding("busy", f"{self.busy}, drawing.")
+        if (self.mean.nvlink or 0) >= limit.COPY_BYTES_PER_S:
+            advice = f"it is exchanging {units.rate(self.mean.nvlink)} with other GPUs"
+        elif self.around.has_peers:
+            advice = "it may be waiting for the job's other GPUs"
         return Finding("underfilled", f"{self.busy}, but {evidence}: {advice}.")
 
     def counted(self) -> Finding:
         mean, sm = self.mean, self.mean.sm or 0
-        pipes = {
-            "tensor": mean.tensor,
-            "FP32": mean.fp32,
-            "FP64": mean.fp64,
-            "FP16": mean.fp16,
-            "integer": mean.integer,
-        }
+        if mean.kernel is not None and mean.kernel < limit.BLIP_PCT and sm < limit.BLIP_PCT:
+            if (mean.nvlink or 0) >= limit.COPY_BYTES_PER_S:
+                return Finding("busy", f"{self.busy}, moving {units.rate(mean.nvlink)} over NVLink.")
+            return Finding("unknown", f"{self.busy}, but the counters saw next to no kernels in their window.")
+        pipes = {name: getattr(mean, name.lower()) for name in ("tensor", "FP32", "FP64", "FP16", "integer")}
         name = max(pipes, key=lambda pipe: pipes[pipe] or 0)
-        pipe, dram = self.while_busy(pipes[name]), self.while_busy(mean.dram)
+        pipe, dram = self.in_kernels(pipes[name]), self.in_kernels(mean.dram)
         past_pipe_line = pipe - limit.PIPE_PCT + self.margin("compute_bound")
         past_dram_line = dram - limit.DRAM_PCT + self.margin("bandwidth_bound")
         if past_dram_line >= max(past_pipe_line, 0):
@@ -134,12 +139,8 @@ class _Running:
         if past_pipe_line >= 0:
             advice = "; tensor cores (TF32, BF16) may be faster" if name == "FP32" else ", near their limit"
             return Finding("compute_bound", f"Its {name} pipes are {pipes[name]:.0f}% active{advice}.")
-        if mean.kernel is not None and mean.kernel < limit.STILL_PCT and sm < limit.STILL_PCT:
-            if (mean.nvlink or 0) >= limit.COPY_BYTES_PER_S:
-                return Finding("busy", f"{self.busy}, moving {units.rate(mean.nvlink)} over NVLink.")
-            return Finding("unknown", f"{self.busy}, but the counters saw no kernel in their window.")
         margin = self.margin("underfilled")
-        if self.while_busy(sm) < limit.FEW_SMS_PCT + margin:
+        if self.in_kernels(sm) < limit.FEW_SMS_PCT + margin:
             evidence = f"{'only ' * (sm >= 0.5)}{_share(sm)} of its SMs have work"
             return self.underfilled(evidence, "batch more, or use streams")
         few_warps = mean.occupancy is not None and mean.occupancy / sm * 100 < limit.FEW_WARPS_PCT + margin / 2
@@ -152,13 +153,17 @@ class _Running:
     def estimated(self) -> Finding:
         """Without counters, the memory controller and the power draw are all that tells."""
         memory, power = self.mean.memory_controller, self.mean.power_pct
-        if memory is not None and self.while_busy(memory) >= limit.MEMORY_BUSY_PCT - self.margin("bandwidth_bound"):
+        if memory is not None and memory >= limit.MEMORY_BUSY_PCT - self.margin("bandwidth_bound"):
             text = f"Probably limited by memory bandwidth: its memory is in use {memory:.0f}% of the time."
             return Finding("bandwidth_bound", text)
         if power is None:
             return Finding("busy", f"{self.busy}; this GPU gives too little to estimate how full it is.")
         draw = f"{power:.0f}% of its power limit"
-        if power < limit.LOW_POWER_PCT + self.margin("underfilled") and (memory or 0) < limit.MEMORY_SILENT_PCT:
+        small = power > 0 and (self.mean.watts or 0) * 100 / power <= limit.SMALL_CARD_W + 1
+        low = (
+            limit.SMALL_CARD_LOW_POWER_PCT if small and (memory or 0) < limit.MEMORY_SILENT_PCT else limit.LOW_POWER_PCT
+        )
+        if power < low + self.margin("underfilled") and (memory or 0) < limit.MEMORY_QUIET_PCT:
             return self.underfilled(f"at only {draw}, so probably on few SMs", "batch more, or use streams")
         margin = self.margin("compute_bound")
         if memory is not None and memory < limit.MEMORY_QUIET_PCT + margin and power >= limit.FULL_POWER_PCT - margin:

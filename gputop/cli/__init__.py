@@ -1,9 +1,11 @@
 """The command line. Each command is a module with `build_parser()` and `run(args)`, imported only when used."""
 
+import argparse
 import gc
 import io
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 
 from gputop.errors import GputopError, UsageError
@@ -28,7 +30,7 @@ def main(argv: list[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # a process name must not break a narrow code page
     command = import_module(f"gputop.cli.{name}")
     try:
-        code: int = command.run(command.build_parser().parse_args(words))
+        code: int = command.run(_parse(command.build_parser(), words))
         sys.stdout.flush()
     except GputopError as error:
         complain(str(error))
@@ -40,6 +42,14 @@ def main(argv: list[str] | None = None) -> int:
     if argv is None:
         gc.freeze()  # the process is ending, and a last search for garbage would only delay that
     return code
+
+
+def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+    """Every command takes the flags that an alias might carry, whether or not it has a use for them."""
+    for flag in ("--ascii", "--no-color", "--readonly"):
+        with suppress(argparse.ArgumentError):
+            parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
+    return parser.parse_args(words)
 
 
 def complain(message: str) -> None:

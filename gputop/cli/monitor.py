@@ -61,7 +61,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 def _check_usage(args: argparse.Namespace) -> None:
     mistakes = {
-        "--once and --stream exclude each other": args.once and args.stream,
         "--query gives CSV, so it excludes --json and --line": args.query and (args.json or args.line),
         "--no-header goes with --csv or --query": args.no_header and not (args.csv or args.query),
         "--remote-command goes with --ssh": args.remote_command is not None and not args.ssh,

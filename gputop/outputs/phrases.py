@@ -43,8 +43,10 @@ def gpu_name(gpu: Gpu) -> str:
     return printable(re.sub(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?", "", gpu.name or "GPU"))
 
 
-def state(gpu: Gpu) -> str:
-    return printable(gpu.verdict.code.replace("_bound", "-bound") if gpu.status == "ok" else gpu.status)
+def state(gpu: Gpu | MigSlice) -> str:
+    if isinstance(gpu, Gpu) and (gpu.status != "ok" or gpu.mig):
+        return printable(gpu.status) if gpu.status != "ok" else "MIG"
+    return printable(gpu.verdict.code.replace("_bound", "-bound"))
 
 
 def memory(gpu: Gpu | MigSlice) -> str:

@@ -51,7 +51,7 @@ def _gpus(snapshot: Snapshot) -> list[str]:
                     memory,
                     "",
                     "",
-                    "",
+                    phrases.state(piece),
                 ]
             )
     return columns(rows, right=(0, *range(2, 9)))

@@ -48,7 +48,7 @@ class Sampler:
         devices, failures = _find_devices(config)
         self._errors = tuple(Error(failure.code, str(failure)) for failure in failures)
         self._watchers = [Watcher(device, config.timeout_s) for device in devices]
-        self._analyst = Analyst()
+        self._analyst = Analyst(config.first_window_s)
         began = time.monotonic()
         for watcher in self._watchers:
             watcher.preparing.wait(began + _PREPARE_PATIENCE_S - time.monotonic())

@@ -172,8 +172,9 @@ def _cells(item: Card | MigSlice, width: int) -> list[Span]:
         (amount.rjust(10 if width >= 60 else 7), PLAIN),
     ]
     if isinstance(item, MigSlice):
+        said = (crop(cells(phrases.state(item)), 16), status.style_of(item.verdict))
         profile = (cells(phrases.slice_name(item)), PLAIN)
-        return [(f".{item.index}", DIM), profile, *[_NOTHING] * 3, *counted, *fullness, *[_NOTHING] * 5]
+        return [(f".{item.index}", DIM), profile, *[_NOTHING] * 3, *counted, *fullness, *[_NOTHING] * 3, said, _NOTHING]
     gpu, (word, style) = item.gpu, status.label(item)
     word = word.removesuffix("-bound") if width < 100 else word
     name = cells(phrases.gpu_name(gpu))

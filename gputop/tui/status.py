@@ -1,7 +1,7 @@
 """A GPU's state in words and colour, the same in every layout."""
 
 from gputop import units
-from gputop.model import Gpu
+from gputop.model import Gpu, Verdict
 from gputop.outputs import phrases
 from gputop.tui.cells import Span, cells, crop
 from gputop.tui.state import Card
@@ -14,13 +14,17 @@ _STYLES = {
 _HOT_MARGIN_C = 5
 
 
+def style_of(verdict: Verdict) -> str:
+    return _STYLES.get(verdict.code, DIM)
+
+
 def label(card: Card) -> Span:
     gpu = card.gpu
     if card.age_s:
         return f"{units.duration(card.age_s)} old", RED
     if gpu.status != "ok":
         return cells(phrases.state(gpu)), DIM if gpu.status == "asleep" else RED
-    return cells(phrases.state(gpu)), _STYLES.get(gpu.verdict.code, DIM)
+    return cells(phrases.state(gpu)), style_of(gpu.verdict)
 
 
 def sentence(card: Card) -> list[Span]:

@@ -1,5 +1,6 @@
 """One NVIDIA GPU."""
 
+import time
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -25,6 +26,7 @@ _SM_CLOCK, _MEMORY_CLOCK, _SLOWDOWN_THRESHOLD, _MEMORY_TEMPERATURE = 1, 2, 1, 82
 _CLOCK_LIMITS = {"power_cap": 0x4, "thermal": 0x60, "hardware_slowdown": 0x8, "power_brake": 0x80,
                  "clock_setting": 0x102, "sync_boost": 0x10}  # fmt: skip
 _MAX_GPUS = 1024
+_SECOND_LOOK_S = 0.3
 PCI_DEVICES = "/sys/bus/pci/devices"
 
 
@@ -53,6 +55,7 @@ class NvidiaGpu(Device):
         self._lister, self._shares = Lister(ask), Shares(ask)
         self._xids = Xids(Asker(ask.label))  # its calls go on working when the GPU is lost
         self._power_state: str | None = None
+        self._first = True
         self._has_memory = False
 
     def _connect(self) -> bool:
@@ -127,6 +130,10 @@ class NvidiaGpu(Device):
         kernel_pct = readings.values.get("activity.kernel_pct")
         readings.set("util_pct", self._utilization.read(self._handle, glimpse, kernel_pct))
         self.rested_s = self._utilization.rested_s
+        first, self._first = self._first, False
+        if first and self._counters and not slices and _fell_in_a_gap(readings):
+            time.sleep(_SECOND_LOOK_S)
+            self._counters.read(self._handle, readings, self._links.has_nvlink(self._handle))
         self._links.read(self._handle, readings)
         processes, warnings = self._processes(listings or {None: self._lister.read(self._handle)}, readings)
         self._has_memory |= "memory.total_bytes" in readings.values or bool(slices)
@@ -226,6 +233,15 @@ class NvidiaGpu(Device):
         readings.set("memory.unattributed_bytes", gaps[0])
         text = f"The driver's process list is suspect ({gaps[0]}): some processes may be missing."
         return processes, (GpuWarning("process_list_suspect", text),)
+
+
+def _fell_in_a_gap(readings: Readings) -> bool:
+    """Whether a one-shot's short window caught a mostly busy GPU between two steps, and so shows nothing."""
+    window_s, kernel_pct = readings.values.get("activity.window_s", 1), readings.values.get("activity.kernel_pct", 100)
+    copying = max(readings.values.get(f"pcie.{way}_bytes_per_s", 0) for way in ("rx", "tx")) > 2**29
+    return bool(
+        window_s < _SECOND_LOOK_S and kernel_pct < 20 and readings.values.get("util_pct", 0) > 65 and not copying
+    )
 
 
 def _text(call: Callable[[], str | bytes]) -> list[str]:
