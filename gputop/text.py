@@ -95,6 +95,8 @@ def short_command(command: Sequence[str]) -> str:
             del rest[: 2 if rest[0] in ("-X", "-W") else 1]
         if len(rest) > 1 and rest[0] == "-m":
             program, rest = rest[1], rest[2:]
+        elif rest[:1] == ["-c"] and "from multiprocessing." in "".join(rest[1:2]):
+            rest = ["(multiprocessing worker)"]
         elif rest and not rest[0].startswith("-"):
             program, rest = _file_name(rest[0]), rest[1:]
     return printable(" ".join([program, *rest]))

@@ -8,6 +8,7 @@ import threading
 
 import pytest
 
+from gputop.host.jobs import ranks_in
 from tests.conftest import GPUTOP
 from tests.faults import ROOT, names_processes, once
 
@@ -151,3 +152,43 @@ def test_cuda_visible_devices_is_marked(machine):
     gpus = once(rig, env={"CUDA_VISIBLE_DEVICES": "2"})["gpus"]
     assert [(gpu["cuda_visible"], gpu["cuda_index"]) for gpu in gpus] == [(False, None), (False, None), (True, 0)]
     assert rig.run(GPUTOP, env={"CUDA_VISIBLE_DEVICES": "2"}).stdout.count(b"cuda:0") == 1
+
+
+WORKERS = """
+import multiprocessing, sys, time
+if __name__ == "__main__":
+    context = multiprocessing.get_context(sys.argv[1])
+    workers = [context.Process(target=time.sleep, args=[60], daemon=True) for _ in range(2)]
+    for worker in workers:
+        worker.start()
+    print(*(worker.pid for worker in workers), flush=True)
+    sys.stdin.read()
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_multiprocessing_workers_are_their_scripts_job(machine, method):
+    rig = machine()
+    write(rig.dir / "pool.py", WORKERS)
+    with subprocess.Popen(
+        [sys.executable, rig.dir / "pool.py", method], stdin=subprocess.PIPE, stdout=subprocess.PIPE
+    ) as pool:
+        rig.add(*(f"0 proc {int(pid)}" for pid in pool.stdout.readline().split()))
+        jobs = [each["job"] for each in once(rig)["gpus"][0]["processes"]]
+        pool.communicate()
+    assert [(job["name"], job["launcher_pid"]) for job in jobs] == [("pool.py", pool.pid)] * 2
+
+
+def test_a_rank_that_is_merely_inherited_makes_no_job(machine):
+    rig = machine()
+    code = "import subprocess, sys; print(subprocess.Popen(sys.argv[1:]).pid, flush=True); sys.stdin.read()"
+    command, pipe = [sys.executable, "-c", code, rig.lib / "sleeper"], subprocess.PIPE
+    with subprocess.Popen(command, env={"RANK": "0"}, stdin=pipe, stdout=pipe) as server:
+        rig.add(f"0 proc {int(server.stdout.readline())}")
+        [kernel] = once(rig)["gpus"][0]["processes"]
+    assert (kernel["rank"], kernel["job"]) == (0, None)
+
+
+def test_slurms_task_number_is_not_the_rank_of_what_the_task_starts():
+    assert ranks_in({"SLURM_PROCID": 5, "SLURM_LOCALID": 1}) == (5, 1)
+    assert ranks_in({"SLURM_PROCID": 0, "SLURM_LOCALID": 0, "LOCAL_RANK": 2}) == (None, 2)

@@ -148,6 +148,15 @@ def test_a_seek_delivers_every_hosts_last_tick_even_when_paused(play, monkeypatc
     assert take() is None
 
 
+def test_a_step_onward_crosses_a_gap(play):
+    source = play([snapshot(second) for second in (0, 1, 3600, 3601)])
+    source.set_paused(True)
+    take = follow(source)
+    take()
+    source.seek(START + 31, onward=True)
+    assert seconds([take()]) == [3600]
+
+
 def test_speed_pause_and_the_end(play):
     source = play([snapshot(second, interval_s=3600) for second in (0, 3600, 7200)])
     take = follow(source)

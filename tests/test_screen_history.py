@@ -48,3 +48,11 @@ def test_a_graph_that_scrolled_equals_one_drawn_afresh(span):
     afresh = Screen(span=span)
     afresh.show(*ticks, seconds=1.013)
     assert watched.text() == afresh.text()
+
+
+@pytest.mark.parametrize(("usual", "rare", "drawn"), [(BUSY, DIP, "▆"), (DIP, BUSY, "▁"), (BUSY, BUSY, "▇")])
+def test_a_spark_shows_the_mean_with_a_notch_for_a_dip(usual, rare, drawn):
+    track = Track([series.UTIL, series.SMS], history.LIVE)
+    for second in range(1, 3601):
+        track.add(rare if second % 60 == 30 else usual, second, 1.0)
+    assert graph.spark(track, series.UTIL, 100, 3600, 3600, 6)[0] == drawn * 6

@@ -155,14 +155,14 @@ def test_replay_keys():
     class Tape(Silent, Playback):
         start, end, indexed = EPOCH, EPOCH + 3600, True
 
-        def seek(self, timestamp):
+        def seek(self, timestamp, onward=False):
             self.sought = timestamp - EPOCH
 
         def index(self, on_snapshot):
             pass
 
     screen = Screen(snapshot(gpu(), at=600, source="replay"), source=Tape())
-    assert "5×  10 min of 60 min" in screen.press(">", ">", "]")
+    assert "5×  10:00 of 1:00:00" in screen.press(">", ">", "]")
     assert screen.state.source.sought == 630
     screen.press("-", "-", "-", "[")
     assert screen.state.source.sought == 0
@@ -205,3 +205,28 @@ def test_the_app_carries_snapshots_and_keys():
         assert (app.return_code, app.failure) == (0, None)
 
     asyncio.run(drive())
+
+
+def test_the_event_log_outlasts_a_pause_which_leaves_nothing_stale():
+    screen = Screen(
+        snapshot(gpu(events=(Event("2026-01-01T00:00:00.000Z", "xid", "Xid 31: bad.", 31),))), size=(160, 50)
+    )
+    screen.press("space")
+    screen.now += 60
+    assert "STALE" not in screen.press("space")
+    screen.show(snapshot(gpu()))
+    assert "Xid 31" in screen.press("enter")
+
+
+def test_in_a_pane_too_short_for_both_the_cursor_brings_up_the_processes():
+    screen = Screen(cluster(8, 64), size=(60, 10))
+    assert "train.py" not in screen.text()
+    screen.press("down")
+    assert "train.py" in screen.selected()
+    assert "H200" in screen.press("up")
+
+
+def test_a_notice_passes():
+    screen = Screen(three(1))
+    assert "Layout: panels" in screen.press("l")
+    assert "Quit" in screen.show(*[three(1)] * 3)

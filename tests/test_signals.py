@@ -8,6 +8,7 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from gputop.backends.base import blank
 from gputop.host.vitals import read_vitals
 from gputop.model import Job
 from gputop.sampling.filters import Filter
@@ -44,7 +45,7 @@ def survives(child):
 def test_a_process_ends_and_the_freed_memory_is_told(start, key):
     child, row = start(memory=61 * GIB)
     screen = Screen(snapshot(gpu(processes=(row,))))
-    assert f"{child.pid}  ann  61 GiB on GPU 0  train.py" in screen.press("down", key)
+    assert f"{child.pid}  train.py --run={child.pid}  (ann, 61 GiB on GPU 0)" in screen.press("down", key)
     screen.press("y")
     assert child.wait(10) != 0
     text = screen.show(snapshot(gpu(processes=())))
@@ -137,3 +138,22 @@ def test_a_processs_details_name_its_directory_and_parent(start):
     assert f"{os.getpid()} " in text
     assert os.path.basename(os.getcwd()) in text
     assert "GPU mem  2.0 GiB" in text
+
+
+def test_a_process_on_a_gpu_that_hangs_can_still_be_ended(start):
+    child, row = start()
+    screen = Screen(snapshot(gpu(processes=(row,))))
+    text = screen.show(*[snapshot(blank(gpu(), "unresponsive", "timeout", 5))] * 2)
+    assert str(child.pid) in text
+    assert "2.0 GiB" not in text
+    screen.press("down", "x", "y")
+    assert not survives(child)
+
+
+def test_when_the_tagged_process_ends_the_next_one_is_not_taken_instead(start):
+    (_, tagged), (precious, other) = start(memory=9 * GIB), start()
+    screen = Screen(snapshot(gpu(processes=(tagged, other))))
+    screen.press("down", "t")
+    assert "tagged processes have ended" in screen.show(snapshot(gpu(processes=(other,))))
+    screen.press("x", "y")
+    assert survives(precious)

@@ -210,3 +210,10 @@ def test_mig_slices_are_judged_each_by_itself():
     [split] = follow([gpu(util=None, sm=None, mig=(working, free), processes=(process(mig_index=0),))])
     assert codes(split.mig) == ["compute_bound", "idle"]
     assert "0 compute-bound, 1 idle" in split.verdict.text
+
+
+def test_light_load_with_nobody_in_sight_on_another_vendors_card_is_a_desktop():
+    card = gpu(
+        **STILL | {"util": 7.0, "sm": None}, vendor="amd", processes=(), memory=Memory(GIB, None, None, 16 * GIB)
+    )
+    assert codes(follow([card])) == ["idle"]

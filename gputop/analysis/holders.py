@@ -21,7 +21,9 @@ def holder_of(gpu: Gpu) -> str:
     desktop_bytes = max(min((gpu.memory.total_bytes or 0) * limit.DESKTOP_SHARE, limit.DESKTOP_BYTES), limit.HELD_BYTES)
     if processes:
         return "process" if used > desktop_bytes or any(map(is_job, processes)) else "desktop"
-    # Without its own figure, the driver's reserve counts as used; and other vendors hide other users' desktops.
+    if gpu.vendor != "nvidia" and limit.STILL_PCT <= (gpu.util_pct or 0) < limit.DESKTOP_PCT and used <= desktop_bytes:
+        return "desktop"  # another user's, which only root may see
+    # Without its own figure, the driver's reserve counts as used.
     exact = gpu.memory.reserved_bytes is not None and gpu.processes is not None
     return "unseen" if used > (limit.HELD_BYTES if exact else min(desktop_bytes, limit.UNSEEN_BYTES)) else "none"
 

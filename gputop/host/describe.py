@@ -64,10 +64,10 @@ class Description:
             debug.swallowed(f"environment of PID {self.pid}", error)
             numbers = {}
             self.missing = self.missing | dict.fromkeys(("rank", "local_rank"), _reason_for(error))
-        owner = owner_of(self.pid, self.fields.get("user"))
+        owner, (rank, local_rank) = owner_of(self.pid, self.fields.get("user")), jobs.ranks_in(numbers)
         self.fields = self.fields | {
             "owner": owner,
             "job": finder.find(self.pid, self.fields.get("command", ()), numbers, owner),
-            "rank": jobs.first_of(numbers, jobs.RANK_KEYS),
-            "local_rank": jobs.first_of(numbers, jobs.LOCAL_RANK_KEYS),
+            "rank": rank,
+            "local_rank": local_rank,
         }

@@ -2,12 +2,13 @@
 
 import re
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import psutil
 
 from gputop.host.vitals import read_vitals
 from gputop.model import Job, Owner
-from gputop.text import short_command, storable
+from gputop.text import short_command, storable, storable_command
 
 # Nothing else of an environment is ever kept, since it holds secrets; and of these only whole numbers.
 RANK_KEYS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
@@ -16,7 +17,7 @@ _KEYS = (*RANK_KEYS, *LOCAL_RANK_KEYS, "SLURM_JOB_ID")
 
 _LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch|\.commands\.launch)?|deepspeed(\.launcher\.\w+)?"
-    r"|horovodrun|mpirun|mpiexec(\.hydra)?|orterun|prterun|orted|prted|hydra_pmi_proxy"
+    r"|horovodrun|mpi(run|exec)(\.\w+)?|orterun|prterun|orted|prted|hydra_pmi_proxy"
 )
 _MAX_ANCESTORS = 6
 
@@ -25,8 +26,12 @@ def numbers_in(environment: Mapping[str, str]) -> dict[str, int]:
     return {key: int(value) for key in _KEYS if re.fullmatch(r"[0-9]{1,15}", value := environment.get(key, ""))}
 
 
-def first_of(numbers: Mapping[str, int], keys: Sequence[str]) -> int | None:
-    return next((numbers[key] for key in keys if key in numbers), None)
+def ranks_in(numbers: Mapping[str, int]) -> tuple[int | None, int | None]:
+    """The rank and the local rank."""
+    # Slurm's number is a task's, and says nothing of ranks that the task then started itself.
+    inherited = "LOCAL_RANK" in numbers and numbers["LOCAL_RANK"] != numbers.get("SLURM_LOCALID")
+    rank = next((numbers[key] for key in RANK_KEYS if key in numbers and not (inherited and "SLURM" in key)), None)
+    return rank, next((numbers[key] for key in LOCAL_RANK_KEYS if key in numbers), None)
 
 
 def parent_pid(pid: int) -> int | None:
@@ -36,36 +41,64 @@ def parent_pid(pid: int) -> int | None:
         return None
 
 
+class _Ancestor(NamedTuple):
+    job: Job
+    """The one that it would lead."""
+    command: tuple[str, ...]
+    parent: int | None
+
+
 class JobFinder:
     """Remembers ancestors, which a batch of new processes mostly shares."""
 
     def __init__(self) -> None:
-        self._ancestors: dict[int, tuple[Job | None, bool, int | None]] = {}
+        self._known: dict[int, _Ancestor] = {}
 
-    def _ancestor(self, pid: int) -> tuple[Job | None, bool, int | None]:
-        """The job that it would lead, whether it is Python, and its parent."""
-        if pid not in self._ancestors:
-            try:
-                command, start_id = psutil.Process(pid).cmdline() or [""], read_vitals(pid).start_id
-            except (psutil.Error, OSError):
-                return None, False, None
-            name = storable(short_command(command).partition(" ")[0].removesuffix(".exe"))
-            job = Job(f"launcher:{pid}", "launcher", name, pid, start_id)
-            self._ancestors[pid] = (job, "python" in command[0].lower(), parent_pid(pid))
-        return self._ancestors[pid]
+    def _ancestors(self, pid: int) -> list[_Ancestor]:
+        """The nearest first."""
+        line: list[_Ancestor] = []
+        parent = parent_pid(pid)
+        while parent and len(line) < _MAX_ANCESTORS:
+            if parent not in self._known:
+                try:
+                    command, start_id = storable_command(psutil.Process(parent).cmdline()), read_vitals(parent).start_id
+                except (psutil.Error, OSError):
+                    break
+                name = storable(short_command(command).partition(" ")[0].removesuffix(".exe"))
+                job = Job(f"launcher:{parent}", "launcher", name, parent, start_id)
+                self._known[parent] = _Ancestor(job, command, parent_pid(parent))
+            line.append(self._known[parent])
+            parent = line[-1].parent
+        return line
 
     def find(self, pid: int, command: Sequence[str], numbers: Mapping[str, int], owner: Owner | None) -> Job | None:
-        parent = ancestor = parent_pid(pid)
-        for _ in range(_MAX_ANCESTORS):
-            if not ancestor:
-                break
-            job, _is_python, ancestor = self._ancestor(ancestor)
-            if job and _LAUNCHER.fullmatch(job.name):
-                return job
+        ancestors = self._ancestors(pid)
+        if launcher := next((each for each in ancestors if _LAUNCHER.fullmatch(each.job.name)), None):
+            return launcher.job
         # torch.multiprocessing, Lightning and the like have no launcher but the script that starts the ranks.
-        if parent and ("RANK" in numbers or "LOCAL_RANK" in numbers or "--multiprocessing-fork" in command):
-            job, is_python, _ = self._ancestor(parent)
-            if is_python:
-                return job
+        script = next((each for each in ancestors if not _is_worker(each.command)), None)
+        is_python = script and "python" in "".join(script.command[:1]).lower()
+        if (
+            script
+            and is_python
+            and (_is_worker(command) or (script is ancestors[0] and _started(script, command, numbers)))
+        ):
+            return script.job
         slurm = owner.id if owner and owner.kind == "slurm" else numbers.get("SLURM_JOB_ID")
         return None if slurm is None else Job(f"slurm:{slurm}", "slurm", f"slurm job {slurm}")
+
+
+def _is_worker(command: Sequence[str]) -> bool:
+    return any(word.startswith("from multiprocessing.") for word in command)
+
+
+def _started(parent: _Ancestor, command: Sequence[str], numbers: Mapping[str, int]) -> bool:
+    """Whether it forked this process or gave it a rank. A rank that is merely inherited, as in a pod, is no sign."""
+    if parent.command == tuple(command):
+        return True
+    if "RANK" not in numbers and "LOCAL_RANK" not in numbers:
+        return False
+    try:
+        return numbers_in(psutil.Process(parent.job.launcher_pid).environ()) != numbers
+    except (psutil.Error, OSError):
+        return False

@@ -6,6 +6,7 @@ Here each tick is judged by its own readings, with the same rules.
 
 from collections import defaultdict
 
+from gputop.analysis.holders import holder_of
 from gputop.analysis.reading import Reading, mean, reading_of
 from gputop.analysis.thresholds import PAUSE_S
 from gputop.analysis.verdict import Circumstances, judge
@@ -27,7 +28,7 @@ class Phases:
     def add(self, gpu: Gpu, span_s: float, has_peers: bool) -> None:
         reading = reading_of(gpu, float(span_s))
         self._has_peers |= has_peers
-        code, text = judge(reading, Circumstances(holder=_holder(gpu), has_peers=has_peers))
+        code, text = judge(reading, Circumstances(holder=holder_of(gpu), has_peers=has_peers))
         if code in NOT_WORKING:
             _fold(self._pause, code, reading)
             return
@@ -56,9 +57,3 @@ class Phases:
 
 def _fold(means: dict[str, Reading], code: str, reading: Reading) -> None:
     means[code] = mean([means[code], reading]) if code in means else reading
-
-
-def _holder(gpu: Gpu) -> str:
-    if not gpu.processes:
-        return "unseen" if gpu.verdict.code == "holding" else "none"
-    return "desktop" if all("graphics" in process.kinds for process in gpu.processes) else "process"

@@ -83,11 +83,18 @@ def command(process: Process) -> str:
     return printable(process.name or _UNIDENTIFIED.get(process.unidentified or "", units.UNKNOWN))
 
 
-def idleness(process: Process, at_least: str = "≥") -> str:
+def rank(process: Process) -> str:
+    """With a space after it, or empty."""
+    number = process.local_rank if process.rank is None else process.rank
+    return "" if number is None else f"{'local ' * (process.rank is None)}rank {number} "
+
+
+def idleness(process: Process) -> str:
     """Empty until it has lasted long enough to mean something."""
     if process.idle_s is None or process.idle_s < 10:
         return ""
-    return at_least * process.idle_is_lower_bound + units.run_time(process.idle_s)
+    length = f"{process.idle_s // 10 * 10:.0f}s" if process.idle_s < 60 else units.run_time(process.idle_s)
+    return "≥" * process.idle_is_lower_bound + length
 
 
 def total(usage: Usage) -> str:

@@ -76,7 +76,7 @@ def _processes(snapshot: Snapshot) -> list[str]:
                 phrases.place(gpu, each), str(each.pid), phrases.who(each), units.size(each.memory_bytes),
                 units.percent(each.util_pct), units.percent(each.cpu_pct), units.size(each.host_memory_bytes),
                 units.run_time(each.run_time_s),
-                ("" if each.rank is None else f"[rank {each.rank}] ") + crop(phrases.command(each), _COMMAND_CELLS),
+                phrases.rank(each) + crop(phrases.command(each), _COMMAND_CELLS),
             ])  # fmt: skip
     if len(rows) == 1:
         return [phrases.no_processes(snapshot.gpus)] if all(gpu.processes is not None for gpu in snapshot.gpus) else []

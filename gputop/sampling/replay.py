@@ -23,7 +23,7 @@ class Replay(Playback):
         self._paced, self._loops = paced, demo
         self._changed = threading.Condition()
         self._speed = 1.0
-        self._closed = self._paused = False
+        self._closed = self._paused = self._onward = False
         self._sought: float | None = None
         self._times, self._positions, self._lines = array("d"), array("q"), array("q")
         first = next(self._archive.ticks())
@@ -40,9 +40,9 @@ class Replay(Playback):
             self._speed = speed
             self._changed.notify_all()
 
-    def seek(self, timestamp: float) -> None:
+    def seek(self, timestamp: float, onward: bool = False) -> None:
         with self._changed:
-            self._sought, self.finished = timestamp, False
+            self._sought, self._onward, self.finished = timestamp, onward, False
             self._changed.notify_all()
 
     def set_paused(self, paused: bool) -> None:
@@ -97,6 +97,8 @@ class Replay(Playback):
         tick, following = next(ticks, None), next(ticks, None)
         while target is not None and following and following.time <= target and not self._interrupted:
             tick, following = following, next(ticks, None)  # the index has not got this far yet
+        if target is not None and self._onward and tick and following and tick.time < target:
+            tick, following = following, next(ticks, None)
         shown_at = time.monotonic()
         while tick and not self._interrupted:
             yield from tick.snapshots

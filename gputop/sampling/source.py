@@ -47,8 +47,11 @@ class Playback(Source):
     """Whether it stands at the end, waiting for a seek."""
 
     @abstractmethod
-    def seek(self, timestamp: float) -> None:
-        """Go on from the last tick at or before this time, and deliver that tick at once, also when paused."""
+    def seek(self, timestamp: float, onward: bool = False) -> None:
+        """Go on from the last tick at or before this time, and deliver it at once, also when paused.
+
+        With `onward` it is the first tick at or after the time, so that a step forward crosses a gap.
+        """
 
     @abstractmethod
     def index(self, on_snapshot: Callable[[Snapshot], None]) -> None:

@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import signal
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -26,6 +27,7 @@ from gputop.tui.frame import frame
 from gputop.tui.paint import Painter
 from gputop.tui.state import State
 
+_KEY_FRAME_S = 0.02  # keys that come faster share a frame, so that a held one never queues up
 _MIN_FRAME_S = 0.09
 _BUSY_FRAME_S = 0.3  # many hosts report out of step, and one frame serves several
 
@@ -79,6 +81,12 @@ class Monitor(App[None], inherit_bindings=False):
         self.state.source.close()
         os._exit(129)
 
+    def _end_if_in_background(self, *_: object) -> None:
+        """`kill %1` after Ctrl-Z: restoring the terminal from there would only stop it again."""
+        with suppress(OSError):
+            if sys.platform != "win32" and os.tcgetpgrp(1) != os.getpgrp():
+                self._abandon()
+
     def compose(self) -> ComposeResult:
         yield self.canvas
 
@@ -87,6 +95,7 @@ class Monitor(App[None], inherit_bindings=False):
         if sys.platform != "win32" and not self.is_headless:
             for number in opening.ending_signals():
                 self._events.add_signal_handler(number, self.exit)
+            signal.signal(signal.SIGTERM, self._end_if_in_background)  # the loop still hears of it
         self._feed.wake = self._wake
         self.draw(repaint=True)
         gc.freeze()  # Textual's own objects are here to stay, so collections needn't search them
@@ -127,7 +136,7 @@ class Monitor(App[None], inherit_bindings=False):
             self._fail(error)
         self._drawn_at = self._events.time()
         # With nothing arriving, ages and outcomes still have to move.
-        self._draw_in(0.5 if self.state.ending or not self.state.shown else 1.5)
+        self._draw_in(0.5 if self.state.ending or self.state.notice or not self.state.shown else 1.5)
 
     def on_resize(self) -> None:
         self.call_later(self.draw, repaint=True)
@@ -161,4 +170,7 @@ class Monitor(App[None], inherit_bindings=False):
                 self._feed.wake = self._wake
         except Exception as error:
             self._fail(error)
-        self.draw(repaint)
+        if repaint or (wait := self._drawn_at + _KEY_FRAME_S - self._events.time()) <= 0:
+            self.draw(repaint)
+        else:
+            self._draw_in(wait)

@@ -6,14 +6,17 @@ from gputop import units
 from gputop.analysis.usage import memory_of
 from gputop.host import signals
 from gputop.host.signals import Target
+from gputop.model import Process
 from gputop.outputs import phrases
+from gputop.text import crop
 from gputop.tui.cells import Line, Span, blank, cells, hint_line, line
 from gputop.tui.details import indented
-from gputop.tui.rows import Entry, Row, entries_of
+from gputop.tui.rows import Row, entries_of
 from gputop.tui.state import State
 from gputop.tui.styles import BOLD, DIM, GREEN, PLAIN, RED, bold
 
 _GRACE_S = 2.0
+_COMMAND_CELLS = 60
 
 
 class Ending:
@@ -33,21 +36,30 @@ class Ending:
         for entry in chosen:  # launchers first, or they would start their ranks again
             job = entry.process.job
             if job and job.launcher_pid and entry.job_key in jobs:
-                label = f"{phrases.who(entry.process)}  {job.name} (the launcher)"
+                label = f"{job.name}  (the launcher)"
                 targets[job.launcher_pid] = Target(job.launcher_pid, job.launcher_start_id, label)
         for entry in chosen:
             if entry.process.pid not in self.skipped:
-                targets[entry.process.pid] = Target(entry.process.pid, entry.process.start_id, _label(entry))
+                targets[entry.process.pid] = Target(
+                    entry.process.pid, entry.process.start_id, self._label(entry.process)
+                )
         self.targets = list(targets.values())
         self.signal = signals.SIGNALS[0]
         self._refusals: dict[int, str | None] = {}
         self._sent_at: float | None = None
 
+    def _label(self, process: Process) -> str:
+        own = [entry for entry in self._entries if entry.process.pid == process.pid]
+        held = units.size(memory_of(entry.process for entry in own))
+        gpus = phrases.index_ranges({entry.gpu.index for entry in own})
+        command = crop(phrases.command(process), _COMMAND_CELLS)
+        return f"{phrases.rank(process)}{command}  ({phrases.who(process)}, {held} on GPU {gpus})"
+
     def press(self, key: str) -> bool:
         """Whether the dialog stays open. Only `y` sends: Enter is too often typed into the wrong pane."""
         if self._sent_at is not None:
-            if key != "k" or not self._may_kill():
-                return False
+            if key != "k" or not self.offers_kill:
+                return key not in ("escape", "enter", "q", "b")
             self.targets, self.signal, self._sent_at = self._survivors(), "KILL", None
         elif key in ("left", "right", "tab", "s"):
             step = -1 if key == "left" else 1
@@ -62,7 +74,8 @@ class Ending:
     def _survivors(self) -> list[Target]:
         return [target for target in self.targets if not self._refusals[target.pid] and signals.survival(target)]
 
-    def _may_kill(self) -> bool:
+    @property
+    def offers_kill(self) -> bool:
         waited = self._sent_at is not None and self._state.clock() - self._sent_at >= _GRACE_S
         return waited and self.signal != "KILL" and bool(self._survivors())
 
@@ -84,13 +97,13 @@ class Ending:
             keys = [
                 ("y", "Send"),
                 ("Esc", "Cancel"),
-                *[("←→ s", ", ".join(signals.SIGNALS))] * (len(signals.SIGNALS) > 1),
+                *[("s", " / ".join(signals.SIGNALS))] * (len(signals.SIGNALS) > 1),
             ]
             keys = keys if self.targets else [("Esc", "Close")]
         else:
             sent = sum(refusal is None for refusal in self._refusals.values())
             heading = [(f"{self.signal} sent to {sent} of {count}.  ", BOLD), (self._freed(), bold(GREEN))]
-            keys = [*[("k", "KILL what is left")] * self._may_kill(), ("Esc", "Close")]
+            keys = [*[("k", "KILL what is left")] * self.offers_kill, ("Esc", "Close")]
         return indented(heading, width), listed, [blank(width), hint_line(tuple(keys), width)]
 
     def _outcome(self, target: Target) -> list[Span]:
@@ -108,10 +121,3 @@ class Ending:
             if (now := gpus.get(entry.gpu.index)) is not None and all(each.pid != entry.process.pid for each in now)
         ]
         return f"{units.size(freed)} freed." if (freed := memory_of(gone)) else ""
-
-
-def _label(entry: Entry) -> str:
-    process = entry.process
-    rank = "" if process.rank is None else f"rank {process.rank}  "
-    held = f"{units.size(process.memory_bytes)} on GPU {entry.gpu.index}"
-    return f"{phrases.who(process)}  {held}  {rank}{phrases.command(process)}"

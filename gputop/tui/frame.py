@@ -33,7 +33,7 @@ def frame(state: State, width: int, height: int) -> list[Line]:
     items = len(items_of(state))
     # In a sliver the GPUs come first, but what isn't live must always say so.
     top = [_header(state, badges, width)] if badges or height >= max(min(items + 2, 8), 6) else []
-    wants_footer = state.searching or state.notice or height >= 12
+    wants_footer = state.searching or state.notice or height >= 12 or (height >= 6 and state.is_narrowed)
     bottom = [_footer(state, width)] if wants_footer and height > 2 and not state.ending else []
     room = max(height - len(top) - len(bottom), 0)
     return padded([*top, *padded(_body(state, width, room), width, room), *bottom], width, height)
@@ -120,9 +120,10 @@ def _overview(state: State, width: int, height: int) -> list[Line]:
         plan = layout.plan(width, height - len(hosts), len(cards), len(items), len(state.entries) + jobs, state.layout)
         if not plan.columns:
             hosts, plan = [], layout.plan(width, height, len(cards), len(items), len(state.entries) + jobs, "lines")
-    state.table_shown = plan.table_height > 1
+    if state.selected_row and plan.table_height < 2:  # no room for both, so the cursor decides
+        return process_table(state, width, height)
     gpus = _panels(state, cards, plan, width) if plan.columns else gpu_lines(state, items, width, plan.gpu_height)
-    return hosts + gpus + process_table(state, width, plan.table_height)
+    return hosts + gpus + process_table(state, width, height - len(hosts) - len(gpus))
 
 
 def _panels(state: State, cards: list[Card], plan: layout.Plan, width: int) -> list[Line]:
@@ -153,6 +154,11 @@ def _badges(state: State) -> list[Span]:
     return badges
 
 
+def _position(seconds: float) -> str:
+    hours, rest = divmod(int(seconds), 3600)
+    return f"{hours}:{rest // 60:02}:{rest % 60:02}" if hours else f"{rest // 60}:{rest % 60:02}"
+
+
 def _header(state: State, badges: list[Span], width: int) -> Line:
     left: list[Span] = [*badges, ("gputop" if badges else " gputop", ACCENT)]
     right: list[Span] = []
@@ -163,7 +169,7 @@ def _header(state: State, badges: list[Span], width: int) -> Line:
             (time.strftime("%b %d %H:%M:%S " if state.playback else "%H:%M:%S ", time.localtime(newest.timestamp)), DIM)
         )
         if playback := state.playback:
-            done, length = (units.duration(max(end - playback.start, 0)) for end in (newest.timestamp, playback.end))
+            done, length = (_position(max(end - playback.start, 0)) for end in (newest.timestamp, playback.end))
             left.append((f"{playback.speed:g}×  {done} of {length}{'' if playback.indexed else '+'}", YELLOW))
         if state.several_hosts:
             gpus = sum(len(snapshot.gpus) for snapshot in state.shown.values())
@@ -191,7 +197,7 @@ def _footer(state: State, width: int) -> Line:
     ]
     hints = [("q", "Quit"), ("?", "Help")]
     if state.page:
-        hints += [("Esc", "Back"), ("↑↓", "Scroll"), *[("←→", "GPU"), ("+-", "Zoom")] * (state.page == "gpu")]
+        hints += [("Esc", "Back"), ("j k", "Scroll"), *[("n", "Next GPU"), ("+-", "Zoom")] * (state.page == "gpu")]
         hints += [("x", "Signal")] * (state.page == "process" and keys.may_signal(state))
     elif any(snapshot.gpus for snapshot in state.shown.values()):
         hints += [("[]", "Seek"), ("<>", "Speed")] * bool(state.playback)

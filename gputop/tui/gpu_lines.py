@@ -56,7 +56,7 @@ def _crowded(state: State, items: list[Item], width: int, height: int) -> list[L
     if not state.several_hosts and (each := width // across) >= _NARROWEST_BLOCK:
         down = ceil(len(items) / across)
         blocks = [_block(state, items[at : at + down], each, headed) for at in range(0, len(items), down)]
-        return [line([row], width) for row in side_by_side([padded(block, each, height) for block in blocks])]
+        return [line([row], width) for row in side_by_side([padded(block, each, down + headed) for block in blocks])]
     room = height - headed - (height > 1)
     keys = [item.key if isinstance(item, Card) else () for item in items]
     cursor = keys.index(state.selected_gpu) if state.selected_gpu in keys else None
@@ -135,7 +135,7 @@ def _overflow(items: list[Item], first: int, room: int, width: int) -> Line:
 
 
 def host_line(state: State, snapshot: Snapshot, width: int) -> Line:
-    host, silent_s = snapshot.host, 0 if state.paused else state.silent_s(snapshot.host.name)
+    host, silent_s = snapshot.host, state.silent_s(snapshot.host.name)
     name = (f" {crop(cells(host.name), max(width // 3, 8))}  ", BOLD)
     problems = [cells(error.message) for error in snapshot.errors if error.gpu is None]
     problems += [f"Nothing has come for {units.duration(silent_s)}."] * bool(silent_s and host.status == "ok")

@@ -50,7 +50,8 @@ def top_of(track: Track, series: Sequence[Series], subject: object, now: float, 
     """Each one's full scale. Those that follow the data share one, which moves in doublings."""
     tops = [each.full(subject) for each in series]
     extents = [track.extent(each, now - span_s, now) for each, top in zip(series, tops, strict=True) if not top]
-    peak = max((extent[1] for extent in extents if extent), default=0)
+    newest = [each.value(subject) or 0 for each, top in zip(series, tops, strict=True) if not top]
+    peak = max([*(extent[1] for extent in extents if extent), *newest], default=0)
     unit = 100 if series[0].show is units.percent else units.MIB if series[0].top is None else 1
     return [top or unit * 2 ** ceil(log2(max(peak / unit, 1))) for top in tops]
 
@@ -92,8 +93,10 @@ def spark(track: Track, series: Series, top: float, now: float, span_s: float, w
     def draw(start: float, end: float) -> Span:
         if not (extent := track.extent(series, start, min(end, ceil(now)))):
             return " ", PLAIN
-        share = min(max(sum(extent) / 2 / top, 0), 1)
-        return _SPARKS[round(share * 6)], series.style if share >= 0.005 else DIM
+        mean = track.mean(series, start, min(end, ceil(now)))
+        share = min(max((extent[0] if mean is None else mean) / top, 0), 1)
+        dipped = extent[0] / top < share - 0.5  # however short, it leaves a notch
+        return _SPARKS[round(share * 6) - dipped], series.style if extent[1] / top >= 0.005 else DIM
 
     return _columns(track, (series, top), now, span_s, width, draw)
 

@@ -34,7 +34,7 @@ def move(state: State, step: int) -> None:
     if state.page or state.ending:
         state.scroll["page"] = max(state.scroll["page"] + step, 0)
         return
-    gpus, rows, index = [card.key for card in state.cards()], state.rows if state.table_shown else [], state.row_index()
+    gpus, rows, index = [card.key for card in state.cards()], state.rows, state.row_index()
     if state.selected_gpu in gpus:
         position = gpus.index(state.selected_gpu) + step
         position = position if step == 1 else min(position, len(gpus) - 1)
@@ -56,7 +56,7 @@ def _next_gpu(state: State, step: int) -> None:
 
 def _other_list(state: State) -> None:
     if state.selected_gpu and state.rows and not state.page:
-        state.selected_gpu, state.selected_row = None, state.rows[0].key
+        state.selected_gpu, state.selected_row = None, state.rows[min(state.scroll["rows"], len(state.rows) - 1)].key
     elif not state.selected_gpu:
         _next_gpu(state, 1)
 
@@ -161,8 +161,9 @@ def _reverse(state: State) -> None:
 def _seek(state: State, direction: int) -> None:
     """By a quarter of what the graphs show, so that zooming out makes longer strides."""
     if state.playback and state.shown:
-        now = max(snapshot.timestamp for snapshot in state.shown.values())
-        state.playback.seek(max(now + direction * series.SPANS[state.span] / 4, state.playback.start))
+        now = state.sought or max(snapshot.timestamp for snapshot in state.shown.values())
+        state.sought = max(now + direction * series.SPANS[state.span] / 4, state.playback.start)
+        state.playback.seek(state.sought, onward=direction > 0)
 
 
 def _speed(state: State, step: int) -> None:
@@ -212,6 +213,8 @@ def press(state: State, key: str, character: str | None = None) -> str | None:
     state.update_rows()
     if key in ("ctrl+c", "ctrl+q", "f10") or (key == "q" and not (state.searching or state.ending)):
         return "quit"
+    if state.ending and not state.ending.offers_kill:
+        key = {"j": "down", "k": "up"}.get(key, key)
     if key in MOVES:
         state.searching = False
         move(state, MOVES[key])

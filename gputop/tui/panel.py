@@ -35,17 +35,23 @@ def panel(card: Card, state: State, width: int, height: int) -> list[Line]:
     room -= len(words)
     left = inner if inner < 42 else min(max(inner * 3 // 10, 30 if inner >= 72 else 22), 40)
     levels = padded(_levels(card.gpu, left, room), left, room)
-    axis = "─" * inner
+    axis, legend = "─" * inner, ("", PLAIN)
     if left < inner and room > 0:
         graphs, start, end = _graphs(card, state, inner - left - 2, room)
         levels = side_by_side([levels, [blank(2)] * room, graphs])
         start, end = start + left + 2, end + left + 2
         axis = axis[:start] + graph.time_axis(series.SPANS[state.span], end - start) + axis[end:]
+        if end == inner:  # no room for names beside the lines
+            legend = fitting(
+                ((each.label, each.style) for each in series.graphed(state.graph, card.gpu)), start - 3, " "
+            )
     if card.age_s:
         levels = [restyled(each, DIM) for each in levels]
     edge = border + PLAIN
     body = [(f"│ {text} │", edge + styles + edge[::-1]) for text, styles in words + levels]
-    return [_title(card, state, width, border), *body, restyled((f"╰─{axis}─╯", ""), border)]
+    named = join([(" ", PLAIN), legend, (" ", PLAIN)]) if legend[0] else legend
+    bottom = join([("╰─", border), named, (f"{axis[len(named[0]) :]}─╯", border)])
+    return [_title(card, state, width, border), *body, bottom]
 
 
 def _title(card: Card, state: State, width: int, border: str) -> Line:

@@ -1,5 +1,6 @@
 """The process table."""
 
+import re
 from collections.abc import Iterable, Sequence
 from functools import lru_cache
 
@@ -18,7 +19,7 @@ from gputop.tui.table import Column
 _COLUMNS = {
     "host": Column("HOST", 1, left=True), "gpu": Column("GPU", 0), "pid": Column("PID", 1, 5),
     "user": Column("USER", 2, left=True), "memory": Column("GPU MEM", 0), "shared": Column("SHARED", 7),
-    "util": Column("GPU%", 3), "cpu": Column("CPU%", 6), "ram": Column("RAM", 8, 7), "time": Column("TIME", 5),
+    "util": Column("GPU%", 3), "cpu": Column("CPU%", 5), "ram": Column("RAM", 8, 7), "time": Column("TIME", 6),
     "idle": Column("IDLE", 4),
 }  # fmt: skip
 _OPTIONAL = ("host", "shared", "idle")
@@ -33,7 +34,7 @@ def process_table(state: State, width: int, height: int) -> list[Line]:
     shown = state.rows[first : first + room]
     rows = [_cells(row, state.several_hosts) for row in shown]
     columns, gap = _columns(state, rows), 2 if width >= 72 else 1
-    widths = table.choose(columns, rows, width - 2 - min(width // 3, 40), gap)
+    widths = table.choose(columns, rows, width - 2 - min(width * 2 // 5, 44), gap)
     heading = line([(" ", PLAIN), *table.spans(columns, table.titles(columns), widths, gap), ("COMMAND", DIM)], width)
     position = f"{first + 1}-{first + len(shown)} of {count} " if count > room else ""
     if position and len(heading[0].rstrip()) + len(position) < width:
@@ -41,9 +42,12 @@ def process_table(state: State, width: int, height: int) -> list[Line]:
     lines = [heading]
     for row, row_cells in zip(shown, rows, strict=True):
         tag = ("●", bold(YELLOW)) if row.key in state.tagged else (" ", PLAIN)
-        shown_line = line([tag, *table.spans(columns, row_cells, widths, gap), *_command(row)], width)
+        shown_line = line(
+            [tag, *table.spans(columns, row_cells, widths, gap), *_command(row, width - table.used(widths, gap) - gap)],
+            width,
+        )
         entry = row.entries[0]
-        stale = entry.gpu.age_s >= 1 or (not state.paused and state.silent_s(entry.host))
+        stale = entry.gpu.age_s >= 1 or entry.gpu.status != "ok" or state.silent_s(entry.host)
         style = SELECTED if row.key == state.selected_row else DIM if stale else None
         lines.append(restyled(shown_line, style) if style else shown_line)
     if not shown:
@@ -108,17 +112,20 @@ def _job_cells(entries: Sequence[Entry], user: str) -> tuple[str, ...]:
 
 
 @lru_cache(maxsize=256)
-def _shortened(command: tuple[str, ...]) -> str:
-    return cells(short_command(command)[:400])
+def _shortened(command: tuple[str, ...], room: int) -> str:
+    """Where it doesn't fit, folders go first: the end of a path is its telling part."""
+    text = cells(short_command(command)[:400])
+    return text if len(text) <= room else re.sub(r"(?<=[ =])[^ =]{2,}/(?=[^ /]+)", "…/", text)
 
 
-def _command(row: Row) -> list[Span]:
+def _command(row: Row, room: int) -> list[Span]:
     process = row.entries[0].process
-    command = (_shortened(process.command), PLAIN) if process.command else (cells(phrases.command(process)), DIM)
+    command = (
+        (_shortened(process.command, room - 10), PLAIN) if process.command else (cells(phrases.command(process)), DIM)
+    )
     branch = (_BRANCHES.get(row.kind, ""), DIM)
     if row.is_job and process.job:
         count = len({entry.process.pid for entry in row.entries})
-        size = f"{count} {'process' if process.rank is None else 'rank'}"
-        plural = "" if count == 1 else "s" if size.endswith("k") else "es"
-        return [branch, (cells(process.job.name), BOLD), (f" {size}{plural}  ", CYAN), command]
-    return [branch, ("" if process.rank is None else f"rank {process.rank} ", CYAN), command]
+        noun = ("rank", "ranks") if phrases.rank(process) else ("process", "processes")
+        return [branch, (cells(process.job.name), BOLD), (f" {count} {noun[count != 1]}  ", CYAN), command]
+    return [branch, (phrases.rank(process), CYAN), command]

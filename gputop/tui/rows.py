@@ -75,8 +75,9 @@ def rows_of(entries: Sequence[Entry], sort: str, reverse: bool, folded: Collecti
         groups.setdefault(entry.job_key or entry.key, []).append(entry)
     rows = []
     for key, members in groups.items():
-        if len(members) == 1:
-            rows.append(Row(members[0].key if members[0].process.job else key, members))
+        job = members[0].process.job
+        if len(members) == 1 and (not job or job.launcher_pid in (None, members[0].process.pid)):
+            rows.append(Row(members[0].key, members))
         elif key in folded:
             rows.append(Row(key, members, "folded"))
         else:

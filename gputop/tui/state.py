@@ -12,6 +12,7 @@ from gputop.model import Gpu, Snapshot
 from gputop.sampling.filters import Filter
 from gputop.sampling.source import Playback, Source
 from gputop.tui import history, series
+from gputop.tui.carryover import carried_over
 from gputop.tui.history import Track
 from gputop.tui.rows import Entry, Key, Row, entries_of, matches, rows_of
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 
 _PROCESSES_TRACKED = 200
 _LATE_S = 3.0
+_NOTICE_S = 2.5
 
 
 def clock() -> float:
@@ -65,7 +67,6 @@ class State:
     paused: bool = False
     page: str | None = None
     """gpu, process, usage or help, in place of the overview."""
-    notice: str = ""
     selected_gpu: Key | None = None
     selected_row: Key | None = None
     tagged: set[Key] = field(default_factory=set)
@@ -73,7 +74,6 @@ class State:
     ending: "Ending | None" = None
     relatives: "Call[Relatives] | None" = None
     scroll: dict[str, int] = field(default_factory=lambda: dict.fromkeys(("gpus", "rows", "page"), 0))
-    table_shown: bool = True
 
     def __post_init__(self) -> None:
         self.whole: dict[str, Snapshot] = {}
@@ -87,6 +87,18 @@ class State:
         self._arrived_at: dict[str, float] = {}
         self._tracks: dict[Key, Track] = {}
         self._rows_outdated = False
+        self._notice, self._noticed_at = "", 0.0
+        self._resumed_at = self.started_at
+        self.sought: float | None = None
+        """Where a replay was last sent, until it has arrived."""
+
+    @property
+    def notice(self) -> str:
+        return self._notice if self.clock() - self._noticed_at < _NOTICE_S else ""
+
+    @notice.setter
+    def notice(self, text: str) -> None:
+        self._notice, self._noticed_at = text, self.clock()
 
     def receive(self, whole: Snapshot) -> None:
         host, at = whole.host.name, self.clock()
@@ -94,6 +106,8 @@ class State:
             self.remember(whole, at)
             if self.paused:
                 return
+            whole = carried_over(self.whole.get(host, whole), whole, self.is_local)
+        self.sought = None
         self.whole[host], self.shown[host], self._arrived_at[host] = whole, self.wanted.apply(whole), at
         if len(self.hosts) < len(self.shown):  # node2 before node10
             self.hosts = sorted(self.shown, key=lambda name: re.sub(r"\d+", lambda digits: digits[0].zfill(9), name))
@@ -128,12 +142,13 @@ class State:
         """Where this host's graphs end."""
         if self.playback:
             return self.shown[host].timestamp
-        return self.clock() if self.silent_s(host) and not self.paused else self._arrived_at[host]
+        return self.clock() if self.silent_s(host) else self._arrived_at[host]
 
     def silent_s(self, host: str) -> float:
         """How long nothing has come from a host, once that is longer than it should be."""
-        waited = self.clock() - self._arrived_at[host]
-        return waited if not self.playback and waited > self.shown[host].interval_s * 1.5 + _LATE_S else 0.0
+        now, arrived_at = self.clock(), self._arrived_at[host]
+        overdue = now - max(arrived_at, self._resumed_at) > self.shown[host].interval_s * 1.5 + _LATE_S
+        return now - arrived_at if overdue and not (self.playback or self.paused) else 0.0
 
     @property
     def several_hosts(self) -> bool:
@@ -142,7 +157,7 @@ class State:
     def cards(self, host: str | None = None) -> Iterator[Card]:
         for name in self.hosts if host is None else [host]:
             snapshot, now = self.shown[name], self.now(name)
-            silent_s = 0.0 if self.paused else self.silent_s(name)
+            silent_s = self.silent_s(name)
             for gpu in snapshot.gpus:
                 late = gpu.status == "ok" and (silent_s or gpu.age_s >= 1)
                 yield Card(name, gpu, self._track(snapshot, gpu), now, gpu.age_s + silent_s if late else 0.0)
@@ -159,6 +174,8 @@ class State:
         self.rows = rows_of(entries, self.sort, self.reverse, self.folded)
         if self.tagged or self.folded:
             alive = {key for entry in self.entries for key in (entry.key, entry.job_key)}
+            if self.tagged and not self.tagged & alive:  # or `x` would fall to whatever the cursor is on
+                self.selected_row, self.notice = None, "The tagged processes have ended."
             self.tagged, self.folded = self.tagged & alive, self.folded & alive
 
     def row_index(self) -> int | None:
@@ -176,6 +193,10 @@ class State:
         return not self.playback and all(snapshot.source == "live" for snapshot in self.shown.values()) and self.local
 
     @property
+    def is_narrowed(self) -> bool:
+        return bool(self.search or self.only_user or self.tagged)
+
+    @property
     def offers_demo(self) -> bool:
         return self.is_local and bool(self.shown) and not any(snapshot.gpus for snapshot in self.whole.values())
 
@@ -184,5 +205,5 @@ class State:
         return [row for row in rows_of(self.entries, self.sort, self.reverse, ()) if row.key in self.tagged]
 
     def set_paused(self, paused: bool) -> None:
-        self.paused = paused
+        self.paused, self._resumed_at = paused, self.clock()
         self.source.set_paused(paused)

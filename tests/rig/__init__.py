@@ -144,6 +144,7 @@ class Rig:
             "TERM": "xterm-256color",
             "LD_LIBRARY_PATH": str(self.lib),
             "FAKE_NVML_SCENARIO": str(self.dir / "scenario"),
+            "GPUTOP_SYSFS_ROOT": str(self.dir),  # so that the machine's own AMD or Intel GPU stays out
         }
         if self.count_calls:
             env["FAKE_NVML_COUNTS"] = str(self.dir / "counts")
@@ -162,7 +163,9 @@ class Rig:
             proc = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err,
                                     env=self.env(**(env or {})), start_new_session=True)  # fmt: skip
             pidfd = os.pidfd_open(proc.pid)
-            ended = select.select([pidfd], [], [], timeout)[0]
+            poller = select.poll()  # select() can't take the high numbers that thousands of spawns leave
+            poller.register(pidfd, select.POLLIN)
+            ended = poller.poll(timeout * 1000)
             wall = time.monotonic() - start
             os.close(pidfd)
             os.killpg(proc.pid, signal.SIGKILL)  # not reaped yet, so the group is still ours
