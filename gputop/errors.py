@@ -1,5 +1,9 @@
 """Failures that are the user's to mend, as opposed to bugs."""
 
+import sys
+
+SYSTEM_LOG = "the Event Viewer" if sys.platform == "win32" else "`dmesg`"
+
 
 class GputopError(Exception):
     """Something could not be done. The message is one line with the cause and, where known, the remedy."""

@@ -149,14 +149,20 @@ def test_a_killed_parent_leaves_no_sampler(machine, fault):
         wait_until(lambda: not is_running(sampler))
 
 
-@pytest.mark.parametrize("form", ["--json", "--csv"])
-def test_a_closed_pipe_is_a_quiet_exit(machine, form):
-    words, pipe = [*GPUTOP, form, "--stream", "--interval", "0.1"], subprocess.PIPE
+@pytest.mark.parametrize("closing", ["<&-", ">&-", "2>&-"])
+def test_a_closed_standard_stream_is_no_trouble(machine, closing):
+    result = machine().run(["sh", "-c", f'"$@" {closing}', "sh", *GPUTOP])
+    assert (result.rc, result.stderr, b"H100" in result.stdout) == (0, b"", closing != ">&-")
+
+
+@pytest.mark.parametrize(("form", "interval"), [("--json", "0.1"), ("--csv", "0.1"), ("--json", "3600")])
+def test_a_closed_pipe_is_a_quiet_exit(machine, form, interval):
+    words, pipe = [*GPUTOP, form, "--stream", "--interval", interval], subprocess.PIPE
     with subprocess.Popen(words, env=machine().env(), stdout=pipe, stderr=pipe) as process:
         assert process.stdout.readline()
         (sampler,) = psutil.Process(process.pid).children()
         process.stdout.close()
-        assert (process.stderr.read(), process.wait()) == (b"", 0)
+        assert (process.wait(30), process.stderr.read()) == (0, b"")
     wait_until(lambda: not is_running(sampler))
 
 

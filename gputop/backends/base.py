@@ -24,6 +24,9 @@ class Device(ABC):
         """Take the baselines for rates, shortly before the first `read`. Returns the PIDs seen on the way."""
         return ()
 
+    def settle(self) -> None:  # noqa: B027 - most devices have nothing slow to learn
+        """Called after `prepare`, while the first window passes anyway: the time to ask for constants."""
+
     def collect(self) -> None:  # noqa: B027 - most devices have nothing that runs out
         """Called every few seconds of a long interval, to save what the driver would forget."""
 

@@ -25,6 +25,7 @@ COMMANDS = {
 def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     name, words = (words[0], words[1:]) if words and words[0] in COMMANDS else ("monitor", words)
+    _replace_closed_streams()
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")  # a process name must not break a narrow code page
@@ -42,6 +43,15 @@ def main(argv: list[str] | None = None) -> int:
     if argv is None:
         gc.freeze()  # the process is ending, and a last search for garbage would only delay that
     return code
+
+
+def _replace_closed_streams() -> None:
+    """After `<&-` or `>&-`, the next file to be opened would take that stream's number."""
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            nothing = open(os.devnull, mode)  # noqa: SIM115 - it stays open for good
+            setattr(sys, name, nothing)
+            setattr(sys, f"__{name}__", nothing)
 
 
 def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:

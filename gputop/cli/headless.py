@@ -1,6 +1,9 @@
 """Snapshots on stdout."""
 
 import argparse
+import select
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
@@ -84,11 +87,23 @@ def _faults(tick: Tick) -> Iterator[str]:
         yield from (where + each.code for each in snapshot.errors if each.gpu is None and each.code not in _OF_FILES)
 
 
+def _close_when_nobody_reads(source: Source) -> None:
+    """Without this, a stream with a long interval would linger until its next write."""
+    if sys.platform == "win32":
+        return
+    poller = select.poll()
+    poller.register(1, 0)  # a closed pipe and a hang-up are reported unasked
+    threading.Thread(target=lambda: (poller.poll(), source.close()), daemon=True).start()
+
+
 def run(args: argparse.Namespace, source: Source) -> int:
     wanted, render = filter_of(args), _formatter(args, source.hosts_count)
     count = args.count or (None if args.stream or args.only_record else 1)
+    if count != 1 and not args.only_record:
+        _close_when_nobody_reads(source)
     anything_read, cause, failure = False, "no GPU answered", ""
     told: dict[object, str] = {}
+    number = 0
     for number, whole in enumerate(_ticks(source), 1):
         if number == 1:
             if not whole[0].gpus and not (args.ssh or args.replay):
@@ -108,7 +123,7 @@ def run(args: argparse.Namespace, source: Source) -> int:
             break
     if failure:
         raise GputopError(f"check failed: {failure}")
-    if not anything_read:
+    if number and not anything_read:
         raise GputopError(cause)
     if args.replay and count == 1 and not (args.once or args.count):
         complain("that was the recording's first moment; --stream gives all of it")

@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from queue import Empty, SimpleQueue
+from types import SimpleNamespace
 
 from gputop import debug
 from gputop.sampling.config import SamplerConfig
@@ -29,8 +30,7 @@ def main(*settings: float) -> None:
     from gputop.backends.nvml import head_start
 
     head_start.take(config.counters)
-    # msgspec would import it, at 15 ms, for features that the model doesn't use.
-    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    _skip_unused_imports()
 
     from gputop.model import encode
     from gputop.sampling.sampler import COLLECT_EVERY_S, Sampler
@@ -51,6 +51,13 @@ def main(*settings: float) -> None:
                 break
             except Empty:
                 sampler.collect()
+
+
+def _skip_unused_imports() -> None:
+    """msgspec and pynvml would each spend 15 ms on a module that nothing here needs."""
+    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
+    if sys.platform == "linux":
+        sys.modules["ctypes.util"] = SimpleNamespace(find_library=lambda name: None)  # type: ignore[assignment]
 
 
 def _listen(pipe: int, requests: SimpleQueue[bytes]) -> None:

@@ -11,7 +11,7 @@ from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import cuda_view
 from gputop.backends.base import Device
 from gputop.backends.discovery import discover
-from gputop.errors import GputopError
+from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.host.machine import HostReader
 from gputop.host.processes import ProcessTable
 from gputop.lane import Lane
@@ -38,7 +38,7 @@ def _find_devices(config: SamplerConfig) -> tuple[list[Device], list[GputopError
         problem = f"started, but did not list its GPUs within {config.timeout_s:g} s"
     else:
         return finding.result()
-    return [], [GputopError(f"The GPU driver {problem}. See `dmesg`; a reboot may be needed.", "driver_timeout")]
+    return [], [GputopError(f"The GPU driver {problem}. See {SYSTEM_LOG}; a reboot may be needed.", "driver_timeout")]
 
 
 class Sampler:

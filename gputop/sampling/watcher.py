@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterable
 from functools import partial
-from typing import Any
 
 from msgspec.structs import replace
 
@@ -21,7 +20,7 @@ class Watcher:
         self._timeout_s = timeout_s
         self._lane = Lane()
         self.preparing: Call[Iterable[int]] = self._lane.submit(device.prepare)
-        self._chore: Call[Any] = self.preparing
+        self._chore = self._lane.submit(device.settle)
         self._reading: Call[Gpu] | None = None
         self._last: Gpu | None = None
         self._asked_at = self._answered_at = self._tick_at = time.monotonic()

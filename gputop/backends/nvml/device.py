@@ -17,7 +17,7 @@ from gputop.backends.nvml.memory import read_memory
 from gputop.backends.nvml.mig import Slices
 from gputop.backends.nvml.processes import Lister, Listing, Shares
 from gputop.backends.nvml.utilization import Utilization
-from gputop.errors import GputopError
+from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.model import Gpu, GpuWarning, MigSlice, Process
 from gputop.text import storable
 
@@ -38,7 +38,7 @@ def discover(counters: bool, on_started: Callable[[], None]) -> list["NvidiaGpu"
     except Exception as error:
         raise library.start_failure(error) from None
     if count > _MAX_GPUS:
-        raise GputopError(f"The NVIDIA driver claims {count} GPUs. See `dmesg` and `nvidia-smi`.", "driver_error")
+        raise GputopError(f"The NVIDIA driver claims {count} GPUs. See {SYSTEM_LOG} and `nvidia-smi`.", "driver_error")
     if not count:
         message = "The NVIDIA driver works but offers no GPU. In a container or batch job, ask for one."
         raise GputopError(message, "no_gpus")
@@ -97,10 +97,13 @@ class NvidiaGpu(Device):
         if self._slices.enabled(self._handle):
             self._slices.find(self._handle)
         self._links.nvlink(self._handle, Readings())
-        self._constants(Readings())
-        self._xids.read(self._handle)
         listing = self._lister.read(self._handle)
         return () if isinstance(listing, str) else listing.kinds
+
+    def settle(self) -> None:
+        if self._handle is not None:
+            self._constants(Readings())
+            self._xids.read(self._handle)
 
     def collect(self) -> None:
         if self._handle is not None and not self._asleep():
@@ -150,7 +153,7 @@ class NvidiaGpu(Device):
     def _lost(self) -> Gpu:
         self._handle, failure = None, self._ask.failure
         denied = library.reason_for(getattr(failure, "value", None)) == "denied"
-        cause = "gputop may not open it" if denied else "it has stopped working; `dmesg` may say why"
+        cause = "gputop may not open it" if denied else f"it has stopped working; {SYSTEM_LOG} may say why"
         text = f"The driver lists this GPU, but {cause}" + (f" ({library.describe(failure)})." if failure else ".")
         gpu = blank(self.identity, "lost", "denied" if denied else "error")
         return replace(gpu, warnings=(GpuWarning("gpu_lost", text),), events=self._xids.read(None))

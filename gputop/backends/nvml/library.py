@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from gputop import debug
 from gputop.backends.nvml import head_start
-from gputop.errors import GputopError
+from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.text import storable
 
 nv: Any
@@ -68,7 +68,10 @@ def start_failure(error: Exception) -> GputopError:
     if not hasattr(error, "value"):
         remedy = "Run `pip uninstall pynvml nvidia-ml-py3`, then `pip install --force-reinstall nvidia-ml-py`."
         return GputopError(f"The `pynvml` module failed ({storable(str(error))}). {remedy}", "binding_error")
-    other = ("driver_error", f"The NVIDIA driver failed to start: {describe(error)}. See `dmesg` and `nvidia-smi`.")
+    other = (
+        "driver_error",
+        f"The NVIDIA driver failed to start: {describe(error)}. See {SYSTEM_LOG} and `nvidia-smi`.",
+    )
     code, message = _START_FAILURES.get(error.value, other)
     return GputopError(message, code)
 
