@@ -202,6 +202,9 @@ def test_the_app_carries_snapshots_and_keys():
             await pilot.resize_terminal(100, 30)
             assert scripts(await shown("filter: bo")) == ["serve"]
             await pilot.press("q")
+            last = app.canvas.lines
+            app.draw()
+            assert app.canvas.lines is last
         assert (app.return_code, app.failure) == (0, None)
 
     asyncio.run(drive())

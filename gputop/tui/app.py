@@ -122,6 +122,8 @@ class Monitor(App[None], inherit_bindings=False):
         self._next_draw = self._events.call_later(seconds, self.draw)
 
     def draw(self, repaint: bool = False) -> None:
+        if self.return_code is not None:  # a late frame would land on the shell's screen
+            return
         try:
             self._feed.deliver()
             old, (width, height) = self.canvas.lines, self.size
