@@ -51,7 +51,9 @@ def gpu_lines(state: State, items: list[Item], width: int, height: int) -> list[
 
 def _crowded(state: State, items: list[Item], width: int, height: int) -> list[Line]:
     """Side by side where that shows them all, and scrolling otherwise."""
-    headed = height >= 8
+    headed = height >= 8 or (
+        height > 2 and width >= 2 * _SLIVER and ceil(len(items) / (height - 1)) == ceil(len(items) / height)
+    )
     across = ceil(len(items) / (height - headed))
     if not state.several_hosts and (each := width // across) >= _NARROWEST_BLOCK:
         down = ceil(len(items) / across)

@@ -47,7 +47,9 @@ def _panels(width: int, height: int, gpus: int, processes: int, choice: str) -> 
     def panel_height(columns: int) -> int:
         return (height - least_table) // ceil(gpus / columns)
 
-    fitting = [columns for columns in options if panel_height(columns) >= PANEL_MIN_HEIGHT]
+    # Many of the smallest panels tell less than lines with a whole sentence each.
+    least = PANEL_MIN_HEIGHT + (choice == "auto" and gpus > 2)
+    fitting = [columns for columns in options if panel_height(columns) >= least]
     if not fitting:
         if choice == "auto" or height - least_table < PANEL_MIN_HEIGHT:
             return None
