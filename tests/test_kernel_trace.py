@@ -39,7 +39,7 @@ def tracer(libraries):
 
 
 def job(code):
-    return [sys.executable, "-S", "-c", fake_cupti.JOB + code]
+    return [sys.executable, "-S", "-Wignore::DeprecationWarning", "-c", fake_cupti.JOB + code]
 
 
 @pytest.fixture

@@ -205,3 +205,18 @@ def test_the_settings_offer_what_the_screen_has():
 
     offered = {"layout": layout.LAYOUTS, "sort": rows.SORTS, "graph": series.GRAPHS, "span": series.SPANS}
     assert {key: tuple(choices) for key, choices in offered.items()} == settings.CHOICES
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("pick --free 20000", "needs a unit"),
+        ("load hold --memory 4", "needs a unit"),
+        ("occupancy --arch sm_90 --registers 32 --threads 1x1x128", "at most 64 along z"),
+        ("occupancy --arch sm_90 --registers 32 --threads 32 --grid 1x70000", "at most 65,535 along y"),
+    ],
+)
+def test_numbers_that_cannot_be_meant_are_refused(words, message, capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(words.split())
+    assert message in capsys.readouterr().err

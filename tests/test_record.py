@@ -117,3 +117,8 @@ def test_without_a_terminal_it_records_privately_until_killed(machine, tmp_path)
     assert os.stat(path).st_mode & 0o777 == 0o600
     with Replay(str(path), paced=False) as source:
         assert [(len(each.gpus), each.errors) for each in source][:3] == [(2, ())] * 3
+
+
+def test_a_refused_command_leaves_no_file_in_the_way(cli, tmp_path):
+    assert cli("--gpu", "9", "--record", tmp_path / "copy", replay=[snapshot(0)]).code == 2
+    assert not (tmp_path / "copy").exists()

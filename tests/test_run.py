@@ -249,3 +249,23 @@ def test_in_a_container_new_processes_are_taken_for_the_job_as_an_estimate(memor
 def test_times_read_well():
     amounts = [0.000004, 0.00143, 0.9999, 12.34, 119.9, 179.9, 7300]
     assert list(map(seconds, amounts)) == ["4 us", "1.43 ms", "1 s", "12.3 s", "120 s", "3 min 0 s", "2 h 1 min"]
+
+
+@posix
+def test_the_exit_code_survives_an_ignored_sigchld():
+    def ignore():
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+
+    assert subprocess.run([*RUN, "--", "sh", "-c", "exit 7"], preexec_fn=ignore, capture_output=True).returncode == 7
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs real-time signals")
+@pytest.mark.parametrize("name", ["SIGABRT", "SIGRTMIN"])
+def test_rarer_signals_reach_the_job_instead_of_orphaning_it(name, tmp_path):
+    code = f"import signal, sys; signal.signal(signal.{name}, lambda *_: sys.exit(9)); print(flush=True); input()"
+    words, pipe = [*RUN, "--report", tmp_path / "report", "--", sys.executable, "-c", code], subprocess.PIPE
+    with subprocess.Popen(words, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL) as running:
+        running.stdout.readline()
+        running.send_signal(getattr(signal, name))
+        assert running.wait(30) == 9
+    assert (tmp_path / "report").stat().st_mode & 0o777 == 0o600

@@ -28,7 +28,7 @@ class Finding(NamedTuple):
 def judge(mean: Reading, around: Circumstances, standing: str = "unknown") -> Finding:
     """`standing` is the verdict now shown, which wins close calls."""
     if mean.util is None:
-        return Finding("unknown", "The driver gives no utilization for this GPU.")
+        return Finding("unknown", "Its utilization is not known, so there is nothing to judge by.")
     video_line = limit.VIDEO_PCT if mean.util < limit.DESKTOP_PCT else limit.VIDEO_BOUND_PCT
     if mean.util < limit.WAITING_PCT and (mean.video or 0) >= video_line:
         return Finding("busy", f"Its video engine is {mean.video:.0f}% busy.")

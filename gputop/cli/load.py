@@ -54,7 +54,7 @@ def build_parser() -> argparse.ArgumentParser:
     options.add_gpu(parser, "these GPUs, by index or UUID, or all (default: the first)")
     add("--seconds", type=options.number(0, 1e9), help="how long (default 30, the tour 90); 0 is until Ctrl-C")
     add("--force", action="store_true", help="run even if others are using the GPU")
-    add("--memory", type=options.size, metavar="SIZE", help="hold this much memory too, such as 4GiB")
+    add("--memory", type=options.memory_size, metavar="SIZE", help="hold this much memory too, such as 4GiB")
     add = parser.add_argument_group("shaping a pattern").add_argument
     add("--duty", type=percent, metavar="PERCENT", help="share of the time that kernels run (default 100)")
     period = options.number(0.005, 3600)

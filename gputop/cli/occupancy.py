@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import re
 import sys
+from functools import partial
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
     from gputop.cuda.driver import Device
     from gputop.cuda.occupancy import Arch
 
+_MAX_INPUT_BYTES = 2**28
 _EXAMPLES = """examples:
   gputop occupancy --arch sm_90 --threads 64 --registers 13 --shared 2KiB
   gputop occupancy --threads 256 --registers 32 --grid 20
@@ -27,20 +29,29 @@ def build_parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("file", nargs="?", metavar="FILE", help="a cubin, or the output of ptxas -v; - or a pipe for stdin")
     add("--arch", metavar="sm_90", help="compute capability (default: the file's, else the local GPU's)")
-    add("--threads", type=_extent, metavar="N", help="threads in a block, as 256 or 16x16")
+    add("--threads", type=partial(_extent, (None, None, 64)), metavar="N", help="threads in a block, as 256 or 16x16")
     add("--registers", type=options.whole(0), metavar="N", help="registers for each thread")
     add("--shared", type=options.size, default=0, metavar="BYTES", help="shared memory of a block; adds to a file's")
-    add("--grid", type=_extent, metavar="N", help="blocks in the launch, as 20 or 5x4: shows its ceiling")
+    add(
+        "--grid",
+        type=partial(_extent, (2**31 - 1, 65535, 65535)),
+        metavar="N",
+        help="blocks in the launch, as 20 or 5x4: shows its ceiling",
+    )
     add("--sms", type=options.whole(1, 100_000), metavar="N", help="SMs of the GPU (default: the local GPU's)")
     add("--gpu", metavar="INDEX|UUID", help="the local GPU to take (default: CUDA's first)")
     add("--json", action="store_true", help="print JSON")
     return parser
 
 
-def _extent(text: str) -> int:
+def _extent(limits: tuple[int | None, ...], text: str) -> int:
     if not re.fullmatch(r"[1-9]\d{0,9}([x,][1-9]\d{0,4}){0,2}", text):
         raise argparse.ArgumentTypeError(f"{text!r} is not a count of 1 or more, such as 256 or 16x16")
-    return prod(map(int, re.split("[x,]", text)))
+    sides = list(map(int, re.split("[x,]", text)))
+    for axis, side, most in zip("xyz", sides, limits, strict=False):
+        if most and side > most:
+            raise argparse.ArgumentTypeError(f"{text} can't be launched: CUDA allows at most {most:,} along {axis}")
+    return prod(sides)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -73,7 +84,12 @@ def _compiled_kernels(args: argparse.Namespace) -> int:
     from gputop.cuda.occupancy import CannotLaunch, parse_arch
     from gputop.model import encode
 
-    kernels = read_kernels(*_read(args.file))
+    data, source = _read(args.file)
+    if len(data) > _MAX_INPUT_BYTES:
+        raise GputopError(
+            f"{source} is over {_MAX_INPUT_BYTES >> 20} MiB, too large for a cubin or a compiler's output"
+        )
+    kernels = read_kernels(data, source)
     if args.arch:
         # Registers differ from one target to the next, so take those compiled for this one where there are any.
         kernels = [k for k in kernels if k.capability == parse_arch(args.arch).capability] or kernels
@@ -99,18 +115,20 @@ def _compiled_kernels(args: argparse.Namespace) -> int:
         print("\n".join(report.table(rows)))
         if not args.threads:
             print("THREADS is the block size that a kernel requires, or else its best. Give yours with --threads.")
+        if not data.startswith(b"\x7fELF"):
+            print("ptxas doesn't print a kernel's launch bounds: give its cubin to have them respected.")
     return int(refused)
 
 
 def _read(path: str | None) -> tuple[bytes, str]:
     if path in (None, "-"):
-        data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read()
+        data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
         if not data:
             raise UsageError("give --threads and --registers, or a cubin, or pipe `nvcc -Xptxas -v ... 2>&1`")
         return data, "the input"
     try:
         with open(str(path), "rb") as file:
-            return file.read(), str(path)
+            return file.read(_MAX_INPUT_BYTES + 1), str(path)
     except OSError as error:
         raise GputopError(f"can't read {path}: {error.strerror}") from None
 
@@ -126,7 +144,7 @@ def _sm_counts(args: argparse.Namespace, archs: set[Arch]) -> dict[Arch, int]:
             raise
         counts = {}
     if others := sorted(arch.name for arch in archs - counts.keys()):
-        complain(f"the grid's ceiling needs an SM count, and the local GPU is no {', '.join(others)}: give --sms")
+        complain(f"the grid's ceiling needs an SM count, and no local {', '.join(others)} GPU was found: give --sms")
     return counts
 
 

@@ -52,6 +52,13 @@ def size(text: str) -> int:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
+def memory_size(text: str) -> int:
+    """A small bare number is surely meant as MiB or GiB, and as bytes it would do harm without a word."""
+    if 0 < size(text) < 2**20 and text.strip()[-1] in "0123456789.":
+        raise argparse.ArgumentTypeError(f"{text!r} needs a unit, as in 512MiB or 20GiB")
+    return size(text)
+
+
 def comma_list(text: str) -> list[str]:
     items = [item.strip() for item in text.split(",")]
     if not all(items):

@@ -41,7 +41,9 @@ def build_parser() -> argparse.ArgumentParser:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("count", nargs="?", type=options.whole(1), default=1, metavar="N", help="how many (default 1)")
-    parser.add_argument("--free", type=options.size, metavar="SIZE", help="take any with this much memory, idle or not")
+    parser.add_argument(
+        "--free", type=options.memory_size, metavar="SIZE", help="take any with this much memory, idle or not"
+    )
     parser.add_argument("--wait", action="store_true", help="wait until enough are free")
     options.add_gpu(parser, "choose among these GPUs, by index or UUID")
     options.add_sampling(parser)

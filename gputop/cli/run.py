@@ -96,6 +96,8 @@ def _contained(consequence: str, args: argparse.Namespace, notes: list[str]) -> 
 
 def _check_writable(path: str) -> None:
     """Before the job, not after its hours; and without emptying an older report yet."""
+    if path == "-":
+        raise UsageError("--report needs a file: stdout belongs to the job")
     try:
         if not os.path.lexists(path):
             open(path, "x").close()
@@ -114,7 +116,8 @@ def _save(path: str | None, report: Report, trace: Trace | None, notes: list[str
 
     if path:
         data = encode(asdict(report) | {"notes": report.notes + [storable(n, 1000) for n in notes], "trace": trace})
-        with open(path, "wb") as file:
+        # Only for its owner, like a recording: the command line can hold secrets.
+        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(data + b"\n")
 
 

@@ -46,7 +46,8 @@ def run(args: argparse.Namespace) -> int:
     try:
         from prometheus_client import CollectorRegistry, start_http_server
     except ImportError:
-        raise GputopError('serve needs prometheus-client: in gputop\'s clone, run pip install ".[serve]"') from None
+        remedy = f"{sys.executable} -m pip install prometheus-client"
+        raise GputopError(f'serve needs the extra ".[serve]": run {remedy}') from None
     from gputop.outputs.metrics import Collector
     from gputop.sampling.filters import Filter
 

@@ -33,6 +33,8 @@ def read_kernels(data: bytes, source: str) -> list[CompiledKernel]:
         kernels = list(_from_cubin(data, source) if data.startswith(b"\x7fELF") else _from_ptxas(data))
     except (struct.error, LookupError, ValueError, OverflowError):
         raise GputopError(f"{source} is damaged or cut short: compile it again") from None
+    if not kernels and (failure := re.search(rb"^.*\b(?:error|fatal) *:.*", data[:65536], re.MULTILINE)):
+        raise GputopError(f"the compiler failed: {storable(failure[0])}")
     if not kernels:
         raise GputopError(f"no kernel in {source}: give a cubin (nvcc -cubin), or pipe `nvcc -Xptxas -v ... 2>&1`")
     return kernels

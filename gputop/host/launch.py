@@ -17,12 +17,18 @@ import psutil
 
 from gputop.errors import GputopError
 
-_SIGNALS = ("SIGHUP", "SIGINT", "SIGQUIT", "SIGTERM", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU", "SIGBREAK")
+_SIGNALS = [
+    getattr(signal, f"SIG{name}")
+    for name in ("HUP", "INT", "QUIT", "ABRT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "PWR", "BREAK")
+    if hasattr(signal, f"SIG{name}")
+]
+if sys.platform == "linux":
+    _SIGNALS += range(signal.SIGRTMIN, signal.SIGRTMAX + 1)
 
 
 class NotStarted(GputopError):
     def __init__(self, program: str, error: OSError) -> None:
-        missing = error.errno == errno.ENOENT
+        missing = error.errno == errno.ENOENT or not program
         super().__init__(f"can't run {program}: {'not found' if missing else error.strerror}", "not_started")
         self.exit_code = 127 if missing else 126
 
@@ -32,9 +38,11 @@ class Launch:
 
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
         self._events: SimpleQueue[int | None] = SimpleQueue()
+        if sys.platform != "win32":
+            signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the job's exit code would be lost
         self._witness = _start_witness()
         self._witnessed: set[int] = set()
-        for number in (getattr(signal, name) for name in _SIGNALS if hasattr(signal, name)):
+        for number in _SIGNALS:
             if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, the job must inherit that
                 signal.signal(number, lambda caught, _frame: self._events.put(caught))
         self.start_time, self._began = time.time(), time.monotonic()
@@ -105,7 +113,8 @@ def _start_witness() -> subprocess.Popen[bytes] | None:
     """An idle member of our process group. If a signal ends it too, that signal was sent to the whole group."""
     if sys.platform != "win32":
         with suppress(OSError):
-            traps = "".join(f"trap 'exit {n:d}' {n:d}; " for n in (signal.SIGQUIT, signal.SIGXCPU))  # no core dumps
+            dumping = (signal.SIGQUIT, signal.SIGABRT, signal.SIGXCPU)
+            traps = "".join(f"trap 'exit {n:d}' {n:d}; " for n in dumping)  # no core dumps
             words = ["/bin/sh", "-c", traps + "read _"]
             quiet = subprocess.DEVNULL
             return subprocess.Popen(words, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, env={})

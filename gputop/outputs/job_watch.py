@@ -89,7 +89,7 @@ class JobWatch:
 
     def report(self, command: list[str], job: Launch, status: int, traced_gpus: Collection[str]) -> Report:
         tally, notes = self._tally, []
-        uuids = {*tally.used_gpus(), *traced_gpus}
+        uuids = {*tally.used_gpus(), *(gpu.uuid for gpu in self._gpus or () if gpu.uuid in traced_gpus)}
         if self._wanted and self._gpus:
             try:
                 uuids = {gpu.uuid for gpu in choose_gpus(self._gpus, self._wanted)}

@@ -121,6 +121,9 @@ def host_facts(snapshot: Snapshot) -> list[str]:
 
 def no_processes(gpus: Iterable[Gpu]) -> str:
     """In a container the driver lists only the container's own."""
+    gpus = list(gpus)
+    if any(gpu.why_missing("memory.used_bytes") == "denied" for gpu in gpus):
+        return "No process is visible to this user."
     unseen = sum(size for gpu in gpus if (size := gpu.memory.unattributed_bytes or 0) > HELD_BYTES)
     return f"No process is visible from here, though {units.size(unseen)} is in use." if unseen else "No processes."
 

@@ -59,8 +59,8 @@ class _GpuTally:
 
     def energy(self, wall_s: float, ended: bool) -> tuple[float | None, str | None]:
         first, last = self.before.power.energy_j, self.latest.power.energy_j
-        # The counter moves about ten times a second, and starts again when the driver does.
-        if ended and first is not None and last is not None and last > first:
+        # The counter moves about ten times a second, too seldom for a brief job, and starts again with the driver.
+        if ended and wall_s >= 0.5 and first is not None and last is not None and last > first:
             return round(last - first, 1), "counter"
         power = self.mean("power_w")
         return (None, None) if power is None else (round(power * wall_s, 1), "estimate")

@@ -9,7 +9,7 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gputop.errors import GputopError
+from gputop.errors import GputopError, UsageError
 from gputop.model import Error, Snapshot, encode
 from gputop.sampling.filters import redacted
 from gputop.sampling.source import Source
@@ -64,11 +64,11 @@ class Recording:
         while data:
             data = data[self._file.write(data) :]
 
-    def close(self) -> None:
+    def close(self, keep: bool = True) -> None:
         with self._lock, suppress(OSError):
             if not self._file.closed:
                 self._file.close()
-                if not self._size:  # or it would stand in the way of the next try
+                if not (keep and self._size):  # or it would stand in the way of the next try
                     os.remove(self.path)
 
 
@@ -78,9 +78,11 @@ class Recorder(Source):
     def __init__(self, source: Source, recording: Recording, redact: bool) -> None:
         self._source, self._recording, self._redact = source, recording, redact
         self.hosts_count = source.hosts_count
+        self._saw_a_gpu = False
 
     def __iter__(self) -> Iterator[Snapshot]:
         for snapshot in self._source:
+            self._saw_a_gpu |= bool(snapshot.gpus)
             try:
                 self._recording.add(redacted(snapshot) if self._redact else snapshot)
             except OSError as error:
@@ -91,3 +93,9 @@ class Recorder(Source):
     def close(self) -> None:
         self._source.close()
         self._recording.close()
+
+    def __exit__(self, *exception: object) -> None:
+        # A command that was refused, or found no driver, leaves no file to block the corrected one.
+        if isinstance(exception[1], UsageError) or (isinstance(exception[1], GputopError) and not self._saw_a_gpu):
+            self._recording.close(keep=False)
+        self.close()

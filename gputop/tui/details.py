@@ -97,7 +97,7 @@ def _particulars(gpu: Gpu, width: int) -> list[Line]:
                              ("Free", "free_bytes"), ("Total", "total_bytes"))
     ]  # fmt: skip
     split: list[tuple[str, str | None]] = [
-        ("Processes", known("processes", gpu.processes, f"{held} in {count}" if count else "none")),
+        ("Processes", known("processes", gpu.processes, f"{held} in {count}" if count else "none visible")),
         *([("Total", "shared with the host")] if memory.unified else sizes),
         ("In system RAM", None if memory.shared_bytes is None else units.size(memory.shared_bytes)),
     ]

@@ -48,6 +48,9 @@ def find_cupti(driver_major: int, program: str) -> str:
     if chosen := os.environ.get("GPUTOP_CUPTI"):
         if not os.path.isfile(chosen):
             raise GputopError(f"GPUTOP_CUPTI names {chosen}, which is no file: point it at a libcupti.so")
+        with open(chosen, "rb") as file:
+            if file.read(4) != b"\x7fELF":
+                raise GputopError(f"GPUTOP_CUPTI names {chosen}, which is no library: point it at a libcupti.so")
         return os.path.abspath(chosen)
     majors = {
         os.path.abspath(path): int(version[1])
