@@ -58,7 +58,8 @@ class VerdictTracker:
             self._same_pids_s += seconds
             return False
         lasted_s, self._same_pids_s, self._worked_s, self._still_s = self._same_pids_s, 0.0, 0.0, 0.0
-        return lasted_s >= limit.WINDOW_S or self._shown.code == "idle"  # short-lived processes are one workload
+        # Short-lived processes that follow each other without a gap are one workload.
+        return lasted_s >= limit.WINDOW_S or not pids or self._shown.code == "idle"
 
     def _wakes(self, util: float) -> bool:
         if not self.readings or (self._shown.code not in _STILL and self._still_s < limit.DWELL_S):
