@@ -7,7 +7,7 @@ shimmer as it scrolls.
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from math import ceil, log2
-from typing import Any
+from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from gputop import units
@@ -19,31 +19,40 @@ from gputop.tui.styles import DIM, PLAIN
 _DOTS = ((0x40, 0x04, 0x02, 0x01), (0x80, 0x20, 0x10, 0x08))  # each half of a cell, from the bottom up
 _SPARKS = "▁▂▃▄▅▆▇"  # without the full block, which would touch the line above
 _PICTURES_KEPT = 32
-_pictures: "WeakKeyDictionary[Track, dict[Any, tuple[int, int, int, str, str]]]" = WeakKeyDictionary()
+
+
+class _Picture(NamedTuple):
+    """Columns end to end, numbered by their place in time. Those before `finished` won't change."""
+
+    first: int = 0
+    finished: int = 0
+    depth: int = 0
+    cells: Line = ("", "")
+
+
+_pictures: "WeakKeyDictionary[Track, dict[object, _Picture]]" = WeakKeyDictionary()
 
 
 def _columns(
     track: Track, key: object, now: float, span_s: float, width: int, draw: Callable[[float, float], Span]
-) -> Span:
+) -> Line:
     """All columns end to end. `draw` gets the start and end of one."""
-    pictures = _pictures.setdefault(track, {})
-    seconds = span_s / width
+    pictures, seconds = _pictures.setdefault(track, {}), span_s / width
     # Readings are filed by whole seconds, so the picture ends with the second that holds the latest.
     last = ceil(ceil(now) / seconds)
-    first, finished = (
-        last - width,
-        min(int((ceil(min(now, track.end)) - 1 - seconds / 8) / seconds), last) if track.end > 0 else 0,
-    )
-    kept_from, kept_to, depth, text, styles = pictures.pop((key, span_s, width), (0, 0, 0, "", ""))
-    resume = min(kept_to, finished) if kept_from <= first < min(kept_to, finished) else first
-    kept = slice((first - kept_from) * depth, (resume - kept_from) * depth)
-    text, styles = join(
-        [(text[kept], styles[kept]), *(draw(n * seconds, (n + 1) * seconds) for n in range(resume, last))]
-    )
-    pictures[key, span_s, width] = (first, finished, len(text) // width, text, styles)
+    first = last - width
+    settled_at = ceil(max(min(now, track.end), 0)) - 1 - seconds / 8
+    finished = min(int(settled_at / seconds), last)
+    old = pictures.pop((key, span_s, width), _Picture())
+    reusable = min(old.finished, finished)
+    resume = reusable if old.first <= first < reusable else first
+    kept = slice((first - old.first) * old.depth, (resume - old.first) * old.depth)
+    fresh = (draw(column * seconds, (column + 1) * seconds) for column in range(resume, last))
+    cells = join([(old.cells[0][kept], old.cells[1][kept]), *fresh])
+    pictures[key, span_s, width] = _Picture(first, finished, len(cells[0]) // width, cells)
     if len(pictures) > _PICTURES_KEPT:
         del pictures[next(iter(pictures))]
-    return text, styles
+    return cells
 
 
 def top_of(track: Track, series: Sequence[Series], subject: object, now: float, span_s: float) -> list[float]:
