@@ -59,7 +59,7 @@ def test_every_reading_arrives_in_its_unit(machine):
 def test_utilization_is_a_mean_and_not_a_glimpse(machine):
     # Five samples span one period, so their mean is 50 while a glimpse is anywhere from 0 to 100.
     rig = machine("0 util wave:0:100:1", "0 gpm_supported 0")
-    lines = rig.run([*GPUTOP, "--json", "--count", "3"]).stdout.splitlines()
+    lines = rig.run([*GPUTOP, "--once", "--json", "--count", "3"]).stdout.splitlines()
     gpus = [sound(line)["gpus"][0] for line in lines]
     assert gpus[0]["util_pct"] == pytest.approx(50, abs=1.5)
     assert [gpu["util_pct"] for gpu in gpus] == pytest.approx([50] * 3, abs=15)

@@ -25,9 +25,8 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"gputop {__version__}")
 
     output = parser.add_argument_group("output, instead of the screen")
-    amount = output.add_mutually_exclusive_group()
-    amount.add_argument("--once", action="store_true", help="one snapshot")
-    amount.add_argument("--count", type=options.whole(1), metavar="N", help="N snapshots")
+    output.add_argument("--once", action="store_true", help="one snapshot")
+    output.add_argument("--count", type=options.whole(1), metavar="N", help="N snapshots")
     output.add_argument("--stream", action="store_true", help="a snapshot each interval, until stopped")
     form = output.add_mutually_exclusive_group()
     form.add_argument("--json", action="store_true", help="as JSON, a line a snapshot")
