@@ -20,11 +20,14 @@ def silence(gpu: Gpu) -> Verdict:
     return Verdict(text=texts.get(gpu.status, f"No answer from the driver for {units.duration(gpu.age_s)}."))
 
 
+def why_silent(gpu: Gpu) -> str:
+    return next((warning.text for warning in gpu.warnings if warning.code == "gpu_lost"), gpu.verdict.text)
+
+
 def errors_of(gpus: Iterable[Gpu]) -> Iterator[Error]:
     for gpu in gpus:
         if gpu.status in ("lost", "unresponsive"):
-            cause = next((warning.text for warning in gpu.warnings if warning.code == "gpu_lost"), gpu.verdict.text)
-            yield Error(f"gpu_{gpu.status}", f"GPU {gpu.index}: {cause}", gpu.index)
+            yield Error(f"gpu_{gpu.status}", f"GPU {gpu.index}: {why_silent(gpu)}", gpu.index)
 
 
 class _Followed:

@@ -7,7 +7,9 @@ from gputop.backends.base import plausible
 from gputop.model import Process
 
 
-def process_with(pid: int, kinds: tuple[str, ...], values: Mapping[str, float | str]) -> Process:
+def process_with(
+    pid: int, kinds: tuple[str, ...], values: Mapping[str, float | str], mig_index: int | None = None
+) -> Process:
     """`values` has, by field, a number or as a string the reason why there is none."""
     known: dict[str, Any] = {}
     missing = {}
@@ -16,4 +18,4 @@ def process_with(pid: int, kinds: tuple[str, ...], values: Mapping[str, float | 
             missing[field] = value if isinstance(value, str) else "invalid"
         else:
             known[field] = value
-    return Process(pid, kinds=kinds, missing=missing, **known)
+    return Process(pid, kinds=kinds, mig_index=mig_index, missing=missing, **known)

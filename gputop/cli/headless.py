@@ -18,10 +18,6 @@ Tick = Sequence[Snapshot]
 _OF_FILES = ("record_failed", "replay_skipped")
 
 
-def filter_of(args: argparse.Namespace) -> Filter:
-    return Filter(args.gpu or (), args.user or (), args.pid or (), args.redact)
-
-
 def _formatter(args: argparse.Namespace, hosts_count: int) -> Callable[[Tick], str]:
     if args.only_record:
         return lambda tick: ""
@@ -97,7 +93,7 @@ def _close_when_nobody_reads(source: Source) -> None:
 
 
 def run(args: argparse.Namespace, source: Source) -> int:
-    wanted, render = filter_of(args), _formatter(args, source.hosts_count)
+    wanted, render = options.filter_of(args), _formatter(args, source.hosts_count)
     count = args.count or (None if args.stream or args.only_record else 1)
     if count != 1 and not args.only_record:
         _close_when_nobody_reads(source)

@@ -122,7 +122,7 @@ def _compiled_kernels(args: argparse.Namespace) -> int:
 
 def _read(path: str | None) -> tuple[bytes, str]:
     if path in (None, "-"):
-        data = b"" if sys.stdin is None or sys.stdin.isatty() else sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
+        data = b"" if sys.stdin.isatty() else sys.stdin.buffer.read(_MAX_INPUT_BYTES + 1)
         if not data:
             raise UsageError("give --threads and --registers, or a cubin, or pipe `nvcc -Xptxas -v ... 2>&1`")
         return data, "the input"
@@ -155,8 +155,9 @@ def _local_gpu(wanted: str | None) -> Device:
         devices = Driver().devices()
     except GputopError as error:
         raise UsageError(f"give --arch, such as sm_90, since no local GPU answers: {error}") from None
-    if wanted:
-        devices = [device for device in devices if device.uuid in _uuids(wanted)]
+    if wanted and devices:
+        uuids = _uuids(wanted)
+        devices = [device for device in devices if device.uuid in uuids]
     if not devices:
         raise UsageError(f"CUDA doesn't see GPU {wanted or 0}: check CUDA_VISIBLE_DEVICES, or give --arch")
     return devices[0]

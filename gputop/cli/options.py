@@ -6,8 +6,12 @@ import argparse
 import os
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from gputop.sampling.config import MAX_INTERVAL_S, MIN_INTERVAL_S, SamplerConfig
+
+if TYPE_CHECKING:
+    from gputop.sampling.filters import Filter
 
 
 def new_parser(command: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -78,6 +82,12 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
     group.add_argument("--no-counters", action="store_true", help="leave the GPU's hardware counters (GPM) alone")
     group.add_argument("--redact", action="store_true", help="drop the arguments of commands")
     group.add_argument("--debug", action="store_true", help="log the errors that gputop works around")
+
+
+def filter_of(args: argparse.Namespace) -> Filter:
+    from gputop.sampling.filters import Filter
+
+    return Filter(args.gpu or (), args.user or (), args.pid or (), args.redact)
 
 
 def sampler_config(args: argparse.Namespace) -> SamplerConfig:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import io
 import os
 import sys
 from collections.abc import Iterator
@@ -46,7 +45,6 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give the job to run, as in: gputop run -- python train.py")
     if args.report is not None:
         _check_writable(args.report)
-    sys.stdout = sys.stdout or io.StringIO()  # the job may be run with it closed
     notes: list[str] = []
     with ExitStack() as stack:
         variables: dict[str, str] = {}
@@ -88,10 +86,9 @@ def _contained(consequence: str, args: argparse.Namespace, notes: list[str]) -> 
     except Exception as error:
         notes.append(f"{consequence}: {error if isinstance(error, GputopError | OSError) else repr(error)}")
         with suppress(OSError):
-            if sys.stderr:  # where it is closed, print would write into the job's stdout
-                complain(notes[-1])
-                if args.debug:
-                    sys.excepthook(type(error), error, error.__traceback__)
+            complain(notes[-1])
+            if args.debug:
+                sys.excepthook(type(error), error, error.__traceback__)
 
 
 def _check_writable(path: str) -> None:
@@ -125,8 +122,6 @@ def _show(report: Report, trace: Trace | None, args: argparse.Namespace) -> None
     from gputop.outputs.report import render
     from gputop.text import to_ascii
 
-    if not sys.stderr:
-        return
     cells = 160  # a log has room for more of each kernel's name
     with suppress(OSError):
         cells = os.get_terminal_size(sys.stderr.fileno()).columns or cells

@@ -25,15 +25,13 @@ def run(args: argparse.Namespace, source: Source) -> int:
         debug.sink = lambda line: print(line, file=stream, flush=True)
     with source:
         gc.disable()  # importing makes no garbage worth the search
-        from gputop.sampling.filters import Filter
         from gputop.tui import opening
         from gputop.tui.feed import Feed
         from gputop.tui.paint import Painter
         from gputop.tui.state import State
 
-        wanted = Filter(args.gpu or (), args.user or (), args.pid or (), args.redact)
         chosen = {name: value for name in ("layout", "sort", "graph", "span") if (value := getattr(args, name))}
-        state = State(source, wanted, args.readonly, local=not getattr(args, "ssh", None), **chosen)
+        state = State(source, options.filter_of(args), args.readonly, local=not args.ssh, **chosen)
         if args.only_mine:
             from gputop.host.relatives import own_user
 

@@ -35,22 +35,14 @@ class CudaError(GputopError):
 class Attribute(IntEnum):
     """From CUdevice_attribute in cuda.h."""
 
-    MAX_THREADS_PER_BLOCK = 1
-    WARP_SIZE = 10
-    CLOCK_KHZ = 13
     SM_COUNT = 16
-    INTEGRATED = 18
     MEMORY_CLOCK_KHZ = 36
     MEMORY_BUS_BITS = 37
     L2_BYTES = 38
     MAX_THREADS_PER_SM = 39
     CAPABILITY_MAJOR = 75
     CAPABILITY_MINOR = 76
-    SHARED_BYTES_PER_SM = 81
-    REGISTERS_PER_SM = 82
-    MAX_SHARED_BYTES_PER_BLOCK_OPTIN = 97
     MAX_BLOCKS_PER_SM = 106
-    RESERVED_SHARED_BYTES_PER_BLOCK = 111
 
 
 @dataclass(frozen=True)

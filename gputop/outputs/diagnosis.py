@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from gputop.analysis.analyst import why_silent
 from gputop.model import Gpu
 from gputop.outputs import phrases
 
@@ -58,10 +59,9 @@ def findings(gpu: Gpu) -> Iterator[Finding]:
     if gpu.status == "ok":
         yield from _readings(gpu)
     else:
-        cause = next((each.text for each in gpu.warnings if each.code == "gpu_lost"), gpu.verdict.text)
         denied = gpu.why_missing("util_pct") == "denied"
         remedy = _FOR_REASON["denied"] if denied else _FOR_STATUS.get(gpu.status, "")
-        yield Finding(gpu.status.capitalize(), cause, remedy, gpu.status != "asleep")
+        yield Finding(gpu.status.capitalize(), why_silent(gpu), remedy, gpu.status != "asleep")
     for warning in gpu.warnings:
         if warning.code in _FOR_WARNING:
             yield Finding("Warning", warning.text, _FOR_WARNING[warning.code], True)

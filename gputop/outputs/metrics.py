@@ -7,6 +7,7 @@ from operator import attrgetter
 from prometheus_client.metrics_core import Metric
 
 from gputop import __version__
+from gputop.analysis.health import CLOCK_LIMITS, SLOWDOWNS
 from gputop.model import Gpu, Snapshot
 from gputop.text import printable, storable
 
@@ -57,8 +58,6 @@ _STATUSES = ("ok", "lost", "unresponsive", "asleep")
 _VERDICTS = (
     "idle", "holding", "waiting", "copying", "underfilled", "bandwidth_bound", "compute_bound", "busy", "unknown",
 )  # fmt: skip
-_CLOCK_LIMITS = ("power_cap", "thermal", "hardware_slowdown", "power_brake", "clock_setting", "sync_boost")
-_SLOWDOWNS = ("thermal", "hardware_slowdown", "power_brake")
 _WARNINGS = ("possibly_hung", "job_outlier", "xid")
 
 
@@ -117,9 +116,9 @@ def _of_gpu(gpu: Gpu) -> Iterator[tuple[str, str, float | None, dict[str, str | 
         yield "gpu_verdict", "1 for what limits the GPU.", gpu.verdict.code == code, {"verdict": code}
     yield "gpu_verdict_observed_seconds", "For how long the verdict was seen to hold.", gpu.verdict.observed_s, {}
     limits, warnings = gpu.clocks.limited_by, {warning.code for warning in gpu.warnings}
-    for code in () if limits is None else _CLOCK_LIMITS:
+    for code in () if limits is None else CLOCK_LIMITS:
         yield "gpu_clock_limited", "1 for what holds the clocks down.", code in (limits or ()), {"reason": code}
-    for code in _WARNINGS + (() if limits is None else _SLOWDOWNS):
+    for code in _WARNINGS + (() if limits is None else SLOWDOWNS):
         yield "gpu_warning", "1 for each warning that stands.", code in warnings, {"warning": code}
     for piece in gpu.mig:
         labels: dict[str, str | None] = {"mig": str(piece.index)}

@@ -48,7 +48,7 @@ class Phases:
 
     def explain(self, code: str) -> tuple[str, str]:
         """The basis, and the sentence for the mean of all the time under this verdict."""
-        reading = (self._means.get(code) or self._pause[code])._replace(seconds=1.0)  # these are not "the last N s"
+        reading = self._means.get(code) or self._pause[code]
         found = judge(reading, Circumstances(holder="process", has_peers=self._has_peers), standing=code)
         text = self._texts.get(code, "The GPU stood still between bursts of work: feed it faster.")
         fits = found.code == code and code not in NOT_WORKING

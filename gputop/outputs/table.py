@@ -42,13 +42,12 @@ def _gpus(snapshot: Snapshot) -> list[str]:
         )
         for piece in gpu.mig:
             shares = (None, piece.activity.sm_pct, piece.activity.tensor_pct, piece.activity.dram_pct)
-            memory = units.size_of(piece.memory.used_bytes, piece.memory.total_bytes)
             rows.append(
                 [
                     f"{gpu.index}.{piece.index}",
                     phrases.slice_name(piece),
                     *map(units.percent, shares),
-                    memory,
+                    phrases.memory(piece),
                     "",
                     "",
                     phrases.state(piece),

@@ -4,8 +4,10 @@ import json
 import os
 import subprocess
 import sys
-import time
 from contextlib import ExitStack
+from functools import partial
+
+from tests.streams import wait_until
 
 MIB, GIB = 2**20, 2**30
 NVIDIA, AMD, INTEL, MICROSOFT = 0x10DE, 0x1002, 0x8086, 0x1414
@@ -13,14 +15,7 @@ RENDERS, DISPLAYS, SOFTWARE, INTEGRATED, INDIRECT = 1, 2, 4, 32, 64
 NOT_AVAILABLE = -1
 """What NVML gives for a process's memory under WDDM."""
 GPUTOP = [sys.executable, "-m", "gputop"]
-
-
-def eventually(condition, seconds=60):
-    deadline = time.monotonic() + seconds
-    while not (result := condition()):
-        assert time.monotonic() < deadline, "it did not come about"
-        time.sleep(0.05)
-    return result
+eventually = partial(wait_until, timeout=60)  # Wine is slow to start a process
 
 
 def _replace(path, lines):

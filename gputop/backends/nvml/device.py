@@ -17,6 +17,7 @@ from gputop.backends.nvml.memory import read_memory
 from gputop.backends.nvml.mig import Slices
 from gputop.backends.nvml.processes import Lister, Listing, Shares
 from gputop.backends.nvml.utilization import Utilization
+from gputop.backends.process import process_with
 from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.model import Gpu, GpuWarning, MigSlice, Process
 from gputop.text import storable
@@ -220,17 +221,13 @@ class NvidiaGpu(Device):
         processes = []
         for index, listing in listings.items():
             for pid, kinds in listing.kinds.items():
-                memory, share = listing.memory[pid], self._shares.of(pid)
-                missing = {"shared_memory_bytes": "unsupported"}
-                if isinstance(memory, str) or memory > total:
-                    missing["memory_bytes"] = memory if isinstance(memory, str) else "invalid"
-                if isinstance(share, str):
-                    missing["util_pct"] = share
-                processes.append(Process(
-                    pid, kinds=kinds, mig_index=index, missing=missing,
-                    memory_bytes=None if isinstance(memory, str) or memory > total else memory,
-                    util_pct=None if isinstance(share, str) else share,
-                ))  # fmt: skip
+                memory = listing.memory[pid]
+                values: dict[str, float | str] = {
+                    "shared_memory_bytes": "unsupported",
+                    "memory_bytes": memory if isinstance(memory, str) or memory <= total else "invalid",
+                    "util_pct": self._shares.of(pid),
+                }
+                processes.append(process_with(pid, kinds, values, index))
         if not gaps:
             return processes, ()
         readings.set("memory.unattributed_bytes", gaps[0])
