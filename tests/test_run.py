@@ -14,11 +14,13 @@ from gputop.model import (
     Gpu,
     Host,
     Memory,
+    Pcie,
     Power,
     Process,
     Snapshot,
     format_time,
 )
+from gputop.outputs.phases import Phases
 from gputop.outputs.report import seconds
 from gputop.outputs.tally import Tally
 from gputop.units import GIB
@@ -269,3 +271,16 @@ def test_rarer_signals_reach_the_job_instead_of_orphaning_it(name, tmp_path):
         running.send_signal(getattr(signal, name))
         assert running.wait(30) == 9
     assert (tmp_path / "report").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_phase_without_counters_is_explained_by_its_mean_traffic():
+    phases = Phases()
+    for gib in (16, 24, 26):
+        phases.add(Gpu(0, "GPU-0", util_pct=99, pcie=Pcie(rx_bytes_per_s=gib * GIB)), 1, has_peers=False)
+    assert phases.seconds() == {"copying": 3}
+    assert "22 GiB/s" in phases.explain("copying")[1]
+
+
+def test_debug_logs_what_the_sampler_works_around(machine):
+    result = machine("0 temp 345").run([*RUN, "--debug", "--", *python("pass")])
+    assert b"dropped the implausible value 345" in result.stderr

@@ -61,7 +61,7 @@ def test_every_listed_field_can_be_asked_for(cli):
     ("typed", "hint"),
     [
         ("memory.fre_bytes", "mean memory.free_bytes?"),
-        ("memory.used", "mean memory.used_bytes?"),
+        ("memory.used", "mean memory.used_bytes? It is in bytes, not MiB."),
         ("utilization.gpu", "mean util_pct?"),
         ("power.draw", "mean power.draw_w?"),
         ("pci.bus_id", "mean pci_bus_id?"),

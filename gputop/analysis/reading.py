@@ -73,9 +73,14 @@ def mean(readings: Sequence[Reading]) -> Reading:
             means.append(sum(weight * value for weight, value in known) / sum(weight for weight, _ in known))
         else:
             means.append(None)
-    overall = Reading(seconds, *means)
+    return Reading(seconds, *means)
+
+
+def typical(readings: Sequence[Reading]) -> Reading:
+    """The mean, for judging."""
+    overall = mean(readings)
     if overall.sm is not None:
         return overall
     # Without counters PCIe is a 20 ms glimpse, which now and then catches one batch in flight.
-    typical = sorted(readings, key=lambda reading: reading.pcie or 0)[(len(readings) - 1) // 2]
-    return overall._replace(pcie=typical.pcie, pcie_pct=typical.pcie_pct)
+    middle = sorted(readings, key=lambda reading: reading.pcie or 0)[(len(readings) - 1) // 2]
+    return overall._replace(pcie=middle.pcie, pcie_pct=middle.pcie_pct)

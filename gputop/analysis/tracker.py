@@ -6,7 +6,7 @@ from gputop import units
 from gputop.analysis import thresholds as limit
 from gputop.analysis.cycles import while_working, whole_cycles
 from gputop.analysis.holders import holder_of, job_rests_beside_desktop, only_draws
-from gputop.analysis.reading import Reading, latest, mean
+from gputop.analysis.reading import Reading, latest, typical
 from gputop.analysis.verdict import Circumstances, Finding, judge
 from gputop.model import Gpu, Verdict
 
@@ -93,8 +93,8 @@ class VerdictTracker:
         """None where the job now does something other than what it did in them."""
         cycles, recent = whole_cycles(self.readings), latest(self.readings, limit.WINDOW_S)
         if cycles and len(while_working(recent)) == len(recent):
-            usual = judge(mean(while_working(cycles)), around).code
-            return cycles if judge(mean(recent), around, usual).code == usual else ()
+            usual = judge(typical(while_working(cycles)), around).code
+            return cycles if judge(typical(recent), around, usual).code == usual else ()
         return cycles
 
     def _weigh(self, around: Circumstances, reading: Reading) -> None:
@@ -103,14 +103,14 @@ class VerdictTracker:
         self._followed_s += seconds
         standing = "unknown" if settling else self._shown.code
         if cycles:
-            overall = mean(cycles)
+            overall = typical(cycles)
             code, text = judge(overall, around, standing)
             found = newest = Finding(code, f"{text[:-1]} (over {units.duration(overall.seconds)}).")
         else:
             # An estimate rests on glimpses, of which it needs several.
             least_s = min(3 * seconds, limit.GLIMPSES_S) if reading.sm is None else 0.0
-            found = judge(mean(self._recent(max(limit.WINDOW_S, least_s))), around, standing)
-            newest = judge(mean(self._recent(max(limit.NEWEST_S, least_s))), around, standing)
+            found = judge(typical(self._recent(max(limit.WINDOW_S, least_s))), around, standing)
+            newest = judge(typical(self._recent(max(limit.NEWEST_S, least_s))), around, standing)
         if standing == "unknown" or {found.code, standing} == set(_STILL):
             self._show(found, seconds)
             return

@@ -8,6 +8,7 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 
+from gputop import debug
 from gputop.errors import GputopError, UsageError
 
 COMMANDS = {
@@ -31,7 +32,9 @@ def main(argv: list[str] | None = None) -> int:
             stream.reconfigure(errors="backslashreplace")  # a process name must not break a narrow code page
     command = import_module(f"gputop.cli.{name}")
     try:
-        code: int = command.run(_parse(command.build_parser(), words))
+        args = _parse(command.build_parser(), words)
+        debug.sink = debug.to_stderr if getattr(args, "debug", False) else None
+        code: int = command.run(args)
         sys.stdout.flush()
     except GputopError as error:
         complain(str(error))

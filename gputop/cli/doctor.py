@@ -15,7 +15,7 @@ from importlib import metadata
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
-from gputop import __version__, debug, units
+from gputop import __version__, units
 from gputop.cli import complain, options, settings
 from gputop.errors import UsageError
 from gputop.host.namespace import in_pid_namespace
@@ -44,7 +44,6 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> int:
-    debug.sink = debug.to_stderr if args.debug else None
     began = time.monotonic()
     with Live(options.sampler_config(args)._replace(first_window_s=args.interval or 0.0)) as source:
         problems = _section(f"gputop {__version__}", _system()) + _section("Drivers", _drivers())

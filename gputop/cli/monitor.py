@@ -6,7 +6,7 @@ import argparse
 import os
 import sys
 
-from gputop import __version__, debug
+from gputop import __version__
 from gputop.cli import COMMANDS, complain, options, settings
 from gputop.errors import UsageError
 from gputop.sampling.source import Source
@@ -120,7 +120,6 @@ def run(args: argparse.Namespace) -> int:
         return 0
     first_window_s = args.interval or 0.0  # only an interval on the command line lengthens a one-shot
     settings.fill_in(args)
-    debug.sink = debug.to_stderr if args.debug else None
     prints = any((args.once, args.stream, args.count, args.json, args.csv, args.line, args.query, args.check))
     # Recording a replay copies it, which seeking on the screen would only jumble.
     on_screen = not prints and _has_terminal() and not (args.replay and args.record)

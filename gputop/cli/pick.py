@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from gputop import debug, units
+from gputop import units
 from gputop.cli import complain, options
 from gputop.errors import GputopError, UsageError
 
@@ -53,7 +53,6 @@ def build_parser() -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     if args.command == []:
         raise UsageError("give a command after --, as in: gputop pick -- python train.py")
-    debug.sink = debug.to_stderr if args.debug else None
     with ExitStack() as claims:
         uuids = ",".join(gpu.uuid for gpu in _wait_for_gpus(args, claims))
         if not args.command:

@@ -4,7 +4,6 @@ import argparse
 import signal
 import sys
 
-from gputop import debug
 from gputop.cli import complain, options
 from gputop.errors import GputopError
 from gputop.sampling.source import Source
@@ -51,7 +50,6 @@ def run(args: argparse.Namespace) -> int:
     from gputop.outputs.metrics import Collector
     from gputop.sampling.filters import Filter
 
-    debug.sink = debug.to_stderr if args.debug else None
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     collector, registry = Collector(options.sampler_config(args).timeout_s + _GRACE_S), CollectorRegistry()
     registry.register(collector)

@@ -73,7 +73,8 @@ def check(names: Iterable[str]) -> None:
         if name not in FIELDS:
             near = _near(name.lower().removeprefix("gpus."))
             hint = f"did you mean {' or '.join(near)}?" if near else "`gputop --query help` lists them"
-            hint += " It is in bytes, not MiB." * (name in _NVIDIA_SMI and near[0].endswith("_bytes"))
+            if near and near[0].endswith("_bytes") and "bytes" not in name:
+                hint += " It is in bytes, not MiB."
             raise UsageError(f"--query has no field {name!r}; {hint}")
 
 
