@@ -1,0 +1,75 @@
+"""What a release offered keeps working. Each release has a folder here, made by it and never edited."""
+
+import argparse
+import csv
+import gzip
+import io
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from gputop.cli import settings
+from tests import streams
+from tests.released import names
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+cli = streams.cli
+RELEASES = [path.parent for path in Path(__file__).parent.glob("*/names.json")]
+pytestmark = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+ENCODINGS = ("utf-8", "utf-8-sig", "utf-16")
+
+
+def released(release, find):
+    return set(json.loads((release / "names.json").read_text())[find.__name__])
+
+
+def contains(new, old):
+    """Whether a JSON value is the old one, perhaps with more keys."""
+    if isinstance(old, dict):
+        return all(key in new and contains(new[key], value) for key, value in old.items())
+    if isinstance(old, list):
+        return len(new) == len(old) and all(map(contains, new, old))
+    return new == old
+
+
+@pytest.mark.parametrize("find", names.WITHOUT_A_DRIVER)
+def test_no_name_has_gone(release, find):
+    assert released(release, find) - find() == set()
+
+
+@pytest.mark.parametrize("find", names.WITH_A_DRIVER)
+def test_no_metric_and_no_key_of_a_report_has_gone(release, find, machine):
+    assert released(release, find) - find(machine()) == set()
+
+
+@pytest.mark.parametrize("encoding", [None, *ENCODINGS])
+def test_its_recording_opens_whole(release, cli, encoding):
+    packed = (release / "recording.jsonl.gz").read_bytes()
+    text = gzip.decompress(packed).decode()
+    result = cli("--json", "--stream", replay=text.encode(encoding) if encoding else packed)
+    recorded = [json.loads(line) | {"source": "replay"} for line in text.splitlines()]
+    assert result.code == 0
+    assert contains([json.loads(line) for line in result.out.splitlines()], recorded)
+
+
+def test_csv_keeps_its_columns_their_order_and_their_values(release, cli):
+    old = list(csv.DictReader(io.StringIO((release / "recording.csv").read_text())))
+    new = list(csv.DictReader(io.StringIO(cli("--csv", "--stream", "--replay", release / "recording.jsonl.gz").out)))
+    assert [name for name in new[0] if name in old[0]] == list(old[0])
+    assert contains(new, old)
+
+
+@pytest.mark.parametrize("encoding", ENCODINGS)
+def test_its_settings_open_whole(release, cli, tmp_path, encoding):
+    text = (release / "config.toml").read_text()
+    (tmp_path / "gputop").mkdir()
+    (tmp_path / "gputop" / "config.toml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    args = argparse.Namespace()
+    settings.fill_in(args)
+    assert contains(vars(args), {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()})
