@@ -17,8 +17,8 @@ from msgspec.structs import replace
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from gputop.model import decode, format_time
-from gputop.sampling.recorder import Recording
-from gputop.sampling.replay import Replay
+from gputop.sources.recorder import Recording
+from gputop.sources.replay import Replay
 from tests.rig import Rig
 
 GPUTOP = [sys.executable, "-m", "gputop"]

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from cost import RealMachine
 
-JOBS = Path(__file__).parents[1] / "tests" / "real_jobs.py"
+JOBS = Path(__file__).parents[1] / "tests" / "gpu_jobs" / "real_jobs.py"
 
 
 def step_ms(job, seconds):

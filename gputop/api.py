@@ -4,8 +4,8 @@ from collections.abc import Generator
 
 from gputop.errors import GputopError
 from gputop.model import Snapshot
-from gputop.sampling.config import MAX_INTERVAL_S, MIN_INTERVAL_S, SamplerConfig
-from gputop.sampling.live import Live
+from gputop.sampler.config import MAX_INTERVAL_S, MIN_INTERVAL_S, SamplerConfig
+from gputop.sources.live import Live
 
 
 def snapshot(*, counters: bool = True) -> Snapshot:

@@ -8,6 +8,8 @@ from functools import lru_cache
 
 MAX_TEXT = 256
 MAX_COMMAND = 4096
+MAX_LINE_BYTES = 32 * 2**20  # of one snapshot, from a pipe or a file
+_LABEL_CELLS = 14
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*w?(\.exe)?", re.IGNORECASE)
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
@@ -83,6 +85,20 @@ def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[st
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
     flush = set(right)
     return ["  ".join(pad(cell, widths[i], i in flush) for i, cell in enumerate(row)).rstrip() for row in rows]
+
+
+def labelled_lines(rows: Iterable[tuple[str, str]], cells: int) -> list[str]:
+    """Each text wrapped beside its label. A row without text is left out."""
+    import textwrap
+
+    room = max(30, min(cells, 120) - _LABEL_CELLS)
+    lines = []
+    for label, text in rows:
+        margin = label.ljust(_LABEL_CELLS)
+        for line in textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False):
+            lines.append(margin + line)
+            margin = " " * _LABEL_CELLS
+    return lines
 
 
 def short_command(command: Sequence[str]) -> str:

@@ -59,6 +59,25 @@ def duration(seconds: float | None) -> str:
     return f"{int(seconds / 360) / 10:g} h" if seconds < 172800 else f"{int(seconds / 86400)} d"
 
 
+def precise_duration(seconds: float) -> str:
+    """For a measured time, to about three digits: `4 us`, `1.43 ms`, `12.3 s`, `3 min 0 s`, `2 h 1 min`."""
+    if seconds < 0.9995e-3:
+        return f"{seconds * 1e6:.0f} us"
+    if seconds < 0.9995:
+        return f"{seconds * 1e3:.3g} ms"
+    if seconds < 120:
+        return f"{seconds:.3g} s"
+    minutes, rest = divmod(round(seconds), 60)
+    if minutes < 60:
+        return f"{minutes} min {rest} s"
+    return f"{minutes // 60} h {minutes % 60} min"
+
+
+def plural(count: int, noun: str) -> str:
+    """`1 GPU`, `2 GPUs`."""
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+
+
 def run_time(seconds: float | None) -> str:
     """For a column, where seconds would redraw every row on every tick: `<1m`, `12m`, `3h05m`, `2d04h`."""
     if seconds is None:

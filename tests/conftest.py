@@ -1,10 +1,13 @@
+import os
 import shutil
 import subprocess
 import sys
 from functools import cache
+from pathlib import Path
 
 import pytest
 
+ROOT = Path(__file__).parents[1]
 GPUTOP = [sys.executable, "-m", "gputop"]
 
 
@@ -36,3 +39,15 @@ def machine():
             return rig
 
         yield make
+
+
+@pytest.fixture
+def desktop(tmp_path):
+    """A simulated Windows machine; see tests/support/desktop.py."""
+    if sys.platform != "win32" or "RIG_DLLS" not in os.environ:
+        pytest.skip("needs Windows Python and the stand-in libraries: see .ci/wine")
+    from tests.support.desktop import Desktop
+
+    desktop = Desktop(tmp_path)
+    with desktop.cleanup:
+        yield desktop

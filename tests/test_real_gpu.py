@@ -8,12 +8,11 @@ import sys
 import threading
 import time
 from contextlib import closing, contextmanager
-from pathlib import Path
 
 import pytest
 
 import gputop
-from tests.conftest import GPUTOP
+from tests.conftest import GPUTOP, ROOT
 
 pytestmark = pytest.mark.gpu
 MIB = 2**20
@@ -33,7 +32,7 @@ def running(*command):
 def job(name):
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
-    return running(sys.executable, str(Path(__file__).with_name("real_jobs.py")), name)
+    return running(sys.executable, str(ROOT / "tests" / "gpu_jobs" / "real_jobs.py"), name)
 
 
 def once():

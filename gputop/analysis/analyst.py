@@ -1,33 +1,17 @@
 """Follows a machine's GPUs from tick to tick, and adds what their readings mean."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gputop import units
 from gputop.analysis import thresholds as limit
 from gputop.analysis.health import HealthTracker, xid_warning
 from gputop.analysis.idleness import IdleTracker
 from gputop.analysis.peers import outliers, teams
 from gputop.analysis.reading import latest, mean, reading_of
+from gputop.analysis.silence import silent_verdict
 from gputop.analysis.tracker import VerdictTracker
-from gputop.model import Error, Gpu, GpuWarning, MigSlice, Verdict
-
-
-def silence(gpu: Gpu) -> Verdict:
-    """The verdict on a GPU that gave no readings."""
-    texts = {"asleep": "Asleep, and left so.", "lost": "It no longer gives readings."}
-    return Verdict(text=texts.get(gpu.status, f"No answer from the driver for {units.duration(gpu.age_s)}."))
-
-
-def why_silent(gpu: Gpu) -> str:
-    return next((warning.text for warning in gpu.warnings if warning.code == "gpu_lost"), gpu.verdict.text)
-
-
-def errors_of(gpus: Iterable[Gpu]) -> Iterator[Error]:
-    for gpu in gpus:
-        if gpu.status in ("lost", "unresponsive"):
-            yield Error(f"gpu_{gpu.status}", f"GPU {gpu.index}: {why_silent(gpu)}", gpu.index)
+from gputop.model import Gpu, GpuWarning, MigSlice
 
 
 class _Followed:
@@ -43,7 +27,7 @@ class _Followed:
         if gpu.status != "ok":
             self.verdicts, self.idleness, self.read_at = VerdictTracker(), IdleTracker(), None
             self.health.interrupt()
-            verdict, processes = silence(gpu), None
+            verdict, processes = silent_verdict(gpu), None
         elif self.last and self.read_at is not None and now - gpu.age_s < self.read_at + 0.06:
             return replace(self.last, age_s=gpu.age_s)  # the same reading again is no new evidence
         else:

@@ -17,13 +17,13 @@ from queue import Empty, SimpleQueue
 
 from gputop import __version__, units
 from gputop.cli import complain, options, settings
+from gputop.doctor import diagnosis
+from gputop.doctor.diagnosis import Finding
 from gputop.errors import UsageError
 from gputop.host.namespace import in_pid_namespace
-from gputop.outputs import diagnosis
-from gputop.outputs.diagnosis import Finding
-from gputop.sampling.config import STARTUP_TIMEOUT_S
-from gputop.sampling.live import Live, python_command
-from gputop.sampling.pipe import LinePipe
+from gputop.sampler.config import STARTUP_TIMEOUT_S
+from gputop.sources.live import Live, python_command
+from gputop.sources.pipe import LinePipe
 from gputop.text import printable, to_ascii
 
 _SLOW_START_S = 5.0

@@ -10,8 +10,8 @@ from itertools import islice
 from gputop.cli import complain, options
 from gputop.errors import GputopError, UsageError
 from gputop.model import Snapshot, encode
-from gputop.sampling.filters import Filter
-from gputop.sampling.source import Source
+from gputop.sources.filters import Filter
+from gputop.sources.source import Source
 from gputop.text import to_ascii
 
 Tick = Sequence[Snapshot]

@@ -15,11 +15,11 @@ from typing import TYPE_CHECKING
 from gputop import units
 from gputop.cli import options
 from gputop.errors import UsageError
-from gputop.sampling.config import SamplerConfig
+from gputop.sampler.config import SamplerConfig
 
 if TYPE_CHECKING:
-    from gputop.cuda.generator import Generator, Tally
-    from gputop.cuda.patterns import Chip, Load
+    from gputop.cuda.load.generator import Generator, Tally
+    from gputop.cuda.load.patterns import Chip, Load
 
 _PACE = ("duty", "period")
 PATTERNS = {
@@ -70,9 +70,9 @@ def build_parser() -> argparse.ArgumentParser:
 def run(args: argparse.Namespace) -> int:
     _check_usage(args)
 
-    from gputop.cuda.generator import Generator
-    from gputop.cuda.patterns import describe
-    from gputop.cuda.targets import find_targets
+    from gputop.cuda.load.generator import Generator
+    from gputop.cuda.load.patterns import describe
+    from gputop.cuda.load.targets import find_targets
 
     targets = find_targets(args.gpu, args.force, SamplerConfig(counters=False))
     with ExitStack() as stack:
@@ -112,7 +112,7 @@ def _check_usage(args: argparse.Namespace) -> None:
 
 
 def _plan(args: argparse.Namespace, chip: Chip, free_bytes: int | None) -> list[tuple[Load, float]]:
-    from gputop.cuda import patterns
+    from gputop.cuda.load import patterns
 
     quarter = max(1, (free_bytes or units.GIB) // 4 // (256 * units.MIB)) * 256 * units.MIB
     held = args.memory or min(quarter, _MOST_HELD_BYTES)
@@ -143,7 +143,7 @@ def _plan(args: argparse.Namespace, chip: Chip, free_bytes: int | None) -> list[
 
 
 def _prepare(generator: Generator, load: Load, label: str, optional: bool) -> bool:
-    from gputop.cuda.context import Unavailable
+    from gputop.cuda.load.context import Unavailable
 
     try:
         generator.prepare(load)

@@ -9,7 +9,7 @@ import sys
 from gputop import __version__
 from gputop.cli import COMMANDS, complain, options, settings
 from gputop.errors import UsageError
-from gputop.sampling.source import Source
+from gputop.sources.source import Source
 
 # How long the first output waits for every host: a stream will bring the late ones soon enough.
 _STREAM_PATIENCE_S, _PATIENCE_S = 5.0, 15.0
@@ -76,16 +76,16 @@ def _check_usage(args: argparse.Namespace) -> None:
 
 def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float) -> Source:
     if args.demo or args.replay:
-        from gputop.sampling.replay import Replay, open_demo
+        from gputop.sources.replay import Replay, open_demo
 
         return open_demo() if args.demo else Replay(args.replay, paced=on_screen)
     config = options.sampler_config(args)
     if args.ssh:
-        from gputop.sampling.ssh import Ssh
+        from gputop.sources.ssh import Ssh
 
         patience_s = 0.0 if on_screen else _STREAM_PATIENCE_S if args.stream or args.only_record else _PATIENCE_S
         return Ssh(args.ssh, args.remote_command or "gputop", config, patience_s)
-    from gputop.sampling.live import Live
+    from gputop.sources.live import Live
 
     return Live(config._replace(first_window_s=first_window_s))
 
@@ -94,7 +94,7 @@ def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: floa
     source = _open_origin(args, on_screen, first_window_s)
     if not args.record:
         return source
-    from gputop.sampling.recorder import Recorder, Recording
+    from gputop.sources.recorder import Recorder, Recording
 
     try:
         return Recorder(source, Recording(args.record), args.redact)

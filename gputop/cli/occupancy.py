@@ -14,7 +14,7 @@ from gputop.errors import GputopError, UsageError
 
 if TYPE_CHECKING:
     from gputop.cuda.driver import Device
-    from gputop.cuda.occupancy import Arch
+    from gputop.cuda.occupancy.calculator import Arch
 
 _MAX_INPUT_BYTES = 2**28
 _EXAMPLES = """examples:
@@ -63,8 +63,8 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _one_launch(args: argparse.Namespace) -> int:
-    from gputop.cuda import occupancy_report as report
-    from gputop.cuda.occupancy import Block, parse_arch
+    from gputop.cuda.occupancy import report
+    from gputop.cuda.occupancy.calculator import Block, parse_arch
     from gputop.model import encode
 
     if not args.threads:
@@ -78,10 +78,10 @@ def _one_launch(args: argparse.Namespace) -> int:
 
 
 def _compiled_kernels(args: argparse.Namespace) -> int:
-    from gputop.cuda import occupancy_report as report
-    from gputop.cuda.compiled import read_kernels
     from gputop.cuda.names import readable_names
-    from gputop.cuda.occupancy import CannotLaunch, parse_arch
+    from gputop.cuda.occupancy import report
+    from gputop.cuda.occupancy.calculator import CannotLaunch, parse_arch
+    from gputop.cuda.occupancy.compiled import read_kernels
     from gputop.model import encode
 
     data, source = _read(args.file)
@@ -166,6 +166,6 @@ def _local_gpu(wanted: str | None) -> Device:
 def _uuids(wanted: str) -> set[str]:
     """An index means what it means on the screen, which is not CUDA's order."""
     import gputop
-    from gputop.sampling.filters import choose_gpus
+    from gputop.sources.filters import choose_gpus
 
     return {gpu.uuid for gpu in choose_gpus(gputop.snapshot().gpus, [wanted])}

@@ -8,10 +8,10 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from gputop.sampling.config import MAX_INTERVAL_S, MIN_INTERVAL_S, SamplerConfig
+from gputop.sampler.config import MAX_INTERVAL_S, MIN_INTERVAL_S, SamplerConfig
 
 if TYPE_CHECKING:
-    from gputop.sampling.filters import Filter
+    from gputop.sources.filters import Filter
 
 
 def new_parser(command: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
@@ -85,7 +85,7 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 
 
 def filter_of(args: argparse.Namespace) -> Filter:
-    from gputop.sampling.filters import Filter
+    from gputop.sources.filters import Filter
 
     return Filter(args.gpu or (), args.user or (), args.pid or (), args.redact)
 

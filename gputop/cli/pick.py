@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _wait_for_gpus(args: argparse.Namespace, claims: ExitStack) -> list[Gpu]:
-    from gputop.sampling.live import Live
+    from gputop.sources.live import Live
 
     with Live(options.sampler_config(args)) as source:
         for number, snapshot in enumerate(source):
@@ -97,7 +97,7 @@ def _wait_for_gpus(args: argparse.Namespace, claims: ExitStack) -> list[Gpu]:
 
 def _allowed(snapshot: Snapshot, args: argparse.Namespace) -> list[Gpu]:
     """The GPUs that could ever be chosen. If they are too few, waiting is no use."""
-    from gputop.sampling.filters import choose_gpus
+    from gputop.sources.filters import choose_gpus
 
     if not snapshot.gpus:
         raise GputopError(" ".join(error.message for error in snapshot.errors))
@@ -131,7 +131,7 @@ def _obstacle(gpu: Gpu, free_bytes: int | None) -> str | None:
 
 def _claim(free: Sequence[Gpu], count: int, claims: ExitStack, obstacles: dict[int, str | None]) -> list[Gpu]:
     """All or none. Callers take turns, or each could hold a part of what the other needs."""
-    from gputop.host.claims import claim
+    from gputop.pick.claims import claim
 
     deadline = time.monotonic() + _TURN_PATIENCE_S  # the one whose turn it is may have been stopped
     while not (turn := claim("turn")) and time.monotonic() < deadline:

@@ -14,7 +14,7 @@ from gputop.errors import GputopError, UsageError
 
 if TYPE_CHECKING:
     from gputop.cuda.trace.summary import Trace
-    from gputop.outputs.report import Report
+    from gputop.jobs.report import Report
 
 _EXAMPLES = """examples:
   gputop run -- python train.py
@@ -38,7 +38,7 @@ def run(args: argparse.Namespace) -> int:
     from pathlib import Path
 
     from gputop.host.launch import Launch, NotStarted, end_as
-    from gputop.outputs.job_watch import JobWatch
+    from gputop.jobs.watch import JobWatch
 
     command = args.command[args.command[:1] == ["--"] :]
     if not command:
@@ -119,7 +119,7 @@ def _save(path: str | None, report: Report, trace: Trace | None, notes: list[str
 
 
 def _show(report: Report, trace: Trace | None, args: argparse.Namespace) -> None:
-    from gputop.outputs.report import render
+    from gputop.jobs.report import render
     from gputop.text import to_ascii
 
     cells = 160  # a log has room for more of each kernel's name

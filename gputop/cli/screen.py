@@ -7,11 +7,11 @@ from collections import deque
 
 from gputop import debug
 from gputop.cli import options
-from gputop.sampling.source import Source
+from gputop.sources.source import Source
 
 
 def _open_demo() -> Source:
-    from gputop.sampling.replay import open_demo
+    from gputop.sources.replay import open_demo
 
     return open_demo()
 

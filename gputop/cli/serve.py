@@ -6,7 +6,7 @@ import sys
 
 from gputop.cli import complain, options
 from gputop.errors import GputopError
-from gputop.sampling.source import Source
+from gputop.sources.source import Source
 
 _GRACE_S = 5.0  # on top of the driver's deadline, before a snapshot is too old to export
 
@@ -33,8 +33,8 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def _open_source(args: argparse.Namespace) -> Source:
-    from gputop.sampling.live import Live
-    from gputop.sampling.replay import Replay, open_demo
+    from gputop.sources.live import Live
+    from gputop.sources.replay import Replay, open_demo
 
     if args.replay is not None:
         return Replay(args.replay)
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         remedy = f"{sys.executable} -m pip install prometheus-client"
         raise GputopError(f'serve needs the extra ".[serve]": run {remedy}') from None
     from gputop.outputs.metrics import Collector
-    from gputop.sampling.filters import Filter
+    from gputop.sources.filters import Filter
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
     collector, registry = Collector(options.sampler_config(args).timeout_s + _GRACE_S), CollectorRegistry()

@@ -5,7 +5,7 @@ import os
 import sys
 
 from gputop.errors import UsageError
-from gputop.sampling.config import MAX_INTERVAL_S, MIN_INTERVAL_S
+from gputop.sampler.config import MAX_INTERVAL_S, MIN_INTERVAL_S
 
 _SECONDS = ("interval", "driver_timeout")
 _SWITCHES = ("ascii", "no_color", "no_counters", "readonly", "redact", "mouse", "only_mine")

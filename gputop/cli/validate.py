@@ -12,12 +12,12 @@ from typing import TYPE_CHECKING
 
 from gputop.cli import options
 from gputop.errors import GputopError, UsageError
-from gputop.sampling.config import SamplerConfig
+from gputop.sampler.config import SamplerConfig
 from gputop.text import printable
 from gputop.units import GIB, MIB
 
 if TYPE_CHECKING:
-    from gputop.cuda.validation import Check
+    from gputop.cuda.load.validation import Check
 
 _ROW = "{:<13}  {:<22}  {:>15}  {:>15}  {}"  # fixed, so that rows can be printed as they come
 
@@ -36,9 +36,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> int:
-    from gputop.cuda.generator import Generator
-    from gputop.cuda.targets import find_targets
-    from gputop.cuda.validation import validate
+    from gputop.cuda.load.generator import Generator
+    from gputop.cuda.load.targets import find_targets
+    from gputop.cuda.load.validation import validate
     from gputop.model import encode
 
     started = time.monotonic()

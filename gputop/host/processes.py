@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any
 from msgspec.structs import replace
 
 from gputop import debug
+from gputop.call_thread import Call, CallThread
 from gputop.host import namespace
 from gputop.host.vitals import Vitals, read_vitals
-from gputop.lane import Call, Lane
 from gputop.model import Process
 
 if TYPE_CHECKING:
@@ -94,9 +94,9 @@ class ProcessTable:
                 current[:] = [self._waiting.popleft()]
                 current[0].fill(finder)
 
-        lane = Lane()
-        self._threads.append((lane.submit(work), current))
-        lane.retire()
+        thread = CallThread()
+        self._threads.append((thread.submit(work), current))
+        thread.retire()
         return self._threads[-1][0]
 
     def _combine(

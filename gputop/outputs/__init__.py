@@ -1,1 +1,1 @@
-"""What snapshots become, apart from the screen."""
+"""One snapshot as text, CSV, a status line or Prometheus metrics."""

@@ -18,8 +18,8 @@ from textual.geometry import Region
 from textual.strip import Strip
 from textual.widget import Widget
 
-from gputop.sampling.filters import Filter
-from gputop.sampling.source import Source
+from gputop.sources.filters import Filter
+from gputop.sources.source import Source
 from gputop.tui import keys, opening
 from gputop.tui.cells import Line, blank
 from gputop.tui.feed import Feed

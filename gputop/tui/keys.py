@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import partial
 from typing import NamedTuple
 
-from gputop.lane import Lane
+from gputop.call_thread import CallThread
 from gputop.tui import series
 from gputop.tui.layout import LAYOUTS
 from gputop.tui.rows import SORTS
@@ -76,7 +76,7 @@ def _details(state: State) -> None:
         if state.is_local and process.start_id is not None:
             from gputop.host.relatives import relatives_of
 
-            lane = Lane()
+            lane = CallThread()
             state.relatives = lane.submit(partial(relatives_of, process.pid, process.start_id, state.wanted.redact))
             lane.retire()
             state.relatives.wait(0.2)

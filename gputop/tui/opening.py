@@ -5,7 +5,7 @@ import signal
 import sys
 from importlib import import_module
 
-from gputop.lane import Lane
+from gputop.call_thread import CallThread
 from gputop.tui.cells import blank
 from gputop.tui.feed import Feed
 from gputop.tui.frame import frame
@@ -32,7 +32,7 @@ def load_app(feed: Feed, painter: Painter) -> None:
         os.environ.pop(name, None)  # Textual would believe them over the terminal, also after a resize
     for number in ending_signals():
         signal.signal(number, lambda *_: sys.exit())
-    lane = Lane()
+    lane = CallThread()
     loading = lane.submit(lambda: import_module("gputop.tui.app"))
     lane.retire()
     shown, opening = [blank(width)] * height, ENTER_SCREEN + "\x1b[?25l\x1b[2J"

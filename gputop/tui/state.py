@@ -7,10 +7,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
-from gputop.lane import Call
+from gputop.call_thread import Call
 from gputop.model import Gpu, Snapshot
-from gputop.sampling.filters import Filter
-from gputop.sampling.source import Playback, Source
+from gputop.sources.filters import Filter
+from gputop.sources.source import Playback, Source
 from gputop.tui import history, series
 from gputop.tui.carryover import carried_over
 from gputop.tui.history import Track

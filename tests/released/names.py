@@ -22,7 +22,7 @@ ptxas info    : Used 40 registers, 8192 bytes smem
 ONE_QUICK_STAGE = """
 import sys
 from gputop.cli import main
-from gputop.cuda import validation
+from gputop.cuda.load import validation
 every_stage = validation.stages
 validation.SETTLE_S, validation.WINDOW_S = 0, 0.12
 validation.stages = lambda chip: every_stage(chip)[:1]

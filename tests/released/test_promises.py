@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from gputop.cli import settings
-from tests import streams
 from tests.released import names
+from tests.support import streams
 
 if sys.version_info >= (3, 11):
     import tomllib

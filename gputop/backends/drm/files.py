@@ -6,7 +6,7 @@ import time
 from functools import partial
 
 from gputop import debug
-from gputop.lane import Call, Lane
+from gputop.call_thread import Call, CallThread
 
 SLOW_S = 0.4
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.EINVAL, errno.ENODATA, errno.ENXIO)
@@ -41,7 +41,7 @@ class Files:
 
     def __init__(self) -> None:
         self._slow: dict[str, Call[bool]] = {}
-        self._lane: Lane | None = None
+        self._thread: CallThread | None = None
 
     def read(self, path: str) -> bytes | str:
         if trial := self._slow.get(path):
@@ -58,8 +58,8 @@ class Files:
         return content
 
     def _try_aside(self, path: str) -> None:
-        self._lane = self._lane or Lane()
-        self._slow[path] = self._lane.submit(partial(_is_quick, path))
+        self._thread = self._thread or CallThread()
+        self._slow[path] = self._thread.submit(partial(_is_quick, path))
 
     def number(self, *paths: str, per: float = 1, digits: int | None = None) -> float | str:
         """From the first of these files that has one, divided by `per`. A real failure outranks `unsupported`."""

@@ -6,7 +6,7 @@ import time
 from gputop import debug
 from gputop.backends.windows.adapters import Adapter, list_adapters
 from gputop.backends.windows.pdh import Query, Sample
-from gputop.lane import Call, Lane
+from gputop.call_thread import Call, CallThread
 
 _FIRST_PATIENCE_S, _PATIENCE_S = 2.0, 1.0  # the first query loads every provider of counters
 _MIN_WINDOW_S = 0.1
@@ -18,8 +18,8 @@ class Monitor:
     def __init__(self) -> None:
         self.adapters: list[Adapter] = []
         self._luids: set[int] | None = None
-        self._lane, self._lock = Lane(), threading.Lock()
-        self._opening = self._lane.submit(self._open)
+        self._thread, self._lock = CallThread(), threading.Lock()
+        self._opening = self._thread.submit(self._open)
         self._collecting: Call[Sample] | None = None
         self._served: set[object] = set()
 
@@ -48,8 +48,8 @@ class Monitor:
         with self._lock:
             call, now = self._collecting, time.monotonic()
             if call is None or (call.ended_at and (reader in self._served or now - call.ended_at > _SHARED_S)):
-                call = self._collecting = self._lane.submit(self._collect)
-                self._lane.submit(self._renew)
+                call = self._collecting = self._thread.submit(self._collect)
+                self._thread.submit(self._renew)
                 self._served = set()
             self._served.add(reader)
             if not call.wait(max(call.asked_at + _PATIENCE_S, self._opening.asked_at + _FIRST_PATIENCE_S) - now):

@@ -9,13 +9,13 @@ from uuid import UUID
 
 from msgspec import Struct
 
-from gputop.cuda.compiled import MAX_NAME
 from gputop.cuda.names import readable_names
-from gputop.cuda.occupancy import ARCHS, Block, CannotLaunch, Ceiling, ceiling, limit_words, occupancy
-from gputop.cuda.occupancy_report import count, share
+from gputop.cuda.occupancy.calculator import ARCHS, Block, CannotLaunch, Ceiling, ceiling, limit_words, occupancy
+from gputop.cuda.occupancy.compiled import MAX_NAME
+from gputop.cuda.occupancy.report import count, share
 from gputop.cuda.trace import records
-from gputop.outputs.report import seconds
 from gputop.text import crop, storable
+from gputop.units import precise_duration
 
 # CUPTI's CUpti_ActivityMemcpyKind; arrays count as device memory.
 _DIRECTIONS = {1: "to_gpu", 3: "to_gpu", 2: "to_host", 4: "to_host", 9: "within_host", 10: "between_gpus"}
@@ -240,7 +240,8 @@ def _notes(totals: _Totals, kernels: list[Kernel], dropped: int, unflushed: int,
     traced_s = totals.seconds("busy_ns") + totals.seconds("copying_ns")
     if driver_busy_s > 1 + 4 * traced_s:  # utilization overstates tiny kernels, but not by this much
         notes.append(
-            f"The GPU was busy for {seconds(driver_busy_s)}, but the trace holds {seconds(traced_s)}. It misses "
+            f"The GPU was busy for {precise_duration(driver_busy_s)}, "
+            f"but the trace holds {precise_duration(traced_s)}. It misses "
             "graphics, memory fills, and processes that run their own profiler or drop the job's environment."
         )
     if late := sum(process.late for process in totals.processes):

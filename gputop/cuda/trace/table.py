@@ -1,11 +1,10 @@
 """The kernel table, and the lines under it."""
 
-from gputop.cuda.occupancy import limit_words
-from gputop.cuda.occupancy_report import count, share, shared_size
+from gputop.cuda.occupancy.calculator import limit_words
+from gputop.cuda.occupancy.report import count, share, shared_size
 from gputop.cuda.trace.summary import Copy, Kernel, Overlap, Trace
-from gputop.outputs.report import facts, seconds
-from gputop.text import columns, crop, printable, width
-from gputop.units import UNKNOWN, size
+from gputop.text import columns, crop, labelled_lines, printable, width
+from gputop.units import UNKNOWN, precise_duration, size
 
 ROWS = 12
 _HEADS = ("TIME", "LAUNCHES", "GRID", "BLOCK", "THREADS", "REGS", "SHARED", "STREAMS", "OCCUPANCY", "FILLS SMs/WARPS")
@@ -32,14 +31,17 @@ def render(trace: Trace, cells: int) -> list[str]:
         lines.append("")
     if overlap := trace.overlap:
         launches = f"{trace.launches:,} launch{'es' * (trace.launches > 1)}"
-        running = f"running for {seconds(overlap.busy_s)} of the {seconds(overlap.span_s)} from the first to the last"
+        running = f"running for {precise_duration(overlap.busy_s)} "
+        running += f"of the {precise_duration(overlap.span_s)} from the first to the last"
         below += [("Kernels", f"{launches}, {running}"), ("Streams", _streams(overlap))]
     if trace.copies:
-        hidden = f", {seconds(trace.copy_hidden_s)} of it beside kernels" if trace.copy_hidden_s else ""
-        below.append(("Copies", f"{seconds(trace.copy_s)}{hidden}: {', '.join(map(_copy, trace.copies))}"))
+        hidden = f", {precise_duration(trace.copy_hidden_s)} of it beside kernels" if trace.copy_hidden_s else ""
+        below.append(("Copies", f"{precise_duration(trace.copy_s)}{hidden}: {', '.join(map(_copy, trace.copies))}"))
     elif trace.kernels:
         below.append(("Copies", "none"))
-    return lines + facts([*below, ("Finding", trace.finding.text), *(("Note", note) for note in trace.notes)], cells)
+    return lines + labelled_lines(
+        [*below, ("Finding", trace.finding.text), *(("Note", note) for note in trace.notes)], cells
+    )
 
 
 def _figures(kernel: Kernel) -> list[str]:
@@ -71,4 +73,4 @@ def _streams(overlap: Overlap) -> str:
 
 
 def _copy(copy: Copy) -> str:
-    return f"{size(copy.bytes)} {_DIRECTIONS.get(copy.direction, 'elsewhere')} in {seconds(copy.time_s)}"
+    return f"{size(copy.bytes)} {_DIRECTIONS.get(copy.direction, 'elsewhere')} in {precise_duration(copy.time_s)}"

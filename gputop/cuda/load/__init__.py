@@ -1,0 +1,1 @@
+"""Loads of known size, and the validation of gputop's readings against them."""

@@ -1,0 +1,1 @@
+"""The checks and remedies of `gputop doctor`."""

@@ -1,0 +1,1 @@
+"""The file that holds saved snapshots: writing it, and reading it from any position."""

@@ -1,0 +1,1 @@
+"""What runs in the child process: it reads every GPU under a deadline, and makes the snapshots."""

@@ -1,1 +1,0 @@
-"""Where snapshots come from: the sampler in its child process, a file, or another host."""

@@ -1,0 +1,138 @@
+"""Warnings beside the verdict, idle times, and CUDA_VISIBLE_DEVICES."""
+
+import pytest
+
+from gputop.analysis.visibility import cuda_view
+from gputop.model import Job, NvLink, Pcie
+from gputop.units import GIB
+from tests.support.scenes import follow, gpu, process
+
+SPINNING = {"util": 100.0, "sm": 12.0, "tensor": 0.0, "dram": 0.0, "watts": 125.0}
+STILL = SPINNING | {"util": 0.0, "sm": 0.0}
+
+
+def warned(result):
+    return {warning.code: warning.text for warning in result.warnings}
+
+
+@pytest.mark.parametrize("sm", [12.0, None])
+def test_a_spinning_gpu_is_suspected_after_a_minute(sm):
+    results = follow(gpu(**SPINNING | {"sm": sm, "watts": 125 + second / 20}) for second in range(130))
+    assert not warned(results[57])
+    assert warned(results[62])["possibly_hung"].startswith("Possibly hung: busy for 6")
+    assert "2 min" in warned(results[-1])["possibly_hung"]
+
+
+@pytest.mark.parametrize(
+    "sign_of_life",
+    [{"tensor": 5.0}, {"dram": 5.0}, {"util": 60.0}, {"watts": 200.0}, {"pcie": Pcie(GIB, 0, 5, 16)},
+     {"nvlink": NvLink(18, 18, GIB, GIB)}],
+)  # fmt: skip
+def test_a_sign_of_life_every_half_minute_is_no_hang(sign_of_life):
+    results = follow(([gpu(**SPINNING)] * 30 + [gpu(**SPINNING | sign_of_life)]) * 5)
+    assert not any(map(warned, results))
+
+
+def test_healthy_training_at_the_power_cap_has_no_warning():
+    assert not any(map(warned, follow([gpu(limited_by=("power_cap",))] * 90)))
+
+
+def test_a_slowdown_is_a_warning_and_an_event_and_then_passes():
+    results = follow([gpu(limited_by=("thermal", "hardware_slowdown"), mhz=900)] + [gpu()] * 8)
+    assert list(warned(results[0])) == list(warned(results[3])) == ["thermal"]
+    assert "900 MHz" in warned(results[0])["thermal"]
+    assert results[0].verdict.code == "busy"
+    assert not warned(results[-1])
+    assert [event.code for event in results[-1].events] == ["throttle", "throttle"]
+
+
+def ranks(*differences, job="launcher:7"):
+    def rank(index):
+        return (process(index + 10, rank=index, job=Job(job or f"launcher:{index}", "launcher", "torchrun")),)
+
+    return follow([[gpu(index, **each, processes=rank(index)) for index, each in enumerate(differences)]] * 5)[-1]
+
+
+@pytest.mark.parametrize(
+    ("difference", "words"),
+    [({"util": 60.0}, "utilization 60% against 99%"), ({"mhz": 1100}, "clock 1100 MHz against 1980"),
+     ({"limited_by": ("thermal",)}, "thermal throttling"), ({"sm": 30.0}, "SMs 30% against 90%")],
+)  # fmt: skip
+def test_the_gpu_that_stands_out_from_its_job_is_named(difference, words):
+    found = [warned(each).get("job_outlier") for each in ranks({}, {}, difference, {})]
+    assert words in found.pop(2)
+    assert found == [None] * 3
+
+
+def test_gpus_of_different_jobs_or_all_alike_are_not_compared():
+    assert not any(map(warned, ranks({}, {"util": 30.0}, {}, job=None)))
+    assert not any("job_outlier" in warned(each) for each in ranks(*[{"limited_by": ("thermal",), "mhz": 900}] * 4))
+
+
+def test_idle_time_is_a_lower_bound_only_where_its_start_was_not_seen():
+    old, young = process(1, util_pct=0.0), process(2, util_pct=0.0)
+    results = follow([gpu(**STILL, processes=(old,))] * 5 + [gpu(**STILL, processes=(old, young))] * 4)
+    assert [(each.idle_s, each.idle_is_lower_bound) for each in results[-1].processes] == [(8, True), (3, False)]
+
+
+def test_a_process_is_idle_beside_a_busy_one_but_not_where_nobody_is_credited():
+    def idle_s(other_pct):
+        return (
+            follow([gpu(processes=(process(1, util_pct=0.0), process(2, util_pct=other_pct)))] * 6)[-1]
+            .processes[0]
+            .idle_s
+        )
+
+    assert (idle_s(95.0), idle_s(0.0)) == (5, 0)
+
+
+NO, UNSURE = (False, None), (None, None)
+
+
+@pytest.mark.parametrize(
+    ("setting", "names", "order", "expected"),
+    [
+        ("2,0", "AAA", None, [(True, 1), NO, (True, 0)]),
+        ("2,0", "AAB", "PCI_BUS_ID", [(True, 1), NO, (True, 0)]),
+        ("2,0", "AAB", None, [UNSURE] * 3),
+        ("0,1,2", "AAB", None, [(True, None)] * 3),
+        ("GPU-00000001", "AAB", None, [NO, (True, 0), NO]),
+        ("1,7,0", "AAA", None, [NO, (True, 0), NO]),
+        ("", "AAA", None, [NO] * 3),
+        ("-1", "AAB", None, [NO] * 3),
+    ],
+)
+def test_cuda_visible_devices(setting, names, order, expected):
+    gpus = [gpu(index, name=name) for index, name in enumerate(names)]
+    assert list(cuda_view(gpus, {"CUDA_VISIBLE_DEVICES": setting, "CUDA_DEVICE_ORDER": order}).values()) == expected
+    assert cuda_view(gpus, {}) == {}
+
+
+def test_arithmetic_at_full_power_is_no_hang_and_one_blip_hides_none():
+    assert not any(map(warned, follow([gpu(**SPINNING | {"watts": 690.0})] * 90)))
+    blip = gpu(**SPINNING, pcie=Pcie(150 * 2**20, 0, 5, 16))
+    assert "possibly_hung" in warned(follow(([gpu(**SPINNING)] * 40 + [blip]) * 2)[-1])
+
+
+def test_a_slowdown_keeps_the_clock_that_it_was_seen_at():
+    assert "900 MHz" in warned(follow([gpu(limited_by=("thermal",), mhz=900), gpu()])[-1])["thermal"]
+
+
+def test_an_outlier_on_the_line_does_not_flicker():
+    def tick(util):
+        job = Job("launcher:7", "launcher", "torchrun")
+        return [
+            gpu(index, util=each, processes=(process(index, job=job),)) for index, each in enumerate((97.0, 97.0, util))
+        ]
+
+    results = follow(tick(70.0 if second < 15 or second % 30 < 15 else 82.0) for second in range(120))
+    assert all("job_outlier" in warned(gpus[2]) for gpus in results)
+
+
+def test_a_stray_context_and_runs_that_only_share_an_allocation_are_no_team():
+    stray = [gpu(0, processes=(process(1, 40 * GIB),)), gpu(1, **STILL, processes=(process(1, GIB // 2),))]
+    slurm = Job("slurm:5", "slurm", "slurm job 5")
+    apart = [
+        gpu(index, util=util, processes=(process(index, job=slurm, rank=0),)) for index, util in enumerate((99.0, 30.0))
+    ]
+    assert not any(warned(each) for gpus in (stray, apart) for each in follow([gpus])[0])

@@ -1,0 +1,67 @@
+"""Fails each NVML function that gputop calls with each error code, and prints each case with its snapshot.
+
+It runs in a process of its own, where the simulated driver is the one that loads.
+"""
+
+import os
+import re
+import time
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from gputop.analysis.analyst import Analyst
+from gputop.analysis.silence import errors_of
+from gputop.backends.nvml import counters, device
+from gputop.errors import GputopError
+from gputop.model import SCHEMA, Error, Host, Snapshot, encode, format_time
+from tests.rig import SOURCE
+from tests.support.faults import set_scenario
+
+CODES = re.findall(r'X\((\w+), [1-9]\d*, "', SOURCE.read_text())
+CODES.sort(key="NOT_SUPPORTED".__ne__)  # first, so that older calls are swept as an old driver would need them
+
+
+def _read(gpu):
+    gpu.prepare()
+    reading = gpu.read()
+    joules = gpu.read_energy() if reading.status == "ok" else None
+    if joules is None:
+        return reading
+    del reading.missing["power.energy_j"]
+    return replace(reading, power=replace(reading.power, energy_j=joules))
+
+
+def sample(scenario):
+    """With new devices each time, since what never changes is asked only once."""
+    set_scenario(scenario)
+    try:
+        gpus = tuple(Analyst().annotate([*map(_read, device.discover(True, lambda: None))], 0, time.time()))
+        errors = tuple(errors_of(gpus))
+    except GputopError as error:
+        gpus, errors = (), (Error(error.code, str(error)),)
+    return encode(Snapshot(schema=SCHEMA, time=format_time(0), host=Host("sweep"), gpus=gpus, errors=errors)).decode()
+
+
+def main():
+    counters.MIN_WINDOW_S = 0
+    seen, waiting = set(), []
+
+    def note_calls(scenario):
+        """A function first called under some failure, such as an older version, is swept under that failure."""
+        new = set(Path(os.environ["FAKE_NVML_COUNTS"]).read_text().split()[::2]) - seen
+        seen.update(new)
+        waiting.extend((function, scenario) for function in sorted(new))
+
+    healthy = Path(os.environ["FAKE_NVML_SCENARIO"]).read_text()
+    print("none", "SUCCESS", sample(healthy))
+    note_calls(healthy)
+    for function, before in waiting:
+        for code in CODES:
+            scenario = f"{before}sys fail {function} {code}\n* fail {function} {code}\n"
+            print(function, code, sample(scenario))
+            note_calls(scenario)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,115 @@
+import select
+import signal
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from gputop.pick.claims import claim
+from tests.conftest import GPUTOP
+from tests.support import streams
+
+cli = streams.cli
+HOLD = [sys.executable, "-Suc", "import os; print(os.environ['CUDA_VISIBLE_DEVICES']); input(); os._exit(7)"]
+
+
+def idle(*indexes):
+    quiet = ("util", "mem_util", "sm_activity", "tensor_activity", "mem_used")
+    return [f"{index} {key} 0" for index in indexes for key in quiet]
+
+
+@pytest.fixture
+def uuids():
+    """Locks are machine-wide, so each test has GPUs of its own."""
+    return [f"GPU-{uuid.uuid4()}" for _ in range(4)]
+
+
+@pytest.fixture
+def four(machine, uuids):
+    return lambda *lines: machine(*(f"{index} uuid {name}" for index, name in enumerate(uuids)), *lines, gpus=4)
+
+
+@pytest.fixture
+def start():
+    started = []
+
+    def run(rig, *words):
+        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+        started.append(subprocess.Popen([*GPUTOP, "pick", *words], env=rig.env(), text=True, **pipes))
+        return started[-1]
+
+    yield run
+    for process in started:
+        with process:
+            process.kill()
+
+
+def test_free_means_ok_and_idle(four, uuids):
+    rig = four(*idle(1, 2, 3), "1 mem_used 8G", "2 fail * GPU_IS_LOST")
+    assert rig.run([*GPUTOP, "pick"]).stdout.decode() == uuids[3] + "\n"
+    result = rig.run([*GPUTOP, "pick", "2"])
+    assert (result.rc, result.stdout) == (1, b"")
+    assert b"GPU 1 is not idle (holding), GPU 2 is lost, GPU 3 is free" in result.stderr
+
+
+def test_free_memory_will_do_when_asked(four, uuids):
+    rig = four("* mem_used 70G", "0 mem_used 50G", "2 mem_used 30G", "3 mem_used 40G")
+    assert rig.run([*GPUTOP, "pick", "2", "--free", "20GiB"]).stdout.decode() == f"{uuids[2]},{uuids[3]}\n"
+
+
+@pytest.mark.parametrize(("setting", "chosen"), [("3,0", 3), ("{2}", 2), ("0", None), ("", None), ("9,1", None)])
+def test_it_stays_within_cuda_visible_devices(four, uuids, setting, chosen):
+    result = four(*idle(1, 2, 3)).run([*GPUTOP, "pick"], env={"CUDA_VISIBLE_DEVICES": setting.format(*uuids)})
+    assert (result.rc, result.stdout.decode()) == ((1, "") if chosen is None else (0, uuids[chosen] + "\n"))
+
+
+def test_it_does_not_guess_what_an_index_means_among_unlike_gpus(four):
+    result = four(*idle("*"), "2 name Other").run([*GPUTOP, "pick"], env={"CUDA_VISIBLE_DEVICES": "0"})
+    assert (result.rc, result.stdout) == (1, b"")
+    assert b"CUDA_DEVICE_ORDER" in result.stderr
+
+
+def test_a_slice_does_not_stand_for_its_whole_gpu(four):
+    rig = four(*idle("*"), "0.0 uuid MIG-12345678")
+    result = rig.run([*GPUTOP, "pick", "--free", "1G"], env={"CUDA_VISIBLE_DEVICES": "MIG-12345678"})
+    assert (result.rc, result.stdout) == (1, b"")
+
+
+@pytest.mark.parametrize("words", ["5", "--free 1TiB"])
+def test_it_does_not_wait_for_what_can_never_be(four, words):
+    result = four().run([*GPUTOP, "pick", "--wait", *words.split()])
+    assert (result.rc, result.stdout) == (1, b"")
+    assert b"too few GPUs" in result.stderr
+
+
+def test_two_waiting_callers_take_turns_on_one_gpu(four, uuids, start):
+    rig = four("* mem_used 70G")
+    callers = [start(rig, "--wait", "--free", "20G", "--interval", "0.1", "--", *HOLD) for _ in range(2)]
+    assert all("waiting for 1 free GPU" in caller.stderr.readline() for caller in callers)
+    rig.add("2 mem_used 0")
+    (output,) = select.select([caller.stdout for caller in callers], [], [], 30)[0]
+    first, second = sorted(callers, key=lambda caller: caller.stdout is not output)
+    assert first.stdout.readline().strip() == uuids[2]
+    assert b"GPU 2 is taken by another" in rig.run([*GPUTOP, "pick", "--free", "20G"]).stderr
+    assert not select.select([second.stdout], [], [], 0)[0]
+    first.communicate("\n")
+    assert (first.returncode, second.stdout.readline().strip()) == (7, uuids[2])
+    second.terminate()
+    assert second.wait(30) == -signal.SIGTERM
+
+
+def test_a_command_that_is_not_there(four):
+    assert four(*idle(0)).run([*GPUTOP, "pick", "--", "./absent", "--wait"]).rc == 127
+
+
+@pytest.mark.parametrize("words", ["0", "--", "--free lots", "python train.py"])
+def test_wrong_usage(cli, words):
+    assert cli("pick", *words.split())[:2] == (2, "")
+
+
+def test_a_claim_has_one_holder(uuids):
+    with claim(uuids[0]), claim(uuids[1]):
+        assert claim(uuids[0]) is None
+    with claim(uuids[0]):
+        assert claim(uuids[0]) is None

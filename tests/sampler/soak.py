@@ -1,0 +1,92 @@
+"""A day on a fast clock: the real sampler on the simulated driver, into the screen's state and frames.
+
+Takes the interval in seconds. Prints what it saw, and its resident memory at each hour, as JSON.
+"""
+
+import gc
+import json
+import sys
+import time
+
+import psutil
+
+from gputop.backends.nvml import counters
+from gputop.host import namespace, processes
+from gputop.host.vitals import Vitals
+from gputop.model import decode, encode
+from gputop.sampler.config import SamplerConfig
+from gputop.sampler.sampler import Sampler
+from gputop.sources.outage import Outage
+from gputop.sources.source import Source
+from gputop.tui import keys
+from gputop.tui.frame import frame
+from gputop.tui.state import State
+from tests.support.faults import set_scenario
+
+DAY_S = 86400
+KEYS = ("down", "t", "enter", "escape", "g", "s", "l", "c", "u", "escape", "o", "down", "down")
+
+
+class MadeUpProcess:
+    """Any PID exists, with text of its own that is long enough to show if it were kept."""
+
+    def __init__(self, pid):
+        self.pid = pid
+
+    def username(self):
+        return f"user{self.pid}"
+
+    def name(self):
+        return f"訓練{self.pid}"
+
+    def cmdline(self):
+        return ["python", f"訓練{self.pid}.py", "x" * 2500]
+
+    def environ(self):
+        return {"SLURM_JOB_ID": str(self.pid // 2), "RANK": str(self.pid % 2)}
+
+    def ppid(self):
+        return 0
+
+
+class Unused(Source):
+    __iter__ = close = None
+
+
+def scenario(tick):
+    """Each tick four processes leave and four come. Now and then a slice is made anew, or a GPU is lost."""
+    lines = ["sys gpus 2", "* gpm_window_ms 0", f"0 util {tick // 7 % 3 * 50}", f"0 reasons {tick // 5 % 2 * 0x20}"]
+    lines += [f"0 proc {5_000_000 + 4 * tick + age} sm=20" for age in range(6)]
+    lines += [f"1.{tick // 10 % 7} uuid MIG-{tick // 10}", "1 fail * GPU_IS_LOST" * (tick % 50 == 49)]
+    return "\n".join(lines) + "\n"
+
+
+def main(interval_s):
+    myself, monotonic, skipped_s = psutil.Process(), time.monotonic, 0.0
+    time.monotonic = lambda: monotonic() + skipped_s
+    psutil.Process, namespace.in_pid_namespace = MadeUpProcess, lambda: False
+    processes.read_vitals = lambda pid: Vitals(pid, 60.0, b"", "R", skipped_s, 2**30)
+    counters.MIN_WINDOW_S = 0
+    set_scenario(scenario(0))
+    sampler = Sampler(SamplerConfig(interval_s, timeout_s=60))
+    outage, state = Outage(interval_s), State(Unused(), clock=time.monotonic)
+    resident, named, lost = [], 0, 0
+    for tick in range(round(DAY_S / interval_s)):
+        skipped_s += interval_s
+        set_scenario(scenario(tick))
+        snapshot = outage.remember(decode(encode(sampler.sample())))
+        state.receive(snapshot)
+        named += sum(bool(each.command) for each in snapshot.gpus[0].processes[-4:])
+        lost += snapshot.gpus[1].status == "lost"
+        if tick % 16 == 0:
+            key = KEYS[tick // 16 % len(KEYS)]
+            keys.press(state, key, key if len(key) == 1 else None)
+            frame(state, 60 + tick % 61, 15 + tick % 23)
+        if skipped_s % 3600 < interval_s:
+            gc.collect()
+            resident.append(myself.memory_info().rss)
+    print(json.dumps({"ticks": tick + 1, "named": named, "lost": lost, "resident": resident}))
+
+
+if __name__ == "__main__":
+    main(float(sys.argv[1]))

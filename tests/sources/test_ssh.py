@@ -1,0 +1,175 @@
+"""--ssh against a real OpenSSH server, on loopback and with keys of its own."""
+
+import getpass
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+from contextlib import ExitStack
+
+import pytest
+
+from gputop.model import Gpu, decode
+from gputop.sampler.config import SamplerConfig
+from gputop.sources import remote
+from gputop.sources.ssh import Ssh
+from tests.conftest import GPUTOP
+from tests.support import streams
+from tests.support.streams import START, follow, lines, snapshot, wait_until
+
+cli = streams.cli
+SSH, SSHD = shutil.which("ssh"), shutil.which("sshd", path=f"{os.defpath}:/usr/sbin")
+FAST = SamplerConfig(interval_s=0.1, timeout_s=0.3)
+
+
+def bound_socket():
+    end = socket.socket()
+    end.bind(("127.0.0.1", 0))
+    return end
+
+
+def answers(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
+@pytest.fixture(scope="module")
+def server(tmp_path_factory):
+    """A folder with an `ssh` that knows these hosts, all on loopback: up*, down, mute, locked and stranger."""
+    if sys.platform != "linux" or not (SSH and SSHD):
+        pytest.skip("needs OpenSSH's client and server; .ci/install-servers installs them")
+    folder = tmp_path_factory.mktemp("ssh")
+    for key in ("host", "user", "unknown"):
+        subprocess.run(["ssh-keygen", "-q", "-t", "ed25519", "-N", "", "-f", folder / key], check=True)
+    with bound_socket() as spare:
+        port = spare.getsockname()[1]
+    (folder / "sshd_config").write_text(
+        f"ListenAddress 127.0.0.1:{port}\nHostKey {folder}/host\nAuthorizedKeysFile {folder}/user.pub\nPidFile none\n"
+        f"StrictModes no\nUsePAM no\nPasswordAuthentication yes\nPermitRootLogin yes\nMaxStartups 100\n"
+        f"SetEnv HOME={folder}\n"
+    )
+    (folder / "known_hosts").write_text(f"[127.0.0.1]:{port} {(folder / 'host.pub').read_text()}")
+    (folder / "ssh").write_text(f'#!/bin/sh\nexec {SSH} -F {folder}/config "$@"\n')
+    (folder / "ssh").chmod(0o755)
+    if os.getuid() == 0:
+        os.makedirs("/run/sshd", exist_ok=True)  # sshd's empty jail, which its service would have made
+    with ExitStack() as stack:
+        down, mute = stack.enter_context(bound_socket()), stack.enter_context(bound_socket())
+        mute.listen()
+        (folder / "config").write_text(
+            f"Host down\nPort {down.getsockname()[1]}\nHost mute\nPort {mute.getsockname()[1]}\n"
+            f"Host locked\nIdentityFile {folder}/unknown\nHost stranger\nUserKnownHostsFile /dev/null\n"
+            f"Host up-interactive\nRequestTTY force\nRemoteCommand false\nHost * !locked\nIdentityFile {folder}/user\n"
+            f"Host *\nHostName 127.0.0.1\nPort {port}\nUser {getpass.getuser()}\nIdentitiesOnly yes\n"
+            f"IdentityAgent none\nUserKnownHostsFile {folder}/known_hosts\nKexAlgorithms curve25519-sha256\n"
+        )
+        process = stack.enter_context(
+            subprocess.Popen([SSHD, "-D", "-E", folder / "log", "-f", folder / "sshd_config"])
+        )
+        stack.callback(process.terminate)
+        wait_until(lambda: answers(port))
+        yield folder
+
+
+@pytest.fixture
+def script(server, monkeypatch, tmp_path):
+    """Make a remote command out of shell code, in which $good is a file with one snapshot."""
+    monkeypatch.setenv("PATH", f"{server}{os.pathsep}{os.environ['PATH']}")
+    (tmp_path / "good").write_bytes(lines([snapshot(host="liar")]))
+
+    def make(code):
+        (tmp_path / "script").write_text(f"cd {tmp_path}; good={tmp_path}/good\n{code}\n")
+        return f"sh {tmp_path}/script"
+
+    return make
+
+
+def state(each):
+    return each.errors[0].code if each.host.status == "unreachable" else "ok"
+
+
+def until(take, wanted):
+    return wait_until(lambda: (each := take()) and wanted(each) and each)
+
+
+def test_hosts_that_fail_say_why_beside_those_that_work(cli, script, machine, tmp_path):
+    rig = machine(gpus=2, procs=1)
+    command = script(f'exec env {shlex.join(f"{k}={v}" for k, v in rig.env().items())} {shlex.join(GPUTOP)} "$@"')
+    hosts = ["up", "down", "locked", "stranger", "up-interactive"]
+    flags = ["--remote-command", command, "--redact", "--record", tmp_path / "r.gz"]
+    code, out, err = cli("--ssh", ",".join([*hosts, "up"]), "--json", *flags)
+    tick = [decode(line) for line in out.splitlines()]
+    assert (code, [each.host.name for each in tick]) == (0, hosts)
+    assert list(map(state, tick)) == ["ok", "ssh_failed", "login_refused", "login_refused", "ok"]
+    assert [len(each.gpus) for each in tick] == [2, 0, 0, 0, 2]
+    assert tick[0].gpus[0].processes[0].command == ("python",)
+    assert all(words in err for words in ("down: ssh: connect", "set up a key", "check its host key"))
+    replayed = cli("--replay", tmp_path / "r.gz", "--json", "--once").out
+    assert replayed == out.replace('"source":"live"', '"source":"replay"')
+
+
+@pytest.mark.parametrize(
+    ("code", "expected", "words"),
+    [
+        ("exec /absent/gputop", "no_gputop", "--remote-command"),
+        ("printf 'gputop: no \\033[2Jdriver\\n' >&2; exit 1", "remote_failed", "no \\x1b[2Jdriver"),
+        ("echo '{\"schema\": 9}'; cat", "newer_schema", "upgrade"),
+        ('sed \'s/"util_pct":0/"util_pct":1e99/\' $good; cat', "not_a_snapshot", "util_pct"),
+        ("head -c 5000000 /dev/zero; echo; cat", "too_long", "4 MiB"),
+        ("cat crowd; cat", "too_long", "256 GPUs"),
+    ],
+)
+def test_what_a_host_sends_is_untrusted(cli, script, tmp_path, code, expected, words):
+    (tmp_path / "crowd").write_bytes(lines([snapshot(gpus=[Gpu(index, "u") for index in range(300)])]))
+    status, out, err = cli("--ssh", "up", "--json", "--remote-command", script(code))
+    assert (status, state(decode(out))) == (1, expected)
+    assert words in err
+
+
+def test_its_name_and_clock_are_ours_and_its_chatter_is_ignored(cli, script, tmp_path):
+    command = script('echo "$@" > words; echo Welcome; cat $good; cat')
+    each = decode(cli("--ssh", "up", "--json", "--interval", "2", "--no-counters", "--remote-command", command).out)
+    assert (each.host.name, state(each), each.timestamp != START) == ("up", "ok", True)
+    assert (tmp_path / "words").read_text() == "--json --stream --interval 2 --driver-timeout 3 --no-counters\n"
+
+
+def test_a_mute_host_holds_up_nobody_and_closing_ends_the_remote_command(script, tmp_path):
+    with Ssh(
+        ["mute", "up"], script("trap 'touch ended' EXIT PIPE; while cat $good; do sleep 0.1; done"), FAST
+    ) as source:
+        take = follow(source)
+        until(take, lambda each: state(each) == "ok")
+        assert [take().host.name for _ in range(6)] == ["mute", "up"] * 3
+        assert state(take()) in ("host_connecting", "host_silent")
+    wait_until((tmp_path / "ended").exists)
+
+
+def test_a_host_that_falls_silent_ages_then_is_marked_then_is_retried(script, monkeypatch):
+    monkeypatch.setattr(remote, "_RECONNECT_S", 0.3)
+    monkeypatch.setattr(remote, "_FIRST_RETRY_S", 0.1)
+    with Ssh(["up"], script("cat $good; cat"), FAST) as source:
+        take = follow(source)
+        until(take, lambda each: each.gpus and each.gpus[0].age_s > 0)
+        assert until(take, lambda each: state(each) == "host_silent").gpus == ()
+        assert until(take, lambda each: state(each) == "ok").host.name == "up"
+
+
+def test_sixteen_hosts_of_eight_gpus(cli, script, tmp_path):
+    (tmp_path / "good").write_bytes(lines([snapshot(gpus=[Gpu(index, f"GPU-{index}") for index in range(8)])]))
+    hosts = [f"up{number}" for number in range(16)]
+    out = cli("--ssh", ",".join(hosts), "--query", "index", "--remote-command", script("cat $good; cat")).out
+    assert out.split()[1:] == [f"{host},{index}" for host in hosts for index in range(8)]
+
+
+@pytest.mark.parametrize("name", ["-oProxyCommand=false", "a b", "a;b", "$(false)", "me@-x", "ssh://-x", "a\nb"])
+def test_a_name_cannot_become_an_option_or_a_command(cli, monkeypatch, name):
+    monkeypatch.setenv("PATH", "")
+    code, _, err = cli(f"--ssh={name}", "--json")
+    assert (code, "is not a host" in err) == (2, True)
+
+
+def test_without_an_ssh_client(cli, monkeypatch):
+    monkeypatch.setenv("PATH", "")
+    assert "needs OpenSSH's client" in cli("--ssh", "me@127.0.0.1,ssh://[::1]:22", "--json").err
