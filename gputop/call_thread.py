@@ -1,4 +1,4 @@
-"""Calls that may never return, made where they can't hold anyone up.
+"""Calls that may never return, made on a thread where they can't hold anyone up.
 
 concurrent.futures won't do: it joins its threads at exit, and these may be stuck in the kernel.
 """
@@ -13,6 +13,8 @@ T = TypeVar("T")
 
 
 class Call(Generic[T]):
+    """One call, which is waiting, running or over. Its times are on the monotonic clock."""
+
     def __init__(self, function: Callable[[], T]) -> None:
         self.asked_at = time.monotonic()
         self.ended_at: float | None = None
@@ -30,10 +32,11 @@ class Call(Generic[T]):
         self._running.release()
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has ended. For one waiter at a time."""
+        """Whether it has ended. Only one thread at a time may wait."""
         return self.ended_at is not None or self._running.acquire(timeout=max(seconds, 0))
 
     def result(self) -> T:
+        """What the function returned or raised, once the call has ended."""
         if self._error:
             raise self._error
         return self._value

@@ -1,17 +1,22 @@
-"""The log of what gputop works around, for `--debug`."""
+"""Shows the log for `--debug`. Modules write to it through `logging`, whenever they work around an error."""
 
-import sys
-import time
-from collections.abc import Callable
+import logging
 
-sink: Callable[[str], None] | None = None
+from gputop.text import printable
 
-
-def to_stderr(line: str) -> None:
-    print(line, file=sys.stderr, flush=True)
+_WITH_TIME = "debug %(asctime)s %(message)s"
 
 
-def swallowed(where: str, error: BaseException | str) -> None:
-    if sink:
-        cause = error if isinstance(error, str) else f"{type(error).__name__}: {error}"
-        sink(f"debug {time.strftime('%H:%M:%S')} {ascii(f'{where}: {cause}')[1:-1]}")
+class _PrintableFormatter(logging.Formatter):
+    """A message can hold text from a driver or from another process."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return printable(super().format(record))
+
+
+def log_to(handler: logging.Handler, line_format: str = _WITH_TIME) -> None:
+    """From now on the whole log goes to this handler, and to no other."""
+    handler.setFormatter(_PrintableFormatter(line_format, "%H:%M:%S"))
+    logger = logging.getLogger("gputop")
+    logger.handlers = [handler]
+    logger.setLevel(logging.DEBUG)

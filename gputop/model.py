@@ -1,11 +1,12 @@
 """The snapshot: the one format between every source and every output.
 
 An unknown reading is None, and the nearest `missing` says why. Every set of codes is open, so codes are plain
-strings. Keys may be added, each with a default, but never renamed or removed.
+strings. Keys may be added, each with a default and after the others, but never renamed or removed.
 """
 
 import re
 from datetime import datetime, timezone
+from enum import Enum
 from typing import Annotated
 
 import msgspec
@@ -26,6 +27,17 @@ Missing = Annotated[
     Meta(description="Why a value is null, by dotted path or group: unsupported, denied, warming_up, invalid, "
          "timeout or error"),
 ]  # fmt: skip
+
+
+class Unknown(Enum):
+    """Why there is no value. Code that reads one returns this in its place, and `missing` keeps the member's value."""
+
+    UNSUPPORTED = "unsupported"
+    DENIED = "denied"
+    WARMING_UP = "warming_up"
+    INVALID = "invalid"
+    TIMEOUT = "timeout"
+    ERROR = "error"
 
 
 class Activity(Struct, frozen=True):
@@ -66,7 +78,7 @@ class Clocks(Struct, frozen=True):
 
 
 class Power(Struct, frozen=True):
-    """`energy_j` is the driver's running total. It is dear to ask for, so only `gputop run` has it."""
+    """`energy_j` is the driver's running total. It is expensive to ask for, so only `gputop run` has it."""
 
     draw_w: Amount | None = None
     limit_w: Amount | None = None

@@ -2,15 +2,15 @@
 
 import os
 import re
-import unicodedata
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
 
 MAX_TEXT = 256
 MAX_COMMAND = 4096
 MAX_LINE_BYTES = 32 * 2**20  # of one snapshot, from a pipe or a file
 _LABEL_CELLS = 14
 _INTERPRETER = re.compile(r"(python|pypy)[\d.]*w?(\.exe)?", re.IGNORECASE)
+_INTERPRETER_OPTION = re.compile(r"-[uBEIOsSPq]+|-[XW].*")
+_SYMBOLS_IN_ASCII = str.maketrans({"…": "~", "–": "-", "°": " ", "·": "|", "↓": "v", "↑": "^", "≥": ">", "×": "x"})
 _ESCAPES = {"\n": "\\n", "\r": "\\r", "\t": "\\t"}
 
 
@@ -49,16 +49,13 @@ def _spell(character: str) -> str:
     return _ESCAPES.get(character) or ascii(character)[1:-1]
 
 
-@lru_cache(maxsize=4096)
-def _cells(character: str) -> int:
-    if unicodedata.category(character) in ("Mn", "Me"):
-        return 0
-    return 2 if unicodedata.east_asian_width(character) in "WF" else 1
-
-
 def width(text: str) -> int:
     """Terminal cells that printable text takes."""
-    return len(text) if text.isascii() else sum(map(_cells, text))
+    if _is_one_cell_each(text):
+        return len(text)
+    from rich.cells import cell_len
+
+    return cell_len(text)
 
 
 def crop(text: str, cells: int, ellipsis: str = "…") -> str:
@@ -67,24 +64,37 @@ def crop(text: str, cells: int, ellipsis: str = "…") -> str:
     room = cells - len(ellipsis)
     if room < 0:
         return ""
-    used = 0
-    for position, character in enumerate(text):
-        used += _cells(character)
-        if used > room:
-            return text[:position] + ellipsis
-    return text
+    if _is_one_cell_each(text):
+        return text[:room] + ellipsis
+    from rich.cells import set_cell_size
+
+    return set_cell_size(text, room) + ellipsis
 
 
-def pad(text: str, cells: int, right: bool = False) -> str:
-    gap = " " * (cells - width(text))
-    return gap + text if right else text + gap
+def _is_one_cell_each(text: str) -> bool:
+    """True of ASCII and of gputop's own symbols, so that most one-shots need not import Rich."""
+    return text.isascii() or text.translate(_SYMBOLS_IN_ASCII).isascii()
+
+
+def to_ascii(text: str) -> str:
+    """The same number of cells, in ASCII."""
+    if text.isascii():
+        return text
+    return re.sub(r"[^\x00-\x7f]", lambda match: "?" * width(match[0]), text.translate(_SYMBOLS_IN_ASCII))
 
 
 def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[str]:
-    """Align printable cells; the columns numbered in `right` are set flush right."""
+    """Align printable cells. The columns numbered in `right` are set flush right."""
     widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
-    flush = set(right)
-    return ["  ".join(pad(cell, widths[i], i in flush) for i, cell in enumerate(row)).rstrip() for row in rows]
+    flush_right = set(right)
+    lines = []
+    for row in rows:
+        padded = []
+        for number, cell in enumerate(row):
+            gap = " " * (widths[number] - width(cell))
+            padded.append(gap + cell if number in flush_right else cell + gap)
+        lines.append("  ".join(padded).rstrip())
+    return lines
 
 
 def labelled_lines(rows: Iterable[tuple[str, str]], cells: int) -> list[str]:
@@ -105,17 +115,23 @@ def short_command(command: Sequence[str]) -> str:
     """The telling part of a command: `train.py --lr 3e-4`, without the interpreter or any folder before it."""
     if not command:
         return ""
-    program, rest = _file_name(command[0]), list(command[1:])
-    if _INTERPRETER.fullmatch(program):
-        while rest and re.fullmatch(r"-[uBEIOsSPq]+|-[XW].*", rest[0]):
-            del rest[: 2 if rest[0] in ("-X", "-W") else 1]
-        if len(rest) > 1 and rest[0] == "-m":
-            program, rest = rest[1], rest[2:]
-        elif rest[:1] == ["-c"] and "from multiprocessing." in "".join(rest[1:2]):
-            rest = ["(multiprocessing worker)"]
-        elif rest and not rest[0].startswith("-"):
-            program, rest = _file_name(rest[0]), rest[1:]
-    return printable(" ".join([program, *rest]))
+    program, arguments = _file_name(command[0]), list(command[1:])
+    words = _without_interpreter(program, arguments) if _INTERPRETER.fullmatch(program) else [program, *arguments]
+    return printable(" ".join(words))
+
+
+def _without_interpreter(interpreter: str, arguments: list[str]) -> list[str]:
+    while arguments and _INTERPRETER_OPTION.fullmatch(arguments[0]):
+        takes_a_value = arguments[0] in ("-X", "-W")
+        arguments = arguments[2:] if takes_a_value else arguments[1:]
+    match arguments:
+        case ["-m", module, *rest]:
+            return [module, *rest]
+        case ["-c", code, *_] if "from multiprocessing." in code:
+            return [interpreter, "(multiprocessing worker)"]
+        case [script, *rest] if not script.startswith("-"):
+            return [_file_name(script), *rest]
+    return [interpreter, *arguments]
 
 
 def _file_name(path: str) -> str:
@@ -123,13 +139,3 @@ def _file_name(path: str) -> str:
     if " " in path and not re.match(r"/|[A-Za-z]:\\", path):
         return path
     return os.path.basename(path.replace("\\", "/")) or path
-
-
-_TO_ASCII = str.maketrans({"…": "~", "–": "-", "°": " ", "·": "|", "↓": "v", "↑": "^", "≥": ">", "×": "x"})
-
-
-def to_ascii(text: str) -> str:
-    """The same number of cells, in ASCII."""
-    if text.isascii():
-        return text
-    return "".join(c if c.isascii() else "?" * _cells(c) for c in text.translate(_TO_ASCII))

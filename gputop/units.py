@@ -1,10 +1,11 @@
 """Numbers as people read and type them. Unknown comes out as a dash, never as 0."""
 
 import re
+from collections.abc import Sequence
 
 UNKNOWN = "–"
 KIB, MIB, GIB = 2**10, 2**20, 2**30
-_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+_SIZE_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
 
 
 def percent(value: float | None) -> str:
@@ -15,9 +16,22 @@ def quantity(value: float | None, unit: str) -> str:
     return UNKNOWN if value is None else f"{value:.0f}{unit}"
 
 
-def _power_of(amount: float) -> int:
+def yes_or_no(value: bool | None) -> str:
+    if value is None:
+        return UNKNOWN
+    return "yes" if value else "no"
+
+
+def listed(words: Sequence[str] | None) -> str:
+    if words is None:
+        return UNKNOWN
+    return ", ".join(words) or "none"
+
+
+def _power_of_1024(amount: float) -> int:
+    """Which of the size units shows this amount in at most three digits."""
     power = 0
-    while amount >= 999.5 and power < len(_UNITS) - 1:
+    while amount >= 999.5 and power < len(_SIZE_UNITS) - 1:
         amount /= 1024
         power += 1
     return power
@@ -25,15 +39,17 @@ def _power_of(amount: float) -> int:
 
 def _scaled(amount: float, power: int) -> str:
     value = amount / 1024**power
-    return f"{value:.1f}" if power and 0 < value < 9.95 else f"{value:.0f}"
+    if power > 0 and 0 < value < 9.95:
+        return f"{value:.1f}"
+    return f"{value:.0f}"
 
 
 def size(amount: float | None) -> str:
     """At most 7 characters: `518 MiB`, `4.5 GiB`."""
     if amount is None:
         return UNKNOWN
-    power = _power_of(amount)
-    return f"{_scaled(amount, power)} {_UNITS[power]}"
+    power = _power_of_1024(amount)
+    return f"{_scaled(amount, power)} {_SIZE_UNITS[power]}"
 
 
 def rate(amount: float | None) -> str:
@@ -44,8 +60,8 @@ def size_of(used: float | None, total: float | None) -> str:
     """Both in the unit of the total: `4.5/140 GiB`."""
     if used is None or total is None:
         return size(used)
-    power = _power_of(total)
-    return f"{_scaled(used, power)}/{_scaled(total, power)} {_UNITS[power]}"
+    power = _power_of_1024(total)
+    return f"{_scaled(used, power)}/{_scaled(total, power)} {_SIZE_UNITS[power]}"
 
 
 def duration(seconds: float | None) -> str:
@@ -56,7 +72,9 @@ def duration(seconds: float | None) -> str:
         return f"{int(seconds)} s"
     if seconds < 7200:
         return f"{int(seconds / 60)} min"
-    return f"{int(seconds / 360) / 10:g} h" if seconds < 172800 else f"{int(seconds / 86400)} d"
+    if seconds < 2 * 86400:
+        return f"{int(seconds / 360) / 10:g} h"
+    return f"{int(seconds / 86400)} d"
 
 
 def precise_duration(seconds: float) -> str:
@@ -96,5 +114,8 @@ def parse_size(text: str) -> int:
     match = re.fullmatch(r"(\d{1,19}(?:\.\d*)?) *(?:([kmgt])(ib?|b)?|b)?", text.strip().lower())
     if not match:
         raise ValueError(f"{text!r} is not a size such as 512MiB or 20GiB")
-    base: int = 1000 if match[3] == "b" else 1024
-    return int(float(match[1]) * base ** " kmgt".index(match[2] or " "))
+    number, prefix, suffix = match.groups()
+    if prefix is None:
+        return int(float(number))
+    base: int = 1000 if suffix == "b" else 1024
+    return int(float(number) * base ** {"k": 1, "m": 2, "g": 3, "t": 4}[prefix])

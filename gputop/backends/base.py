@@ -1,5 +1,6 @@
 """What a backend provides, and the one place where readings are judged plausible and become a Gpu."""
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cache
@@ -7,8 +8,9 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gputop import debug
 from gputop.model import Activity, Clocks, Ecc, Gpu, Memory, NvLink, Pcie, Power, Process, Temperature
+
+logger = logging.getLogger(__name__)
 
 
 class Device(ABC):
@@ -96,7 +98,7 @@ class Readings:
         elif isinstance(value, tuple) or plausible(path, value):
             self.values[path] = value
         else:
-            debug.swallowed(path, f"dropped the implausible value {value}")
+            logger.debug("%s: dropped the implausible value %s", path, value)
             self.reasons[path] = "invalid"
 
     def group(self, name: str, missing: dict[str, str]) -> Any:

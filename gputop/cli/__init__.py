@@ -3,6 +3,7 @@
 import argparse
 import gc
 import io
+import logging
 import os
 import sys
 from contextlib import suppress
@@ -33,7 +34,8 @@ def main(argv: list[str] | None = None) -> int:
     command = import_module(f"gputop.cli.{name}")
     try:
         args = _parse(command.build_parser(), words)
-        debug.sink = debug.to_stderr if getattr(args, "debug", False) else None
+        if getattr(args, "debug", False):
+            debug.log_to(logging.StreamHandler())
         code: int = command.run(args)
         sys.stdout.flush()
     except GputopError as error:

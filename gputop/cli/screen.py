@@ -2,12 +2,24 @@
 
 import argparse
 import gc
+import logging
 import sys
 from collections import deque
 
 from gputop import debug
 from gputop.cli import options
 from gputop.sources.source import Source
+
+
+class _HeldLog(logging.Handler):
+    """Keeps the end of the debug log until the screen has given the terminal back."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.lines: deque[str] = deque(maxlen=2000)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.lines.append(self.format(record))
 
 
 def _open_demo() -> Source:
@@ -17,12 +29,9 @@ def _open_demo() -> Source:
 
 
 def run(args: argparse.Namespace, source: Source) -> int:
-    log: deque[str] = deque(maxlen=2000)
+    held_log = _HeldLog()
     if args.debug and sys.stderr.isatty():
-        debug.sink = log.append
-    elif args.debug:
-        stream = sys.stderr  # Textual replaces it while it runs
-        debug.sink = lambda line: print(line, file=stream, flush=True)
+        debug.log_to(held_log)
     with source:
         gc.disable()  # importing makes no garbage worth the search
         from gputop.tui import opening
@@ -48,7 +57,7 @@ def run(args: argparse.Namespace, source: Source) -> int:
         finally:
             opening.leave()
         app.state.source.close()  # it may be the demo by now
-    for line in log:
+    for line in held_log.lines:
         print(line, file=sys.stderr)
     if app.failure:
         raise app.failure

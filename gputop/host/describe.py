@@ -1,17 +1,19 @@
 """What is read of a process once. Any of it may block: a command line waits for the process's memory lock."""
 
+import logging
 import time
 from collections.abc import Callable
 from typing import Any
 
 import psutil
 
-from gputop import debug
 from gputop.host import jobs, namespace
 from gputop.host.owners import owner_of
 from gputop.host.vitals import Vitals
 from gputop.model import format_time
 from gputop.text import storable, storable_command
+
+logger = logging.getLogger(__name__)
 
 
 def _reason_for(error: Exception) -> str:
@@ -38,7 +40,7 @@ class Description:
             else:
                 reason[field] = "unsupported"  # a zombie has no command line
         except Exception as error:
-            debug.swallowed(f"{field} of PID {self.pid}", error)
+            logger.debug("%s of PID %s: %r", field, self.pid, error)
             reason[field] = _reason_for(error)
         # New dicts rather than changed ones: the sampler's thread may be reading them.
         self.missing = {name: why for name, why in self.missing.items() if name != field} | reason
@@ -50,7 +52,7 @@ class Description:
             if self.ours:
                 self._fill(psutil.Process(self.pid), finder)
         except Exception as error:
-            debug.swallowed(f"PID {self.pid}", error)
+            logger.debug("PID %s: %r", self.pid, error)
             self.missing = dict.fromkeys(self.missing, "error")
         self.done = True
 
@@ -61,7 +63,7 @@ class Description:
         try:
             numbers = jobs.numbers_in(process.environ())
         except Exception as error:
-            debug.swallowed(f"environment of PID {self.pid}", error)
+            logger.debug("environment of PID %s: %r", self.pid, error)
             numbers = {}
             self.missing = self.missing | dict.fromkeys(("rank", "local_rank"), _reason_for(error))
         owner, (rank, local_rank) = owner_of(self.pid, self.fields.get("user")), jobs.ranks_in(numbers)

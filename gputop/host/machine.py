@@ -1,11 +1,13 @@
 """The host's own name, CPU and memory. On Linux without psutil, whose import would delay a one-shot by a tenth."""
 
+import logging
 import os
 import sys
 
-from gputop import debug
 from gputop.model import Host
 from gputop.text import storable
+
+logger = logging.getLogger(__name__)
 
 OS = "windows" if sys.platform == "win32" else sys.platform
 
@@ -57,12 +59,12 @@ class HostReader:
             else:
                 missing["cpu_pct"] = "warming_up"
         except Exception as error:  # sandboxes hide or mangle /proc in many ways
-            debug.swallowed("host CPU", error)
+            logger.debug("host CPU: %r", error)
             missing["cpu_pct"] = "error"
         try:
             total, available = _total_and_available_memory()
             used = max(total - available, 0)
         except Exception as error:
-            debug.swallowed("host memory", error)
+            logger.debug("host memory: %r", error)
             missing |= dict.fromkeys(("memory_used_bytes", "memory_total_bytes"), "error")
         return Host(host_name(), OS, "ok", cpu_pct, used, total, missing)

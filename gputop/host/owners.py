@@ -1,5 +1,6 @@
 """The container, pod or batch job that a process runs in, from its cgroups (v1 or v2)."""
 
+import logging
 import os
 import re
 from collections.abc import Callable
@@ -8,9 +9,10 @@ from typing import Any
 
 import msgspec
 
-from gputop import debug
 from gputop.model import Owner
 from gputop.text import storable
+
+logger = logging.getLogger(__name__)
 
 PROC = "/proc"
 DOCKER_DATA = "/var/lib/docker"
@@ -57,7 +59,7 @@ def _name(kind: str, full_id: str, user: str | None) -> str | None:
         try:
             return storable(way())
         except Exception as error:  # these files and answers belong to others, and may hold anything
-            debug.swallowed(f"name of {kind} {full_id[:12]}", error)
+            logger.debug("name of %s %s: %r", kind, full_id[:12], error)
     return None
 
 

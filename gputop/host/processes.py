@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -9,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from msgspec.structs import replace
 
-from gputop import debug
 from gputop.call_thread import Call, CallThread
 from gputop.host import namespace
 from gputop.host.vitals import Vitals, read_vitals
@@ -17,6 +17,8 @@ from gputop.model import Process
 
 if TYPE_CHECKING:
     from gputop.host.describe import Description
+
+logger = logging.getLogger(__name__)
 
 _FROM_THE_HOST = ("name", "user", "command", "cpu_pct", "host_memory_bytes", "start_time", "start_id", "run_time_s",
                   "state")  # fmt: skip
@@ -43,7 +45,7 @@ class ProcessTable:
             try:
                 vitals[pid] = read_vitals(pid)
             except OSError as error:
-                debug.swallowed(f"PID {pid}", error)
+                logger.debug("PID %s: %r", pid, error)
                 self._details[pid] = _unidentified("denied" if isinstance(error, PermissionError) else "not_found")
         self._descriptions = {pid: self._description(pid, each, now) for pid, each in vitals.items()}
         self._describe(now + budget_s)

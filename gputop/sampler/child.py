@@ -1,6 +1,7 @@
 """The sampler's process: one snapshot at the start, then one for each byte on stdin, until stdin closes."""
 
 import gc
+import logging
 import os
 import sys
 import threading
@@ -15,7 +16,8 @@ TICK, TICK_WITH_ENERGY = b"t", b"e"
 
 def main(*settings: float) -> None:
     config = SamplerConfig(*settings)  # type: ignore[arg-type]
-    debug.sink = debug.to_stderr if config.debug else None
+    if config.debug:
+        debug.log_to(logging.StreamHandler(), "%(message)s")  # the parent adds the time
     if sys.platform != "win32":
         os.setpgid(0, 0)  # Ctrl-C and Ctrl-Z are the parent's business
     output = os.fdopen(os.dup(1), "wb")

@@ -1,15 +1,17 @@
 """One device on its own thread, under a deadline."""
 
+import logging
 import time
 from collections.abc import Iterable
 from functools import partial
 
 from msgspec.structs import replace
 
-from gputop import debug
 from gputop.backends.base import Device, blank
 from gputop.call_thread import Call, CallThread
 from gputop.model import Gpu, GpuWarning
+
+logger = logging.getLogger(__name__)
 
 
 class Watcher:
@@ -29,7 +31,7 @@ class Watcher:
         try:
             return self.preparing.result() if self.preparing.ended_at else ()
         except Exception as error:
-            debug.swallowed(f"preparing GPU {self.device.identity.index}", error)
+            logger.debug("preparing GPU %s: %r", self.device.identity.index, error)
             return ()
 
     def collect(self) -> None:
@@ -63,7 +65,7 @@ class Watcher:
         try:
             self._last = call.result()
         except Exception as error:
-            debug.swallowed(f"reading GPU {self.device.identity.index}", error)
+            logger.debug("reading GPU %s: %r", self.device.identity.index, error)
             warning = GpuWarning("gpu_lost", f"Reading this GPU failed: {ascii(error)[:200]}.")
             self._last = replace(blank(self.device.identity, "lost", "error"), warnings=(warning,))
         if self._last.status != "lost":

@@ -1,5 +1,6 @@
 """A child process whose lines arrive by callback. Nothing here waits for it, since it may be unkillable."""
 
+import logging
 import os
 import subprocess
 import threading
@@ -7,8 +8,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any
 
-from gputop import debug
 from gputop.text import MAX_LINE_BYTES
+
+logger = logging.getLogger(__name__)
 
 
 class LinePipe:
@@ -36,8 +38,7 @@ class LinePipe:
         for line in _lines(self._process.stderr, 4096):
             if text := line.decode(errors="replace").strip():
                 self.last_words = text
-                if debug.sink:
-                    debug.sink(text if text.isprintable() else ascii(text))
+                logger.debug("%s", text)
 
     @property
     def alive(self) -> bool:
@@ -57,7 +58,7 @@ class LinePipe:
         self.close()
         with suppress(OSError):
             self._process.kill()
-        if debug.sink:
+        if logger.isEnabledFor(logging.DEBUG):
             self._listener.join(0.5)  # or a one-shot would end before its log is through
 
 

@@ -1,6 +1,7 @@
 """Textual's POSIX driver, made to survive odd input and to notice when the terminal has gone."""
 
 import codecs
+import logging
 import os
 import select
 import sys
@@ -9,11 +10,12 @@ from typing import Any
 
 from textual._xterm_parser import XTermParser
 
-from gputop import debug
 from gputop.tui import opening
 
 assert sys.platform != "win32"
 from textual.drivers.linux_driver import LinuxDriver  # noqa: E402
+
+logger = logging.getLogger(__name__)
 
 _ESCAPE_TICK_MS, _ESCAPE_TICKS = 30, 20
 
@@ -63,7 +65,7 @@ class TerminalDriver(LinuxDriver):
             try:
                 messages = [*parser.tick(), *(parser.feed(text) if ready and (text := decode(self._read())) else ())]
             except Exception as error:  # such as a key code beyond Unicode
-                debug.swallowed("terminal input", error)
+                logger.debug("terminal input: %r", error)
                 messages, ticks = [], 0
             if not ticks:
                 parser = XTermParser(False)  # or a paste whose end got lost would swallow every later key

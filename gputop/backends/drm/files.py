@@ -1,12 +1,14 @@
 """Reading the kernel's small files, any of which may be absent, refuse, or be slow."""
 
 import errno
+import logging
 import os
 import time
 from functools import partial
 
-from gputop import debug
 from gputop.call_thread import Call, CallThread
+
+logger = logging.getLogger(__name__)
 
 SLOW_S = 0.4
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.EINVAL, errno.ENODATA, errno.ENXIO)
@@ -22,7 +24,7 @@ def _read(path: str) -> bytes | str:
     except OSError as error:
         if error.errno in _ABSENT:
             return "unsupported"
-        debug.swallowed(path, error)
+        logger.debug("%s: %r", path, error)
         # amdgpu says EPERM and EBUSY during a reset or on its way to sleep, whoever asks.
         return "denied" if error.errno == errno.EACCES else "error"
 

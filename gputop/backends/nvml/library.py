@@ -1,5 +1,6 @@
 """Starting NVML, and the one guarded way to call it."""
 
+import logging
 import math
 import sys
 import time
@@ -7,10 +8,11 @@ import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from gputop import debug
 from gputop.backends.nvml import head_start
 from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.text import storable
+
+logger = logging.getLogger(__name__)
 
 nv: Any
 try:
@@ -117,7 +119,7 @@ class Asker:
             self.answered = True
             self._worked.add(key)
         except Exception as error:
-            debug.swallowed(f"{self.label} {key}", describe(error) if debug.sink else "")
+            logger.debug("%s %s: %s", self.label, key, describe(error))
             # An AttributeError is a binding too old to have the function.
             answer = "unsupported" if isinstance(error, AttributeError) else reason_for(getattr(error, "value", None))
             if answer != "unsupported":

@@ -1,14 +1,16 @@
 """The graphics kernel's list of adapters (D3DKMT): what ties a counter's LUID to a name and a PCI address."""
 
 import ctypes
+import logging
 import struct
 from ctypes import addressof, byref, c_uint32, c_void_p, create_string_buffer
 from functools import cache
 from typing import Any, NamedTuple
 
-from gputop import debug
 from gputop.backends.windows import system_library
 from gputop.text import storable
+
+logger = logging.getLogger(__name__)
 
 # By KMTQUERYADAPTERINFOTYPE, the fields of its answer that matter here.
 _SEGMENTS = (3, struct.Struct("=QQ8x"))
@@ -51,10 +53,10 @@ def _call(function: str, argument: object) -> bool:
     try:
         status = getattr(_gdi(), function)(argument)
     except (OSError, AttributeError) as error:
-        debug.swallowed(function, error)
+        logger.debug("%s: %r", function, error)
         return False
     if status:
-        debug.swallowed(function, f"NTSTATUS {status & 0xFFFFFFFF:#x}")
+        logger.debug("%s: NTSTATUS %#x", function, status & 0xFFFFFFFF)
     return not status
 
 

@@ -1,12 +1,14 @@
 """One collection of the counters for all GPUs of a tick, on a thread of its own, so that it can't stall NVML."""
 
+import logging
 import threading
 import time
 
-from gputop import debug
 from gputop.backends.windows.adapters import Adapter, list_adapters
 from gputop.backends.windows.pdh import Query, Sample
 from gputop.call_thread import Call, CallThread
+
+logger = logging.getLogger(__name__)
 
 _FIRST_PATIENCE_S, _PATIENCE_S = 2.0, 1.0  # the first query loads every provider of counters
 _MIN_WINDOW_S = 0.1
@@ -57,5 +59,5 @@ class Monitor:
         try:
             return call.result()
         except Exception as error:  # ctypes turns a fault inside the library into an OSError
-            debug.swallowed("GPU counters", error)
+            logger.debug("GPU counters: %r", error)
             return Sample.failed("error")

@@ -1,6 +1,7 @@
 """The GPU performance counters, which Task Manager reads too."""
 
 import ctypes
+import logging
 import re
 import struct
 from collections.abc import Iterator
@@ -9,8 +10,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import NamedTuple
 
-from gputop import debug
 from gputop.backends.windows import system_library
+
+logger = logging.getLogger(__name__)
 
 _DOUBLE, _LARGE, _NO_CAP = 0x200, 0x400, 0x8000
 _MORE_DATA, _NO_INSTANCE, _NO_DATA = 0x800007D2, 0x800007D1, 0x800007D5
@@ -66,7 +68,7 @@ class Query:
             self._library = system_library("pdh.dll")
             status = self._call("PdhOpenQueryW", None, None, byref(self._handle))
         except (OSError, AttributeError) as error:
-            debug.swallowed("pdh.dll", error)
+            logger.debug("pdh.dll: %r", error)
             self._reasons = dict.fromkeys(_PATHS, "unsupported")
             return
         for name, path in _PATHS.items():
@@ -130,5 +132,5 @@ def parse_instance(name: str) -> Instance | None:
 
 
 def _reason(path: str, status: int) -> str:
-    debug.swallowed(path, f"PDH status {status:#x}")
+    logger.debug("%s: PDH status %#x", path, status)
     return _REASONS.get(status, "error")

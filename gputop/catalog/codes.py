@@ -1,0 +1,125 @@
+"""One row for each code in a snapshot. Every set is open: a file or another host may hold a code that is not here."""
+
+from typing import Literal, NamedTuple
+
+from gputop.model import Unknown
+
+
+class VerdictCode(NamedTuple):
+    label: str
+    use: Literal["none", "wasteful", "good"]
+    """What use is being made of the GPU."""
+    help: str
+
+
+VERDICTS = {
+    "idle": VerdictCode("idle", "none", "No work, and no memory held beyond a desktop's."),
+    "holding": VerdictCode("holding", "wasteful", "Memory is held and nothing runs."),
+    "waiting": VerdictCode("waiting", "wasteful", "It stands still between bursts."),
+    "copying": VerdictCode("copying", "wasteful", "The time goes to transfers between host and GPU."),
+    "underfilled": VerdictCode("underfilled", "wasteful", "Always running, but on few SMs or with few warps."),
+    "bandwidth_bound": VerdictCode("bandwidth-bound", "good", "DRAM bandwidth is near its limit."),
+    "compute_bound": VerdictCode("compute-bound", "good", "Tensor or arithmetic pipes are near their limit."),
+    "busy": VerdictCode("busy", "good", "Running, with no single limit to be seen."),
+    "unknown": VerdictCode("unknown", "none", "Too little to go on, or the work has just started."),
+}
+
+
+class WarningCode(NamedTuple):
+    help: str
+    remedy: str | None = None
+    """With one, `gputop doctor` counts the warning as a problem of the machine, and prints this."""
+    needs: str | None = None
+    """The path of the reading without which nobody can say that all is well."""
+
+
+WARNINGS = {
+    "thermal": WarningCode(
+        "Heat holds the clocks down.",
+        remedy="Check the fans and the airflow.",
+        needs="clocks.limited_by",
+    ),
+    "hardware_slowdown": WarningCode(
+        "The hardware's protection against heat or a power fault holds the clocks down.",
+        remedy="Check the cooling and the power cables.",
+        needs="clocks.limited_by",
+    ),
+    "power_brake": WarningCode(
+        "The power supply's brake holds the clocks down.",
+        remedy="Check the power supply.",
+        needs="clocks.limited_by",
+    ),
+    "possibly_hung": WarningCode("The GPU has been busy for a minute or more at flat power, and moves almost no data."),
+    "job_outlier": WarningCode("The GPU lags behind the other GPUs of its job, and may hold the job up."),
+    "xid": WarningCode(
+        "The driver reported a fault (an Xid) in the last 10 minutes.",
+        remedy="The kernel's log names the process. If it recurs with other programs, suspect the GPU.",
+    ),
+    "ecc_errors": WarningCode(
+        "The memory has had uncorrected errors since the driver was loaded.",
+        remedy="Reset the GPU, so that the bad memory is retired. If it recurs, have the card replaced.",
+        needs="ecc.uncorrected_errors",
+    ),
+    "memory_spill": WarningCode("On Windows, a full card has spilled into system RAM."),
+    "util_estimated": WarningCode("An Intel GPU's utilization is an upper bound, taken from the time it was awake."),
+    "gpu_lost": WarningCode("The GPU was there, or is still listed, but gives no readings."),
+    "process_list_suspect": WarningCode(
+        "The driver's list of processes is incomplete or holds impossible entries.",
+        remedy="`gputop doctor --debug` shows why. A newer driver may mend it.",
+    ),
+}
+
+# The values of `clocks.limited_by`. Each text completes "Slowed down by ...". Those that are faults are warnings too.
+CLOCK_LIMITS = {
+    "power_cap": "the power limit, which is normal under full load",
+    "thermal": "heat (check the airflow)",
+    "hardware_slowdown": "the hardware's protection against heat or a power fault",
+    "power_brake": "the power supply's brake",
+    "clock_setting": "a clock setting",
+    "sync_boost": "keeping step with other GPUs",
+}
+
+
+class Explanation(NamedTuple):
+    text: str
+    remedy: str = ""
+
+
+STATUSES = {
+    "ok": Explanation("it answers"),
+    "lost": Explanation(
+        "it gives no readings",
+        "See the kernel's log. Reset the GPU or reboot; if it recurs, check its power and cooling.",
+    ),
+    "unresponsive": Explanation(
+        "calls to its driver hang",
+        "If the driver is only slow, raise --driver-timeout. Else see the kernel's log, and reboot.",
+    ),
+    "asleep": Explanation("it is suspended, and gputop leaves it so"),
+}
+
+# The values of `missing`.
+REASONS = {
+    Unknown.UNSUPPORTED.value: Explanation("not offered by this GPU or driver"),
+    Unknown.DENIED.value: Explanation(
+        "no permission", "Run it as root or administrator, or ask for that access in the container or batch job."
+    ),
+    Unknown.WARMING_UP.value: Explanation("not measured yet"),
+    Unknown.INVALID.value: Explanation(
+        "the driver's value was impossible", "A newer driver may mend it; `gputop doctor --debug` shows the values."
+    ),
+    Unknown.TIMEOUT.value: Explanation(
+        "no answer in time", "`gputop doctor --debug` shows which calls ran out of time."
+    ),
+    Unknown.ERROR.value: Explanation(
+        "the driver reported an error",
+        "`gputop doctor --debug` shows the driver's errors; the kernel's log may say more.",
+    ),
+}
+
+# The values of a process's `unidentified`: why its PID has no name.
+UNIDENTIFIED = {
+    "other_namespace": Explanation("outside this container's PID namespace", "Start the container with --pid=host."),
+    "not_found": Explanation("ended, or hidden from this user", "If /proc is mounted with hidepid, run it as root."),
+    "denied": Explanation("hidden from this user", "Run it as root or administrator."),
+}
