@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Sequence
 
 MAX_TEXT = 256
+MAX_MESSAGE = 1000
 MAX_COMMAND = 4096
 MAX_LINE_BYTES = 32 * 2**20  # of one snapshot, from a pipe or a file
 _LABEL_CELLS = 14

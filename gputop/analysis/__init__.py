@@ -1,1 +1,1 @@
-"""What the readings mean. Pure: no clock, no driver, no I/O."""
+"""What the readings mean. It is pure: it has no clock, no driver and no I/O. `analyst.py` is the way in."""

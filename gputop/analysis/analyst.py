@@ -1,88 +1,117 @@
-"""Follows a machine's GPUs from tick to tick, and adds what their readings mean."""
+"""Follows a machine's GPUs from tick to tick, and adds their verdicts, warnings and idle times."""
 
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gputop.analysis import thresholds as limit
-from gputop.analysis.health import HealthTracker, xid_warning
+from gputop.analysis import thresholds
 from gputop.analysis.idleness import IdleTracker
-from gputop.analysis.peers import outliers, teams
-from gputop.analysis.reading import latest, mean, reading_of
+from gputop.analysis.levels import Levels, latest, levels_of, mean
 from gputop.analysis.silence import silent_verdict
-from gputop.analysis.tracker import VerdictTracker
+from gputop.analysis.teams import Team, find_teams
+from gputop.analysis.verdicts.evidence import Evidence, gather_evidence
+from gputop.analysis.verdicts.tracker import VerdictTracker
+from gputop.analysis.warnings.hang import HangTracker
+from gputop.analysis.warnings.outlier import Member, OutlierTracker
+from gputop.analysis.warnings.rules import reading_warnings, xid_warning
+from gputop.analysis.warnings.slowdown import SlowdownTracker
+from gputop.catalog.codes import VERDICTS
 from gputop.model import Gpu, GpuWarning, MigSlice
 
-
-class _Followed:
-    def __init__(self, rested_s: float | None, first_window_s: float) -> None:
-        self.first_window_s = first_window_s
-        self.slices: dict[str, VerdictTracker] = {}
-        self.verdicts, self.health, self.idleness = VerdictTracker(rested_s), HealthTracker(), IdleTracker()
-        self.read_at: float | None = None
-        self.last: Gpu | None = None
-
-    def update(self, gpu: Gpu, has_peers: bool, now: float, timestamp: float) -> Gpu:
-        warnings = [*gpu.warnings, *xid_warning(gpu, timestamp)]
-        if gpu.status != "ok":
-            self.verdicts, self.idleness, self.read_at = VerdictTracker(), IdleTracker(), None
-            self.health.interrupt()
-            verdict, processes = silent_verdict(gpu), None
-        elif self.last and self.read_at is not None and now - gpu.age_s < self.read_at + 0.06:
-            return replace(self.last, age_s=gpu.age_s)  # the same reading again is no new evidence
-        else:
-            seconds = (
-                gpu.activity.window_s or self.first_window_s if self.read_at is None else now - gpu.age_s - self.read_at
-            )
-            self.read_at = now - gpu.age_s
-            reading = reading_of(gpu, float(seconds))
-            verdict, processes = self.verdicts.update(gpu, reading, has_peers), self.idleness.update(gpu, seconds)
-            warnings += self.health.update(gpu, reading, timestamp)
-            if gpu.mig:
-                gpu = replace(gpu, mig=self._judge_slices(gpu, reading.seconds))
-                listed = ", ".join(f"{piece.index} {piece.verdict.code.replace('_', '-')}" for piece in gpu.mig)
-                verdict = replace(verdict, code="unknown", text=f"Split by MIG, and judged by slice: {listed}.")
-        events = tuple(sorted((*gpu.events, *self.health.events), key=lambda event: event.time))
-        self.last = replace(gpu, verdict=verdict, processes=processes, warnings=tuple(warnings), events=events)
-        return self.last
-
-    def _judge_slices(self, gpu: Gpu, seconds: float) -> tuple[MigSlice, ...]:
-        """A slice has no utilization, but its counters' time in kernels comes close."""
-        self.slices = {piece.uuid: self.slices.get(piece.uuid) or VerdictTracker() for piece in gpu.mig}
-        judged = []
-        for piece in gpu.mig:
-            own = gpu.processes and tuple(each for each in gpu.processes if each.mig_index == piece.index)
-            alone = Gpu(piece.index, piece.uuid, util_pct=piece.activity.kernel_pct, activity=piece.activity,
-                        memory=piece.memory, processes=own)  # fmt: skip
-            verdict = self.slices[piece.uuid].update(alone, reading_of(alone, seconds), has_peers=False)
-            judged.append(replace(piece, verdict=verdict))
-        return tuple(judged)
+_SHORTEST_FIRST_WINDOW_S = 0.1
+_SAME_READING_S = 0.06  # ages are rounded, so the time of one reading can seem to move by this much
 
 
 class Analyst:
     def __init__(self, first_window_s: float = 0.0) -> None:
-        self._first_window_s = max(first_window_s, 0.1)
-        self._followed: dict[int, _Followed] = {}
-        self._odd: dict[str, GpuWarning] = {}
+        """`first_window_s` is the time that the first readings cover, for GPUs whose counters don't say."""
+        self._first_window_s = max(first_window_s, _SHORTEST_FIRST_WINDOW_S)
+        self._by_index: dict[int, _GpuAnalyst] = {}
+        self._outliers = OutlierTracker()
 
     def annotate(
         self, gpus: Sequence[Gpu], now: float, timestamp: float, rested_s: Mapping[int, float | None] | None = None
     ) -> list[Gpu]:
         """`now` is on a monotonic clock. `rested_s` says, by index, how long before the start each last worked."""
-        groups = teams(gpus)
-        in_a_team = {gpu.uuid for team in groups for gpu in team}
-        annotated, means = [], {}
+        teams = find_teams(gpus)
+        annotated = []
         for gpu in gpus:
-            if gpu.index not in self._followed:
-                self._followed[gpu.index] = _Followed((rested_s or {}).get(gpu.index), self._first_window_s)
-            followed = self._followed[gpu.index]
-            # A rank alone on this machine has its peers on others.
-            has_peers = gpu.uuid in in_a_team or any(process.rank for process in gpu.processes or ())
-            annotated.append(followed.update(gpu, has_peers, now, timestamp))
-            if gpu.uuid in in_a_team:
-                recent = latest(followed.verdicts.readings, limit.OUTLIER_WINDOW_S)
-                means[gpu.uuid] = mean(recent) if recent else reading_of(gpu, 0.0)
-        by_uuid, named = {gpu.uuid: gpu for gpu in annotated}, self._odd
-        found = (outliers([by_uuid[gpu.uuid] for gpu in team], means, named) for team in groups)
-        odd = self._odd = {uuid: warning for each in found for uuid, warning in each.items()}
-        return [replace(gpu, warnings=(*gpu.warnings, odd[gpu.uuid])) if gpu.uuid in odd else gpu for gpu in annotated]
+            if gpu.index not in self._by_index:
+                own_rested_s = rested_s.get(gpu.index) if rested_s else None
+                self._by_index[gpu.index] = _GpuAnalyst(own_rested_s, self._first_window_s)
+            annotated.append(self._by_index[gpu.index].annotate(gpu, teams, now, timestamp))
+        outliers = self._outliers.update(self._members(team, annotated) for team in teams)
+        return [_with_warnings(gpu, outliers.get(gpu.uuid)) for gpu in annotated]
+
+    def _members(self, team: Team, gpus: Sequence[Gpu]) -> list[Member]:
+        return [Member(gpu, self._by_index[gpu.index].recent_levels(gpu)) for gpu in gpus if gpu.uuid in team]
+
+
+class _GpuAnalyst:
+    def __init__(self, rested_s: float | None, first_window_s: float) -> None:
+        self._first_window_s = first_window_s
+        self._slowdowns = SlowdownTracker()
+        self._slice_verdicts: dict[str, VerdictTracker] = {}
+        self._last: Gpu | None = None
+        self._start_afresh(rested_s)
+
+    def _start_afresh(self, rested_s: float | None = None) -> None:
+        self._verdicts = VerdictTracker(rested_s)
+        self._idleness = IdleTracker()
+        self._hang = HangTracker()
+        self._last_read_at: float | None = None
+
+    def annotate(self, gpu: Gpu, teams: Sequence[Team], now: float, timestamp: float) -> Gpu:
+        read_at = now - gpu.age_s
+        gpu = _with_warnings(gpu, xid_warning(gpu, timestamp))
+        if gpu.status != "ok":
+            self._start_afresh()
+            gpu = replace(gpu, verdict=silent_verdict(gpu), processes=None)
+        elif self._last and self._last_read_at is not None and read_at < self._last_read_at + _SAME_READING_S:
+            return replace(self._last, age_s=gpu.age_s)  # the same reading again is no new evidence
+        else:
+            evidence = gather_evidence(gpu, self._seconds_covered(gpu, read_at), teams)
+            self._last_read_at = read_at
+            gpu = self._with_findings(gpu, evidence, timestamp)
+        events = sorted((*gpu.events, *self._slowdowns.events), key=lambda event: event.time)
+        self._last = replace(gpu, events=tuple(events))
+        return self._last
+
+    def _seconds_covered(self, gpu: Gpu, read_at: float) -> float:
+        if self._last_read_at is None:
+            return gpu.activity.window_s or self._first_window_s
+        return read_at - self._last_read_at
+
+    def _with_findings(self, gpu: Gpu, evidence: Evidence, timestamp: float) -> Gpu:
+        seconds = evidence.levels.seconds
+        gpu = _with_warnings(
+            gpu,
+            *self._slowdowns.update(gpu, seconds, timestamp),
+            self._hang.update(evidence.levels),
+            *reading_warnings(gpu),
+        )
+        verdict = self._verdicts.update(evidence)
+        slices = self._judge_slices(gpu, evidence)
+        if slices:
+            listed = ", ".join(f"{judged.index} {VERDICTS[judged.verdict.code].label}" for judged in slices)
+            verdict = replace(verdict, code="unknown", text=f"Split by MIG, and judged by slice: {listed}.")
+        return replace(gpu, verdict=verdict, mig=slices, processes=self._idleness.update(gpu, seconds))
+
+    def _judge_slices(self, gpu: Gpu, evidence: Evidence) -> tuple[MigSlice, ...]:
+        known = self._slice_verdicts
+        self._slice_verdicts = {}
+        judged = []
+        for mig_slice, own_evidence in zip(gpu.mig, evidence.slices, strict=True):
+            tracker = known.get(mig_slice.uuid) or VerdictTracker()
+            self._slice_verdicts[mig_slice.uuid] = tracker
+            judged.append(replace(mig_slice, verdict=tracker.update(own_evidence)))
+        return tuple(judged)
+
+    def recent_levels(self, gpu: Gpu) -> Levels:
+        recent = latest(self._verdicts.history, thresholds.OUTLIER_WINDOW_S)
+        return mean(recent) if recent else levels_of(gpu, 0.0)
+
+
+def _with_warnings(gpu: Gpu, *warnings: GpuWarning | None) -> Gpu:
+    added = tuple(warning for warning in warnings if warning is not None)
+    return replace(gpu, warnings=gpu.warnings + added) if added else gpu

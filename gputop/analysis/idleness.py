@@ -1,34 +1,56 @@
 """How long each process on a GPU has held memory without working."""
 
+from typing import NamedTuple
+
 from msgspec.structs import replace
 
-from gputop.analysis import thresholds as limit
-from gputop.model import Gpu, Process
+from gputop.analysis import thresholds
+from gputop.model import Gpu, Process, Unknown
+
+
+class _Idle(NamedTuple):
+    seconds: float
+    is_lower_bound: bool
+    """Nobody saw when it began."""
+
+
+_WORKING = _Idle(0.0, is_lower_bound=False)
+_NOT_KNOWN = _Idle(0.0, is_lower_bound=True)
 
 
 class IdleTracker:
     def __init__(self) -> None:
-        self._idle: dict[tuple[int, int | None], tuple[float, bool]] = {}
-        self._first = True
+        self._by_process: dict[tuple[int, int | None], _Idle] | None = None
+        """As of the last tick, by PID and start. It is None if that tick had no list of processes."""
 
     def update(self, gpu: Gpu, seconds: float) -> tuple[Process, ...] | None:
-        before, self._idle = self._idle, {}
-        first, self._first = self._first, gpu.processes is None
+        """The GPU's processes, with their idle times."""
+        previous = self._by_process
         if gpu.processes is None:
+            self._by_process = None
             return None
-        still = gpu.util_pct is not None and gpu.util_pct < limit.STILL_PCT
-        # The driver's shares miss light work, so a share of 0 counts only where others explain the GPU's.
-        explained = any(process.util_pct for process in gpu.processes)
+        self._by_process = {}
+        gpu_is_still = gpu.util_pct is not None and gpu.util_pct < thresholds.STILL_PCT
+        # The driver's shares miss light work, so a share of 0 counts only where others explain the GPU's work.
+        others_work = any(process.util_pct for process in gpu.processes)
         processes = []
         for process in gpu.processes:
             key = (process.pid, process.start_id)
-            if not still and process.util_pct is None:
-                missing = {**process.missing, "idle_s": process.missing.get("util_pct", "unsupported")}
-                self._idle[key] = (0.0, True)
-                processes.append(replace(process, missing=missing))
+            if not gpu_is_still and process.util_pct is None:
+                self._by_process[key] = _NOT_KNOWN
+                processes.append(_with_unknown_idle_time(process))
                 continue
-            idle_s, lower_bound = before.get(key, (-seconds, first))
-            resting = still or (process.util_pct == 0 and explained)
-            self._idle[key] = idle_s, lower_bound = (idle_s + seconds, lower_bound) if resting else (0.0, False)
-            processes.append(replace(process, idle_s=round(idle_s, 1), idle_is_lower_bound=lower_bound))
+            if not (gpu_is_still or (process.util_pct == 0 and others_work)):
+                idle = _WORKING
+            elif previous is not None and key in previous:
+                idle = _Idle(previous[key].seconds + seconds, previous[key].is_lower_bound)
+            else:
+                idle = _Idle(0.0, is_lower_bound=previous is None)
+            self._by_process[key] = idle
+            processes.append(replace(process, idle_s=round(idle.seconds, 1), idle_is_lower_bound=idle.is_lower_bound))
         return tuple(processes)
+
+
+def _with_unknown_idle_time(process: Process) -> Process:
+    reason = process.missing.get("util_pct", Unknown.UNSUPPORTED.value)
+    return replace(process, missing={**process.missing, "idle_s": reason})

@@ -2,35 +2,39 @@
 
 from gputop.units import GIB, MIB
 
-# --- Time
+# --- Keeping a verdict steady
 
 WINDOW_S = 4.0  # several steps of a typical job, yet a change shows within a few seconds
-NEWEST_S = 2.0  # halfway through a change the window's mean fits neither side, so this much of its end must agree
+SHORT_WINDOW_S = 2.0  # halfway through a change the window's mean fits neither side, so its end must agree
 DWELL_S = 3.0  # a new verdict must hold this long before it replaces the old one
-WARM_UP_S = 6.0  # in a workload's first seconds a jump in utilization is it getting going, not a burst
-JUMP_PCT = 25.0
-GLIMPSES_S = 30.0  # the longest that an estimate looks back for its three glimpses
-CYCLE_MEMORY_S = 75.0  # a job that stops twice within this is judged over whole cycles
-CYCLE_HIGH_PCT, CYCLE_LOW_PCT = 55.0, 35.0  # far enough apart that noise makes no cycle
-MARGIN_PCT = 5.0  # every line moves this far in favour of the standing verdict
+WARM_UP_S = 6.0  # in a workload's first seconds, a jump in utilization is the work getting going, not a burst
+WARM_UP_JUMP_PCT = 25.0
+POINT_SAMPLES = 3  # an estimate rests on point samples, so it needs this many ticks
+POINT_SAMPLES_S = 30.0  # but it looks no further back for them than this
+CYCLE_MEMORY_S = 75.0  # a job that stops twice within this time is judged over whole cycles
+CYCLE_HIGH_PCT = 55.0  # these two are far enough apart that noise makes no cycle
+CYCLE_LOW_PCT = 35.0
+MARGIN_PCT = 5.0  # the hysteresis of a threshold, which favours the current verdict
 
 # --- Nothing runs
 
 STILL_PCT = 1.0  # making a context or driving a still display stays below this
-BLIP_PCT = 5.0  # a job's set-up or tail; but twice running it is light work (a tiny model reads 8)
+STAYS_STILL_PCT = 3.0  # takes its place while the GPU is idle or holding
+BLIP_PCT = 5.0  # a job's set-up or tail; but on two ticks in a row it is light work (a tiny model reads 8)
 STARTED_PCT = 10.0  # a reading this high on a still GPU is work, not a blip
 DESKTOP_PCT = 15.0  # scrolling and video keep a compositor below this
-DESKTOP_SHARE = 0.5  # of the card: compositors and browsers hold this much, on small cards too
+DESKTOP_SHARE = 0.5  # of the card's memory: compositors and browsers hold this much, on small cards too
 DESKTOP_BYTES = 5 * GIB  # but no more than this on a large one
 UNSEEN_BYTES = 2 * GIB  # what an unlisted desktop or the driver's reserve may account for
 JOB_BYTES = GIB  # a window that also computes stays below this
 HELD_BYTES = 256 * MIB  # less than any CUDA context (518 MiB on an H200), more than the driver's own use
 WORKED_S = 1.0  # busy time that tells a job from a context being set up
+LIGHT_WORK_PCT = 25.0  # lighter work counts as this much towards WORKED_S, or a server's pauses would read `holding`
 PAUSE_S = 60.0  # a checkpoint or an evaluation's set-up; after this the memory counts as just held
 VIDEO_PCT = 5.0  # encoder or decoder work, which utilization doesn't count
 VIDEO_BOUND_PCT = 80.0  # a transcoder's kernels wait for its video engine, not for the host
 
-# --- It runs. Counters are taken per unit of busy time.
+# --- Something runs. The counters are taken as shares of the busy time.
 
 WAITING_PCT = 70.0  # healthy training reads 99, starved training 25
 TINY_KERNEL_SM_PCT = 20.0  # launch-bound jobs read under 10, a starved large one 90
@@ -38,19 +42,21 @@ COPYING_MIN_PCT = 50.0  # below this the pauses matter more than the copies, unl
 COPY_LINK_PCT = 9.0  # of the link's peak: pageable copies reach 12 (at 15% utilization), pinned 80, training under 1
 COPY_BYTES_PER_S = GIB // 2  # launches alone cause up to 250 MiB/s
 COPY_SM_PCT = 25.0  # transfers that hide behind this much computing are not the limit
+COPY_KERNEL_PCT = 50.0  # with less of the busy time in kernels, most of it goes to copies
 DRAM_PCT = 65.0  # a plain copy peaks at 88; mixed training reads 42
 PIPE_PCT = 60.0  # cuBLAS reaches 76 (FP32) to 93 (tensor); mixed training reads 33
 FEW_SMS_PCT = 65.0  # healthy training reads 91, half the SMs 50
 FEW_WARPS_PCT = 10.0  # of an active SM; the fastest matrix kernels sit at 12 to 14
 QUIET_UNIT_PCT = 30.0  # few warps are no fault while they keep some unit this busy
 
-# --- Without counters
+# --- Where a counter is missing, the memory controller or the power draw stands in for it.
 
 MEMORY_BUSY_PCT = 80.0  # the memory controller reads 100 in a copy and 54 in training
 MEMORY_QUIET_PCT = 35.0  # matrix products read 6 to 22
 MEMORY_SILENT_PCT = 3.0  # a few SMs can't keep it busier than this
 LOW_POWER_PCT = 33.0  # of the limit: one thread draws 18, half the SMs 28, all of them 38
-SMALL_CARD_W, SMALL_CARD_LOW_POWER_PCT = 450.0, 50.0  # a small card draws up to half its limit just by being awake
+SMALL_CARD_W = 451.0  # a power limit up to 450 W, with room for rounding
+SMALL_CARD_LOW_POWER_PCT = 50.0  # a small card draws up to half its limit just by being awake
 COPY_POWER_PCT = 60.0  # copies from the host draw 19, and little more than being awake on any card
 FULL_POWER_PCT = 88.0  # matrix products draw 98
 
@@ -59,6 +65,7 @@ FULL_POWER_PCT = 88.0  # matrix products draw 98
 WARNING_LINGER_S = 5.0  # throttling comes and goes between ticks
 XID_WARNING_S = 600.0
 HUNG_S = 60.0  # longer than any collective or kernel of a healthy job
+HUNG_TICKS = 3  # with a long interval, one or two readings prove nothing
 HUNG_UTIL_PCT = 90.0
 HUNG_POWER_SWING = 0.08  # a spinning GPU drifts by 1% as it warms; the steps of a real job swing more
 HUNG_UNIT_PCT = 2.0  # tensor, DRAM or memory controller; an FP32 matrix product still reads 5
@@ -66,4 +73,5 @@ HUNG_BYTES_PER_S = 100 * MIB  # polling a peer's flag moves a little
 OUTLIER_WINDOW_S = 10.0
 OUTLIER_CLOCK_SHARE = 0.85  # equal cards under one load stay within 10%
 OUTLIER_PCT = 20.0  # healthy ranks differ by a few points
-STRAY_SHARE = 0.25  # of a process's largest holding: less, and under JOB_BYTES, is a stray context
+STRAY_SHARE = 0.25  # of the most that a job holds on one GPU: less than this is a stray context,
+STRAY_BYTES = 0.9 * JOB_BYTES  # if it is less than this too

@@ -1,33 +1,72 @@
 """Which GPUs CUDA_VISIBLE_DEVICES offers to a program started from this shell."""
 
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from gputop.model import Gpu
 
+_MOST_INDEX_DIGITS = 8
+_UUID_PREFIX = "GPU-"
 
-def cuda_view(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> dict[str, tuple[bool | None, int | None]]:
-    """By UUID: whether it is visible and its N in `cuda:N`, each None where that is not certain."""
+
+class CudaView(NamedTuple):
+    """Each is None where it is not certain."""
+
+    visible: bool | None = None
+    cuda_index: int | None = None
+    """The N of `cuda:N`."""
+
+
+def cuda_view(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> dict[str, CudaView]:
+    """By UUID. It is empty if the variable is not set."""
     setting = environment.get("CUDA_VISIBLE_DEVICES")
-    cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
     if setting is None:
         return {}
-    # CUDA numbers the fastest card first. That is nvidia-smi's order only among equals, or when asked for.
-    same_order = environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({gpu.name for gpu in cards}) == 1
-    same_order = same_order and not any(gpu.status == "lost" or gpu.mig for gpu in cards)
+    cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
     chosen: list[str] = []
-    guessed = False
-    for word in map(str.strip, setting.split(",")):
-        if word.isdecimal() and len(word) < 9:
-            matches = cards[int(word) : int(word) + 1]
-            guessed |= bool(matches) and not same_order
-        else:
-            names = {gpu.uuid: (gpu.uuid, *(piece.uuid for piece in gpu.mig)) for gpu in cards}
-            matches = [gpu for gpu in cards if len(word) > 4 and any(n.startswith(word) for n in names[gpu.uuid])]
-        if len(matches) != 1:
+    uses_indexes = False
+    for entry in setting.split(","):
+        entry = entry.strip()
+        is_index = entry.isdecimal() and len(entry) <= _MOST_INDEX_DIGITS
+        card = _by_index(cards, int(entry)) if is_index else _by_uuid(cards, entry)
+        if card is None:
             break  # CUDA stops at the first entry that it can't use
-        if matches[0].uuid in chosen and not matches[0].mig:
-            return dict.fromkeys((gpu.uuid for gpu in cards), (None, None))  # versions differ on repeats
-        chosen.append(matches[0].uuid)
-    if guessed:
-        return dict.fromkeys((gpu.uuid for gpu in cards), (len(set(chosen)) == len(cards) or None, None))
-    return {gpu.uuid: (True, chosen.index(gpu.uuid)) if gpu.uuid in chosen else (False, None) for gpu in cards}
+        if card.uuid in chosen and not card.mig:
+            return _for_all(cards, CudaView())  # versions of CUDA differ on what a repeated entry means
+        chosen.append(card.uuid)
+        uses_indexes = uses_indexes or is_index
+
+    if uses_indexes and not _cuda_numbers_alike(cards, environment):
+        all_are_named = len(set(chosen)) == len(cards)
+        return _for_all(cards, CudaView(visible=True) if all_are_named else CudaView())
+    view = _for_all(cards, CudaView(visible=False))
+    for uuid in chosen:
+        view[uuid] = CudaView(visible=True, cuda_index=chosen.index(uuid))
+    return view
+
+
+def _for_all(cards: Sequence[Gpu], view: CudaView) -> dict[str, CudaView]:
+    return {card.uuid: view for card in cards}
+
+
+def _by_index(cards: Sequence[Gpu], index: int) -> Gpu | None:
+    return cards[index] if index < len(cards) else None
+
+
+def _by_uuid(cards: Sequence[Gpu], start: str) -> Gpu | None:
+    """The one card whose UUID, or that of one of its slices, starts so."""
+    if len(start) <= len(_UUID_PREFIX):
+        return None
+    matches = []
+    for card in cards:
+        uuids = [card.uuid, *(mig_slice.uuid for mig_slice in card.mig)]
+        if any(uuid.startswith(start) for uuid in uuids):
+            matches.append(card)
+    return matches[0] if len(matches) == 1 else None
+
+
+def _cuda_numbers_alike(cards: Sequence[Gpu], environment: Mapping[str, str]) -> bool:
+    """CUDA numbers the fastest card first. That is nvidia-smi's order only among equals, or when asked for."""
+    if any(card.status == "lost" or card.mig for card in cards):
+        return False
+    return environment.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or len({card.name for card in cards}) == 1

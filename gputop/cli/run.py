@@ -119,7 +119,7 @@ def _save(path: str | None, report: Report, trace: Trace | None, notes: list[str
 
 
 def _show(report: Report, trace: Trace | None, args: argparse.Namespace) -> None:
-    from gputop.jobs.report import render
+    from gputop.jobs.report_text import render
     from gputop.text import to_ascii
 
     cells = 160  # a log has room for more of each kernel's name

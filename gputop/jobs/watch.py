@@ -1,4 +1,4 @@
-"""Sample the GPUs around a job, on a thread that the job never waits long for."""
+"""Samples the GPUs around a job, on a thread that the job never waits long for."""
 
 from __future__ import annotations
 
@@ -10,25 +10,30 @@ from contextlib import suppress
 
 from gputop.errors import GputopError
 from gputop.host.launch import Launch
-from gputop.jobs.report import REPORT_SCHEMA, Report
+from gputop.jobs.report import REPORT_SCHEMA, GpuReport, Report
 from gputop.jobs.tally import Tally
 from gputop.model import Gpu, format_time
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import choose_gpus
 from gputop.sources.live import Live
-from gputop.text import storable, storable_command
+from gputop.text import MAX_MESSAGE, storable, storable_command
 from gputop.units import precise_duration
+
+_GRACE_S = 2.0  # on top of the driver's deadline
 
 
 class JobWatch:
+    """Inside `with`: call `wait_for_baseline`, start the job, and call `begin`, `end` and `report`."""
+
     def __init__(self, config: SamplerConfig) -> None:
         self._config = config
-        self._patience_s = config.timeout_s + 2
+        self._patience_s = config.timeout_s + _GRACE_S
         self._tally = Tally(longest_span_s=config.interval_s + self._patience_s)
         self._changed = threading.Condition()
         self._live: Live | None = None
         self._gpus: tuple[Gpu, ...] | None = None
-        self._wanted: list[str] | None = None
+        """The latest that were seen. It is None until the first snapshot."""
+        self._wanted_gpus: list[str] | None = None
         self._stopped = False
         self._failure: str | None = None
 
@@ -42,10 +47,11 @@ class JobWatch:
     def _stop(self, failure: str | None = None) -> None:
         with self._changed:
             if not self._stopped:
-                self._stopped, self._failure = True, failure
+                self._stopped = True
+                self._failure = failure
             self._changed.notify_all()
         if self._live:
-            with suppress(Exception):
+            with suppress(Exception):  # nothing that fails here may touch the job
                 self._live.close()
 
     def _sample(self) -> None:
@@ -55,20 +61,24 @@ class JobWatch:
                     with self._changed:
                         if self._stopped or self._tally.complete:
                             break
-                        self._gpus = snapshot.gpus or self._gpus or ()
+                        if snapshot.gpus or self._gpus is None:
+                            self._gpus = snapshot.gpus
                         self._tally.add(snapshot)
                         self._changed.notify_all()
-            self._stop()
+        except GputopError as error:
+            self._stop(str(error))
         except Exception as error:
-            self._stop(str(error) if isinstance(error, GputopError) else repr(error))
+            self._stop(repr(error))
+        else:
+            self._stop()
 
-    def wait_for_baseline(self, wanted: list[str] | None) -> None:
-        """Also refuses a `--gpu` that names none, while that still costs nothing."""
+    def wait_for_baseline(self, wanted_gpus: list[str] | None) -> None:
+        """It also refuses a `--gpu` that names no GPU, while that still costs nothing."""
         with self._changed:
             self._changed.wait_for(lambda: self._stopped or self._gpus is not None, self._patience_s)
-            self._wanted = wanted
-            if wanted and self._gpus:
-                choose_gpus(self._gpus, wanted)
+            self._wanted_gpus = wanted_gpus
+            if wanted_gpus and self._gpus:
+                choose_gpus(self._gpus, wanted_gpus)
 
     def begin(self, job: Launch) -> None:
         with self._changed:
@@ -89,34 +99,56 @@ class JobWatch:
         return sum((gpu.util_pct or 0) / 100 * gpu.sampled_s for gpu in gpus if not gpu.shared_with)
 
     def report(self, command: list[str], job: Launch, status: int, traced_gpus: Collection[str]) -> Report:
-        tally, notes = self._tally, []
-        uuids = {*tally.used_gpus(), *(gpu.uuid for gpu in self._gpus or () if gpu.uuid in traced_gpus)}
-        if self._wanted and self._gpus:
-            try:
-                uuids = {gpu.uuid for gpu in choose_gpus(self._gpus, self._wanted)}
-            except GputopError as error:
-                notes.append(str(error))
-        if not uuids and self._gpus:
-            uuids = set(tally.visible_gpus())
-            interval = precise_duration(self._config.interval_s)
-            notes.append(
-                f"No process of the job was seen on a GPU, in samples {interval} apart: it may have used none."
-            )
+        """`status` is the job's exit code, or the negative number of the signal that killed it."""
+        tally = self._tally
+        notes: list[str] = []
+        uuids = self._reported_gpus(traced_gpus, notes)
         if self._failure or self._gpus is None:
             notes.append(f"The GPUs could not be read: {self._failure or 'the driver had not answered yet'}")
         gpus = tally.gpu_reports(uuids, job.wall_s)
-        energies = [gpu.energy_j for gpu in gpus if gpu.energy_j is not None]
+        was_killed = status < 0
         return Report(
             schema=REPORT_SCHEMA,
             command=storable_command(command),
             start_time=format_time(job.start_time),
             wall_s=round(job.wall_s, 4),
-            exit_code=128 - status if status < 0 else status,
-            signal=next((s.name for s in signal.Signals if s == -status), f"signal {-status}") if status < 0 else None,
+            exit_code=128 - status if was_killed else status,
+            signal=_signal_name(-status) if was_killed else None,
             gpus=gpus,
             peak_memory_bytes=tally.peak_memory(gpus),
-            energy_j=round(sum(energies), 1) if gpus and len(energies) == len(gpus) else None,
+            energy_j=_total_energy(gpus),
             main_limit=tally.limit(uuids, working=False),
             working_limit=tally.limit(uuids, working=True),
-            notes=[storable(note, 1000) for note in notes + tally.notes(gpus, job.wall_s)],
+            notes=[storable(note, MAX_MESSAGE) for note in notes + tally.notes(gpus, job.wall_s)],
         )
+
+    def _reported_gpus(self, traced_gpus: Collection[str], notes: list[str]) -> set[str]:
+        """Those that `--gpu` names, or else those that the job used, or else all that it could have used."""
+        if not self._gpus:
+            return set()
+        if self._wanted_gpus:
+            try:
+                return {gpu.uuid for gpu in choose_gpus(self._gpus, self._wanted_gpus)}
+            except GputopError as error:
+                notes.append(str(error))
+        used = {*self._tally.used_gpus(), *(gpu.uuid for gpu in self._gpus if gpu.uuid in traced_gpus)}
+        if used:
+            return used
+        interval = precise_duration(self._config.interval_s)
+        notes.append(f"No process of the job was seen on a GPU, in samples {interval} apart: it may have used none.")
+        return set(self._tally.visible_gpus())
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def _total_energy(gpus: list[GpuReport]) -> float | None:
+    """Unknown if any GPU's is."""
+    known = [gpu.energy_j for gpu in gpus if gpu.energy_j is not None]
+    if not gpus or len(known) < len(gpus):
+        return None
+    return round(sum(known), 1)

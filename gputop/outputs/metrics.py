@@ -7,7 +7,8 @@ from operator import attrgetter
 from prometheus_client.metrics_core import Metric
 
 from gputop import __version__
-from gputop.analysis.health import CLOCK_LIMITS, SLOWDOWNS
+from gputop.analysis.warnings.slowdown import SLOWDOWNS
+from gputop.catalog.codes import CLOCK_LIMITS
 from gputop.model import Gpu, Snapshot
 from gputop.text import printable, storable
 

@@ -5,8 +5,8 @@ import time
 from collections.abc import Iterable, Sequence
 
 from gputop import units
-from gputop.analysis.health import CLOCK_LIMITS
 from gputop.analysis.usage import memory_of
+from gputop.catalog.codes import CLOCK_LIMITS
 from gputop.model import Gpu, parse_time
 from gputop.outputs import phrases
 from gputop.tui import graph, series, status, table

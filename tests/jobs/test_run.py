@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+from gputop.analysis.verdicts.evidence import gather_evidence
 from gputop.jobs.phases import Phases
 from gputop.jobs.tally import Tally
 from gputop.model import (
@@ -283,9 +284,9 @@ def test_rarer_signals_reach_the_job_instead_of_orphaning_it(name, tmp_path):
 def test_a_phase_without_counters_is_explained_by_its_mean_traffic():
     phases = Phases()
     for gib in (16, 24, 26):
-        phases.add(Gpu(0, "GPU-0", util_pct=99, pcie=Pcie(rx_bytes_per_s=gib * GIB)), 1, has_peers=False)
+        phases.add(gather_evidence(Gpu(0, "GPU-0", util_pct=99, pcie=Pcie(rx_bytes_per_s=gib * GIB)), 1))
     assert phases.seconds() == {"copying": 3}
-    assert "22 GiB/s" in phases.explain("copying")[1]
+    assert "22 GiB/s" in phases.explain("copying").text
 
 
 def test_debug_logs_what_the_sampler_works_around(machine):

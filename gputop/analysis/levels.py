@@ -1,0 +1,124 @@
+"""The numbers that verdicts and warnings rest on, and their means over time."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gputop.model import Gpu, Pcie
+
+_LANE_BYTES_PER_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.97e9, 5: 3.94e9, 6: 7.56e9}  # by PCIe generation
+_NEWER_LANE_BYTES_PER_S = 15e9
+_JITTER = 0.05  # ticks are never exactly an interval apart
+
+
+class Levels(NamedTuple):
+    """How hard each part of a GPU worked during `seconds`. Traffic is that of the busier direction."""
+
+    seconds: float
+    util_pct: float | None = None
+    kernel_pct: float | None = None
+    sm_pct: float | None = None
+    occupancy_pct: float | None = None
+    tensor_pct: float | None = None
+    fp64_pct: float | None = None
+    fp32_pct: float | None = None
+    fp16_pct: float | None = None
+    integer_pct: float | None = None
+    dram_pct: float | None = None
+    memory_controller_pct: float | None = None
+    video_pct: float | None = None
+    pcie_bytes_per_s: float | None = None
+    pcie_pct: float | None = None
+    """Of the link's peak."""
+    nvlink_bytes_per_s: float | None = None
+    power_w: float | None = None
+    power_pct: float | None = None
+    """Of the power limit."""
+    sm_mhz: float | None = None
+
+
+def levels_of(gpu: Gpu, seconds: float) -> Levels:
+    activity = gpu.activity
+    pcie_bytes_per_s = highest(gpu.pcie.rx_bytes_per_s, gpu.pcie.tx_bytes_per_s)
+    return Levels(
+        seconds=seconds,
+        util_pct=gpu.util_pct,
+        kernel_pct=activity.kernel_pct,
+        sm_pct=activity.sm_pct,
+        occupancy_pct=activity.occupancy_pct,
+        tensor_pct=activity.tensor_pct,
+        fp64_pct=activity.fp64_pct,
+        fp32_pct=activity.fp32_pct,
+        fp16_pct=activity.fp16_pct,
+        integer_pct=activity.integer_pct,
+        dram_pct=activity.dram_pct,
+        memory_controller_pct=gpu.memory_controller_pct,
+        video_pct=highest(gpu.encoder_pct, gpu.decoder_pct),
+        pcie_bytes_per_s=pcie_bytes_per_s,
+        pcie_pct=_percent_of(pcie_bytes_per_s, _peak_bytes_per_s(gpu.pcie)),
+        nvlink_bytes_per_s=highest(gpu.nvlink.rx_bytes_per_s, gpu.nvlink.tx_bytes_per_s),
+        power_w=gpu.power.draw_w,
+        power_pct=_percent_of(gpu.power.draw_w, gpu.power.limit_w),
+        sm_mhz=gpu.clocks.sm_mhz,
+    )
+
+
+def highest(*values: float | None) -> float | None:
+    """The highest of those that are known."""
+    return max((value for value in values if value is not None), default=None)
+
+
+def _percent_of(part: float | None, whole: float | None) -> float | None:
+    if part is None or not whole:
+        return None
+    return part / whole * 100
+
+
+def _peak_bytes_per_s(link: Pcie) -> float:
+    """A link that can't be read is taken for the most common one, 16 lanes of generation 4."""
+    return _LANE_BYTES_PER_S.get(link.generation or 4, _NEWER_LANE_BYTES_PER_S) * (link.width or 16)
+
+
+def lasts(measured_s: float, wanted_s: float) -> bool:
+    """Whether ticks that add up to `measured_s` count as `wanted_s`."""
+    return measured_s >= wanted_s * (1 - _JITTER)
+
+
+def latest(history: Sequence[Levels], seconds: float) -> Sequence[Levels]:
+    """The end of the history that covers about this long."""
+    start = len(history)
+    covered_s = 0.0
+    while start > 0 and not lasts(covered_s, seconds):
+        start -= 1
+        covered_s += history[start].seconds
+    return history[start:]
+
+
+def mean(history: Sequence[Levels]) -> Levels:
+    """Weighted by time. A level is unknown only if it is unknown all along."""
+    if len(history) == 1:
+        return history[0]
+    durations, *columns = zip(*history, strict=True)
+    return Levels(sum(durations), *(_weighted_mean(column, durations) for column in columns))
+
+
+def _weighted_mean(values: Sequence[float | None], weights: Sequence[float]) -> float | None:
+    total = 0.0
+    total_weight = 0.0
+    for value, weight in zip(values, weights, strict=True):
+        if value is not None:
+            total += value * weight
+            total_weight += weight
+    return total / total_weight if total_weight else None
+
+
+def typical(history: Sequence[Levels]) -> Levels:
+    """The mean, but without counters it has the median of the PCIe traffic.
+
+    That traffic is then a 20 ms point sample, which now and then catches one batch in flight.
+    """
+    levels = mean(history)
+    if levels.sm_pct is not None:
+        return levels
+    by_traffic = sorted(history, key=lambda tick: tick.pcie_bytes_per_s or 0)
+    median = by_traffic[(len(history) - 1) // 2]
+    return levels._replace(pcie_bytes_per_s=median.pcie_bytes_per_s, pcie_pct=median.pcie_pct)

@@ -1,0 +1,61 @@
+"""Which GPUs work together. A team is the GPUs of one job, or of one process, that computes on several."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gputop.analysis import thresholds
+from gputop.analysis.holders import is_job
+from gputop.model import Gpu, Process
+
+Team = tuple[str, ...]
+"""The UUIDs of its GPUs."""
+
+
+class _Member(NamedTuple):
+    gpu_uuid: str
+    process: Process
+
+
+def find_teams(gpus: Iterable[Gpu]) -> list[Team]:
+    by_job_or_pid: defaultdict[str | int, list[_Member]] = defaultdict(list)
+    for gpu in gpus:
+        for process in gpu.processes or ():
+            if process.job:
+                by_job_or_pid[process.job.id].append(_Member(gpu.uuid, process))
+            elif is_job(process):
+                by_job_or_pid[process.pid].append(_Member(gpu.uuid, process))
+    teams: list[Team] = []
+    for members in by_job_or_pid.values():
+        if len(members) > 1 and not _only_share_an_allocation(members):
+            team = _without_stray_contexts(members)
+            if len(team) > 1 and team not in teams:
+                teams.append(team)
+    return teams
+
+
+def _only_share_an_allocation(members: Sequence[_Member]) -> bool:
+    """Several processes of one Slurm job that don't differ in rank are independent runs."""
+    job = members[0].process.job
+    if job is None or job.kind != "slurm":
+        return False
+    ranks = {member.process.rank for member in members}
+    pids = {member.process.pid for member in members}
+    return len(ranks) == 1 and len(pids) > 1
+
+
+def _without_stray_contexts(members: Sequence[_Member]) -> Team:
+    """A process often opens a context on a GPU that it never uses."""
+    most_bytes = max(member.process.memory_bytes or 0 for member in members)
+    stray_bytes = min(most_bytes * thresholds.STRAY_SHARE, thresholds.STRAY_BYTES)
+    uuids = []
+    for gpu_uuid, process in members:
+        is_stray = process.memory_bytes is not None and process.memory_bytes < stray_bytes
+        if not is_stray and gpu_uuid not in uuids:
+            uuids.append(gpu_uuid)
+    return tuple(uuids)
+
+
+def has_peers(gpu: Gpu, teams: Iterable[Team]) -> bool:
+    """Whether its job also runs on other GPUs. A rank above 0 that is alone here has them on other machines."""
+    return any(gpu.uuid in team for team in teams) or any(process.rank for process in gpu.processes or ())

@@ -1,0 +1,1 @@
+"""What limits a GPU. `evidence.py` gathers the facts, `rules.py` decides, and `tracker.py` keeps the answer steady."""

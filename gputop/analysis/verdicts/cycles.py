@@ -1,0 +1,43 @@
+"""Jobs that keep stopping and going. Their mean is steady over whole cycles, but over no fixed window."""
+
+from collections.abc import Sequence
+
+from gputop.analysis import thresholds
+from gputop.analysis.levels import Levels
+
+_CYCLES_JUDGED = 3
+_USUAL_VARIATION = 1.25  # a phase may be this much longer than the longest of its kind so far
+
+
+def whole_cycles(history: Sequence[Levels]) -> Sequence[Levels]:
+    """The last few cycles, from one stop to another. It is empty once the present phase lasts unusually long."""
+    stops: list[int] = []
+    longest_s = {"work": 0.0, "rest": 0.0}
+    phase = "rest"
+    phase_s = 0.0
+    for position, levels in enumerate(history):
+        next_phase = _phase_after(phase, levels.util_pct or 0)
+        if next_phase != phase:
+            if stops:  # the phases before the first stop may have been seen only in part
+                longest_s[phase] = max(longest_s[phase], phase_s)
+            if next_phase == "rest":
+                stops.append(position)
+            phase = next_phase
+            phase_s = 0.0
+        phase_s += levels.seconds
+    if len(stops) < 2 or phase_s > longest_s[phase] * _USUAL_VARIATION + thresholds.SHORT_WINDOW_S:
+        return ()
+    last_stops = stops[-(_CYCLES_JUDGED + 1) :]
+    return history[last_stops[0] : last_stops[-1]]
+
+
+def _phase_after(phase: str, util_pct: float) -> str:
+    if util_pct >= thresholds.CYCLE_HIGH_PCT:
+        return "work"
+    if util_pct <= thresholds.CYCLE_LOW_PCT:
+        return "rest"
+    return phase
+
+
+def while_working(history: Sequence[Levels]) -> list[Levels]:
+    return [levels for levels in history if (levels.util_pct or 0) >= thresholds.CYCLE_HIGH_PCT]

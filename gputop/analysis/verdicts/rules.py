@@ -1,0 +1,289 @@
+"""Where a verdict is decided. The rules are tried in the order of `_RULES`, and the first that applies wins.
+
+Each `_probably_` rule estimates from the memory controller or the power draw what a counter would have measured. It
+applies only if that counter is missing, so the verdict falls back reading by reading.
+"""
+
+from gputop import units
+from gputop.analysis import thresholds
+from gputop.analysis.holders import Holder
+from gputop.analysis.verdicts.case import STILL_VERDICTS, Case, Finding, Stillness, basis_of
+from gputop.analysis.verdicts.evidence import Evidence
+
+_NOT_WATCHED = Stillness()
+_WORTH_TELLING_S = 3.0
+
+
+def judge(evidence: Evidence, current: str = "unknown", stillness: Stillness = _NOT_WATCHED) -> Finding:
+    """`current` is the verdict that is shown now, which wins close calls."""
+    levels = evidence.levels
+    if levels.util_pct is None:
+        return Finding("unknown", "Its utilization is not known, so there is nothing to judge by.", basis_of(levels))
+    case = Case(evidence, levels.util_pct, current, stillness)
+    for rule in _RULES:
+        if finding := rule(case):
+            return finding
+    return _no_single_limit(case)
+
+
+def judge_gap(evidence: Evidence) -> Finding:
+    """The verdict on a short still time that, in hindsight, lay between two bursts of this work."""
+    if evidence.workload.draws_frames:
+        return Finding("waiting", "The GPU stood still between frames.", basis_of(evidence.levels))
+    text = "The GPU stood still between bursts of work: feed it faster."
+    return Finding("waiting", text, basis_of(evidence.levels))
+
+
+# --- Little or nothing runs
+
+
+def _video_engine_works(case: Case) -> Finding | None:
+    video_pct = case.levels.video_pct or 0
+    has_kernels = case.util_pct >= thresholds.DESKTOP_PCT
+    threshold = thresholds.VIDEO_BOUND_PCT if has_kernels else thresholds.VIDEO_PCT
+    if case.util_pct < thresholds.WAITING_PCT and video_pct >= threshold:
+        return case.finding("busy", f"Its video engine is {video_pct:.0f}% busy.")
+    return None
+
+
+def _only_a_desktop(case: Case) -> Finding | None:
+    threshold = thresholds.DESKTOP_PCT
+    if case.current == "idle":
+        threshold += thresholds.MARGIN_PCT
+    if case.workload.holder is Holder.DESKTOP and case.util_pct < threshold:
+        return case.finding("idle", "Only a desktop's light use.")
+    return None
+
+
+def _nothing_runs(case: Case) -> Finding | None:
+    threshold = thresholds.STAYS_STILL_PCT if case.current in STILL_VERDICTS else thresholds.STILL_PCT
+    if case.util_pct >= threshold:
+        return None
+    if case.workload.holder is Holder.NOBODY:
+        return case.finding("idle", "Nothing is running.")
+    held = "memory" if case.used_bytes is None else units.size(case.used_bytes)
+    nothing_runs = "nothing is running"
+    if case.stillness.seconds >= _WORTH_TELLING_S:
+        nothing_runs = f"nothing has run for {units.duration(case.stillness.seconds)}"
+    if case.stillness.is_a_pause:
+        return case.finding("waiting", f"The job has paused, perhaps for a checkpoint or for data: {nothing_runs}.")
+    if case.workload.holder is Holder.UNSEEN:
+        return case.finding("holding", f"A process that isn't visible from here holds {held}, and {nothing_runs}.")
+    return case.finding("holding", f"{held[0].upper()}{held[1:]} is held, and {nothing_runs}.")
+
+
+def _work_has_just_ended(case: Case) -> Finding | None:
+    """Utilization looks further back than the counters and the list of processes do."""
+    if case.workload.holder is not Holder.NOBODY or case.used_bytes is None:
+        return None
+    kernel_pct = case.levels.kernel_pct
+    counters_saw_nothing = kernel_pct is not None and kernel_pct < thresholds.STILL_PCT
+    if (counters_saw_nothing and not case.moves_data_over_pcie) or case.util_pct < thresholds.BLIP_PCT:
+        return case.finding("idle", "Next to nothing is running.")
+    return None
+
+
+# --- The time goes to something other than kernels
+
+
+def _copying(case: Case) -> Finding | None:
+    if not case.moves_data_over_pcie:
+        return None
+    levels = case.levels
+    margin = case.margin("copying")
+    link_is_busy = (levels.pcie_pct or 0) >= thresholds.COPY_LINK_PCT - margin / 2
+    # A copy from pageable memory spends most of its time on the host, so the GPU is seldom busy.
+    looks_pageable = case.util_pct < thresholds.COPYING_MIN_PCT - margin
+    if looks_pageable and not link_is_busy:
+        return None
+    traffic = f"{units.rate(levels.pcie_bytes_per_s)} crosses PCIe"
+    if case.workload.has_peers:
+        advice = "probably to and from the job's other GPUs"
+    elif looks_pageable:
+        advice = "pin the host memory, or keep data on the GPU"
+    else:
+        advice = "keep data on the GPU, or overlap copies with work"
+
+    kernel_pct = levels.kernel_pct
+    few_kernels = kernel_pct is not None and case.of_busy_time(kernel_pct) < thresholds.COPY_KERNEL_PCT + margin
+    if levels.sm_pct is not None:
+        few_sms = case.of_busy_time(levels.sm_pct) < thresholds.COPY_SM_PCT + margin
+        if few_kernels or (link_is_busy and few_sms):
+            return case.finding("copying", f"{traffic} while {_share(levels.sm_pct)} of its SMs have work: {advice}.")
+        return None
+    low_power = (levels.power_pct or 0) < thresholds.COPY_POWER_PCT + margin
+    quiet_memory = (levels.memory_controller_pct or 0) < thresholds.MEMORY_QUIET_PCT
+    if few_kernels or (link_is_busy and low_power and quiet_memory):
+        return case.estimate("copying", f"Probably copying, as {traffic} and little else stirs: {advice}.")
+    return None
+
+
+def _waiting(case: Case) -> Finding | None:
+    if case.util_pct >= thresholds.WAITING_PCT + case.margin("waiting"):
+        return None
+    busy = f"Busy only {case.util_pct:.0f}% of the time"
+    if case.workload.draws_frames:
+        return case.finding("waiting", f"{busy}, with pauses between frames.")
+    if case.workload.has_peers:
+        return case.finding("waiting", f"{busy}: look at this rank's data loading and host work.")
+    sm_pct = case.levels.sm_pct
+    mostly_kernels = case.levels.kernel_pct is None or case.levels.kernel_pct > case.util_pct / 2
+    if sm_pct is not None and mostly_kernels and case.of_kernel_time(sm_pct) < thresholds.TINY_KERNEL_SM_PCT:
+        return case.finding("waiting", f"{busy}, on tiny kernels: batch more, or use CUDA graphs.")
+    return case.finding("waiting", f"{busy}, with pauses between bursts: feed it faster.")
+
+
+def _busy_without_kernels(case: Case) -> Finding | None:
+    levels = case.levels
+    if levels.kernel_pct is None or max(levels.kernel_pct, levels.sm_pct or 0) >= thresholds.BLIP_PCT:
+        return None
+    if case.moves_data_over_nvlink:
+        return case.finding("busy", f"{_busy(case)}, moving {units.rate(levels.nvlink_bytes_per_s)} over NVLink.")
+    return case.finding("unknown", f"{_busy(case)}, but the counters saw next to no kernels in their window.")
+
+
+# --- Kernels run most of the time
+
+
+def _unit_near_its_peak(case: Case) -> Finding | None:
+    """If both DRAM and a pipe are past their thresholds, the one that is further past is the limit."""
+    pipe = case.busiest_pipe
+    pipe_pct = case.pipes_pct[pipe]
+    dram_pct = case.levels.dram_pct
+    pipe_excess = case.of_kernel_time(pipe_pct) - thresholds.PIPE_PCT + case.margin("compute_bound")
+    dram_excess = case.of_kernel_time(dram_pct) - thresholds.DRAM_PCT + case.margin("bandwidth_bound")
+    if dram_excess >= 0 and dram_excess >= pipe_excess:
+        text = f"DRAM runs at {dram_pct:.0f}% of its peak bandwidth: fuse kernels, or use smaller types."
+        return Finding("bandwidth_bound", text, "counters")
+    if pipe_excess >= 0:
+        remark = "; tensor cores (TF32, BF16) may be faster" if pipe == "FP32" else ", near their limit"
+        return Finding("compute_bound", f"Its {pipe} pipes are {pipe_pct:.0f}% active{remark}.", "counters")
+    return None
+
+
+def _probably_bandwidth_bound(case: Case) -> Finding | None:
+    memory_pct = case.levels.memory_controller_pct
+    if case.levels.dram_pct is not None or memory_pct is None:
+        return None
+    if memory_pct >= thresholds.MEMORY_BUSY_PCT - case.margin("bandwidth_bound"):
+        text = f"Probably limited by memory bandwidth: its memory is in use {memory_pct:.0f}% of the time."
+        return case.estimate("bandwidth_bound", text)
+    return None
+
+
+def _few_sms(case: Case) -> Finding | None:
+    sm_pct = case.levels.sm_pct
+    if sm_pct is None or case.of_kernel_time(sm_pct) >= thresholds.FEW_SMS_PCT + case.margin("underfilled"):
+        return None
+    share = "under 1%" if sm_pct < 0.5 else f"only {sm_pct:.0f}%"
+    return _underfilled(case, f"{share} of its SMs have work", "batch more, or use streams", "counters")
+
+
+def _probably_few_sms(case: Case) -> Finding | None:
+    levels = case.levels
+    if levels.sm_pct is not None or levels.power_pct is None or case.busiest_unit_pct >= thresholds.QUIET_UNIT_PCT:
+        return None
+    memory_pct = levels.memory_controller_pct or 0
+    threshold = thresholds.LOW_POWER_PCT
+    if _is_a_small_card(case) and memory_pct < thresholds.MEMORY_SILENT_PCT:
+        threshold = thresholds.SMALL_CARD_LOW_POWER_PCT
+    if levels.power_pct < threshold + case.margin("underfilled") and memory_pct < thresholds.MEMORY_QUIET_PCT:
+        sign = f"at only {_power_draw(case)}, so probably on few SMs"
+        return _underfilled(case, sign, "batch more, or use streams", "estimate")
+    return None
+
+
+def _probably_compute_bound(case: Case) -> Finding | None:
+    power_pct = case.levels.power_pct
+    memory_pct = _first_known(case.levels.memory_controller_pct, case.levels.dram_pct)
+    if not case.lacks_a_pipe_counter or power_pct is None or memory_pct is None:
+        return None
+    margin = case.margin("compute_bound")
+    if power_pct >= thresholds.FULL_POWER_PCT - margin and memory_pct < thresholds.MEMORY_QUIET_PCT + margin:
+        text = f"Probably limited by arithmetic: {_power_draw(case)}, with memory {memory_pct:.0f}% busy."
+        return case.estimate("compute_bound", text)
+    return None
+
+
+def _few_warps(case: Case) -> Finding | None:
+    levels = case.levels
+    if not levels.sm_pct or levels.occupancy_pct is None:
+        return None
+    margin = case.margin("underfilled")
+    warps_of_an_active_sm_pct = levels.occupancy_pct / levels.sm_pct * 100
+    busiest_pct = case.busiest_unit_pct
+    if levels.dram_pct is None:
+        busiest_pct = max(busiest_pct, levels.memory_controller_pct or 0)
+    if warps_of_an_active_sm_pct >= thresholds.FEW_WARPS_PCT + margin / 2:
+        return None
+    if busiest_pct >= thresholds.QUIET_UNIT_PCT + margin:
+        return None
+    warps = f"its SMs hold {_share(levels.occupancy_pct)} of the warps they could"
+    if case.lacks_a_unit_counter:
+        return _underfilled(case, f"{warps}, and probably no unit is busy", "launch more threads", "estimate")
+    return _underfilled(case, f"{warps}, and no unit is busy", "launch more threads", "counters")
+
+
+def _no_single_limit(case: Case) -> Finding:
+    levels = case.levels
+    if levels.sm_pct is not None:
+        pipe = case.busiest_pipe
+        pipe_level = f"{pipe} {units.percent(case.pipes_pct[pipe])}"
+        figures = f"SMs {levels.sm_pct:.0f}%, {pipe_level}, DRAM {units.percent(levels.dram_pct)}"
+        if case.lacks_a_unit_counter:
+            return case.estimate("busy", f"Working, probably with no single limit: {figures}.")
+        return case.finding("busy", f"Working, with no single limit: {figures}.")
+    if levels.power_pct is not None:
+        return case.estimate("busy", f"Working at {_power_draw(case)}, probably with no single limit.")
+    return case.estimate("busy", f"{_busy(case)}; this GPU gives too little to estimate how full it is.")
+
+
+_RULES = (
+    _video_engine_works,
+    _only_a_desktop,
+    _nothing_runs,
+    _work_has_just_ended,
+    _copying,
+    _waiting,
+    _busy_without_kernels,
+    _unit_near_its_peak,
+    _probably_bandwidth_bound,
+    _few_sms,
+    _probably_few_sms,
+    _probably_compute_bound,
+    _few_warps,
+)
+
+
+def _underfilled(case: Case, sign: str, advice: str, basis: str) -> Finding:
+    if case.workload.only_draws:
+        return Finding("busy", f"{_busy(case)}, drawing.", basis)
+    if case.moves_data_over_nvlink:
+        advice = f"it is exchanging {units.rate(case.levels.nvlink_bytes_per_s)} with other GPUs"
+    elif case.workload.has_peers:
+        advice = "it may be waiting for the job's other GPUs"
+    return Finding("underfilled", f"{_busy(case)}, but {sign}: {advice}.", basis)
+
+
+def _is_a_small_card(case: Case) -> bool:
+    levels = case.levels
+    if not levels.power_pct:
+        return False
+    limit_w = (levels.power_w or 0) * 100 / levels.power_pct
+    return limit_w <= thresholds.SMALL_CARD_W
+
+
+def _first_known(preferred: float | None, other: float | None) -> float | None:
+    return other if preferred is None else preferred
+
+
+def _busy(case: Case) -> str:
+    return f"Busy {case.util_pct:.0f}% of the time"
+
+
+def _power_draw(case: Case) -> str:
+    return f"{case.levels.power_pct:.0f}% of its power limit"
+
+
+def _share(percent: float) -> str:
+    return "under 1%" if percent < 0.5 else f"{percent:.0f}%"

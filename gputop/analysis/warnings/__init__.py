@@ -1,0 +1,1 @@
+"""What is wrong with a GPU. Rules that need one reading only are in `rules.py`; those with a memory have a module."""

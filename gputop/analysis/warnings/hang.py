@@ -1,0 +1,75 @@
+"""A GPU that is always busy and moves no data, which is what a deadlock looks like."""
+
+from gputop import units
+from gputop.analysis import thresholds
+from gputop.analysis.levels import Levels, highest
+from gputop.model import GpuWarning
+
+_SMOOTHING = 0.1  # the usual power draw follows the readings slowly, so that warming up is no swing
+
+
+class HangTracker:
+    def __init__(self) -> None:
+        self._start_again(power_w=None)
+
+    def _start_again(self, power_w: float | None) -> None:
+        self._spinning_s = 0.0
+        self._spinning_ticks = 0
+        self._usual_power_w = power_w
+        self._stirred_last_tick = False
+
+    def update(self, levels: Levels) -> GpuWarning | None:
+        usual_w = self._usual_power_w or levels.power_w
+        swing = 0.0
+        if usual_w and levels.power_w:
+            swing = abs(levels.power_w / usual_w - 1)
+            usual_w += (levels.power_w - usual_w) * _SMOOTHING
+
+        # One tick that stirs a little is noise, such as another monitor starting. Two in a row are signs of life.
+        stirs = _traffic(levels) > thresholds.HUNG_BYTES_PER_S or swing > thresholds.HUNG_POWER_SWING
+        shows_life = swing > 2 * thresholds.HUNG_POWER_SWING or (stirs and self._stirred_last_tick)
+        if shows_life or not _spins(levels):
+            self._start_again(levels.power_w)
+            return None
+        self._spinning_s += levels.seconds
+        self._spinning_ticks += 1
+        self._usual_power_w = usual_w
+        self._stirred_last_tick = stirs
+        if self._spinning_s < thresholds.HUNG_S or self._spinning_ticks < thresholds.HUNG_TICKS:
+            return None
+        return GpuWarning("possibly_hung", _sentence(levels, self._spinning_s))
+
+
+def _traffic(levels: Levels) -> float:
+    return highest(levels.pcie_bytes_per_s, levels.nvlink_bytes_per_s) or 0
+
+
+def _memory_pct(levels: Levels) -> float | None:
+    return highest(levels.dram_pct, levels.memory_controller_pct)
+
+
+def _spins(levels: Levels) -> bool:
+    memory_pct = _memory_pct(levels)
+    return (
+        (levels.util_pct or 0) >= thresholds.HUNG_UTIL_PCT
+        and memory_pct is not None
+        and max(memory_pct, levels.tensor_pct or 0, levels.video_pct or 0) <= thresholds.HUNG_UNIT_PCT
+        and _traffic(levels) < thresholds.COPY_BYTES_PER_S
+        and (levels.power_pct or 0) < thresholds.FULL_POWER_PCT  # waiting doesn't draw that much
+    )
+
+
+def _sentence(levels: Levels, spinning_s: float) -> str:
+    """It names only what was really read."""
+    watched = {
+        "tensor": levels.tensor_pct,
+        "memory": _memory_pct(levels),
+        "NVLink": levels.nvlink_bytes_per_s,
+        "PCIe": levels.pcie_bytes_per_s,
+    }
+    *others, last = (name for name, level in watched.items() if level is not None)
+    names = f"{', '.join(others)} or {last}" if others else last
+    busy = f"busy for {units.duration(spinning_s)}"
+    if levels.power_w is not None:
+        busy += f" at a flat {levels.power_w:.0f} W"
+    return f"Possibly hung: {busy}, with almost no {names} traffic."

@@ -1,0 +1,90 @@
+"""The GPU that differs from the rest of its team, and so may hold up their job.
+
+The slow rank often has the lowest utilization, since its peers spin while they wait for it.
+"""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from gputop.analysis import thresholds
+from gputop.analysis.levels import Levels
+from gputop.analysis.warnings.slowdown import SLOWDOWNS
+from gputop.model import Gpu, GpuWarning
+
+
+class Member(NamedTuple):
+    gpu: Gpu
+    levels: Levels
+    """Its recent means."""
+
+
+class _Usual(NamedTuple):
+    """What the members of a team are compared with. None is for a comparison that means nothing in this team."""
+
+    util_pct: float
+    sm_pct: float | None
+    sm_mhz: float | None
+    is_throttled: bool
+
+
+class OutlierTracker:
+    def __init__(self) -> None:
+        self._warnings: dict[str, GpuWarning] = {}
+
+    def update(self, teams: Iterable[Sequence[Member]]) -> dict[str, GpuWarning]:
+        """The warnings by UUID. A GPU that had one on the last tick keeps it in a close call."""
+        warnings = {}
+        for team in teams:
+            usual = _usual(team)
+            if usual.util_pct < thresholds.OUTLIER_PCT:
+                continue  # most of the job is not running, so there is nothing to keep up with
+            for member in team:
+                margin_pct = thresholds.MARGIN_PCT if member.gpu.uuid in self._warnings else 0.0
+                if differences := _differences(member, usual, margin_pct):
+                    text = f"May hold up its job: {', '.join(differences)}."
+                    warnings[member.gpu.uuid] = GpuWarning("job_outlier", text)
+        self._warnings = warnings
+        return warnings
+
+
+def _usual(team: Sequence[Member]) -> _Usual:
+    same_model = len({member.gpu.name for member in team}) == 1
+    has_a_majority = len(team) > 2
+    throttled = [member for member in team if _slowdown(member.gpu)]
+    return _Usual(
+        util_pct=_median(member.levels.util_pct for member in team),
+        sm_pct=_median(member.levels.sm_pct for member in team) if has_a_majority else None,
+        sm_mhz=_median(member.levels.sm_mhz for member in team) if same_model else None,
+        is_throttled=len(throttled) > len(team) / 2,
+    )
+
+
+def _median(values: Iterable[float | None]) -> float:
+    known = sorted(value for value in values if value is not None)
+    return known[len(known) // 2] if known else 0.0  # of two, the higher
+
+
+def _slowdown(gpu: Gpu) -> str | None:
+    return next((warning.code for warning in gpu.warnings if warning.code in SLOWDOWNS), None)
+
+
+def _differences(member: Member, usual: _Usual, margin_pct: float) -> list[str]:
+    own = member.levels
+    differences = []
+    slowdown = _slowdown(member.gpu)
+    if slowdown and not usual.is_throttled:
+        differences.append(f"{slowdown.replace('_', ' ')} throttling")
+
+    if own.sm_mhz is not None and usual.sm_mhz is not None:
+        lowest_mhz = usual.sm_mhz * (thresholds.OUTLIER_CLOCK_SHARE + margin_pct / 100)
+        if own.sm_mhz < lowest_mhz:
+            differences.append(f"clock {own.sm_mhz:.0f} MHz against {usual.sm_mhz:.0f}")
+
+    gap_pct = thresholds.OUTLIER_PCT - 2 * margin_pct
+    if own.util_pct is not None and own.util_pct < usual.util_pct - gap_pct:
+        differences.append(f"utilization {own.util_pct:.0f}% against {usual.util_pct:.0f}%")
+    elif own.sm_pct is not None and usual.sm_pct is not None:
+        is_long_enough = own.seconds >= 1  # a one-shot's counters may catch each rank in another part of a step
+        if is_long_enough and abs(own.sm_pct - usual.sm_pct) > gap_pct:
+            differences.append(f"SMs {own.sm_pct:.0f}% against {usual.sm_pct:.0f}%")
+    return differences

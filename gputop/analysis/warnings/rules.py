@@ -1,0 +1,32 @@
+"""Warnings that one reading of a GPU is enough for. A rule returns its sentence, or None if all is well."""
+
+from collections.abc import Callable
+
+from gputop import units
+from gputop.analysis import thresholds
+from gputop.model import Gpu, GpuWarning, parse_time
+
+
+def _uncorrected_ecc_errors(gpu: Gpu) -> str | None:
+    if errors := gpu.ecc.uncorrected_errors:
+        return f"Its memory had {units.plural(errors, 'uncorrected ECC error')}: results may be wrong."
+    return None
+
+
+_RULES: dict[str, Callable[[Gpu], str | None]] = {
+    "ecc_errors": _uncorrected_ecc_errors,
+}
+
+
+def reading_warnings(gpu: Gpu) -> list[GpuWarning]:
+    return [GpuWarning(code, text) for code, rule in _RULES.items() if (text := rule(gpu))]
+
+
+def xid_warning(gpu: Gpu, timestamp: float) -> GpuWarning | None:
+    """It needs no reading, so it also applies to a GPU that is lost. The events are those from the backend."""
+    if not gpu.events:
+        return None
+    event = gpu.events[-1]
+    if timestamp - parse_time(event.time) < thresholds.XID_WARNING_S:
+        return GpuWarning("xid", event.text)
+    return None

@@ -1,0 +1,118 @@
+"""A job's report as text."""
+
+from collections.abc import Callable, Iterator
+
+from gputop.catalog.readings import GPU_READINGS
+from gputop.jobs.report import GpuReport, Limit, Report, Sharer
+from gputop.text import columns, crop, labelled_lines, printable, short_command
+from gputop.units import UNKNOWN, percent, precise_duration, quantity, size
+
+_COUNTERS = ("sm_pct", "occupancy_pct", "tensor_pct", "dram_pct")
+_COMMAND_CELLS = 50
+_GPU_NAME_CELLS = 28
+_MOST_SHARERS_NAMED = 3
+_JOULES_PER_KWH = 3.6e6
+
+
+def render(report: Report, cells: int) -> list[str]:
+    outcome = f"was killed by {report.signal}" if report.signal else f"exited with {report.exit_code}"
+    command = crop(short_command(report.command), _COMMAND_CELLS)
+    lines = [f"gputop: {command} {outcome} after {precise_duration(report.wall_s)}"]
+    if report.gpus:
+        lines += ["", *_table(report), ""]
+    return lines + labelled_lines(_findings(report), cells)
+
+
+def _table(report: Report) -> list[str]:
+    has_counters = any(gpu.activity[field] is not None for gpu in report.gpus for field in _COUNTERS)
+    counters = _COUNTERS if has_counters else ()
+    work_headings = [GPU_READINGS[path].heading for path in ("util_pct", *(f"activity.{name}" for name in counters))]
+    energy_headings = [GPU_READINGS[path].heading for path in ("power.energy_j", "power.draw_w")]
+    rows = [["GPU", *work_headings, "PEAK MEMORY", *energy_headings]]
+    for gpu in report.gpus:
+        rows.append(
+            [
+                f"{gpu.index}  {crop(printable(gpu.name or UNKNOWN), _GPU_NAME_CELLS)}",
+                percent(gpu.util_pct),
+                *(percent(gpu.activity[field]) for field in counters),
+                _marked(size(gpu.peak_memory_bytes), gpu.peak_memory_basis),
+                _marked(_energy(gpu.energy_j), gpu.energy_basis),
+                quantity(gpu.power_w, " W"),
+            ]
+        )
+    if len(report.gpus) > 1:
+        blanks = ["" for _ in work_headings]
+        rows.append(["together", *blanks, size(report.peak_memory_bytes), _energy(report.energy_j), ""])
+    return columns(rows, right=range(1, len(rows[0])))
+
+
+def _marked(figure: str, basis: str | None) -> str:
+    return f"~{figure}" if basis == "estimate" else figure
+
+
+def _energy(joules: float | None) -> str:
+    if joules is None or joules < 999.5:
+        return quantity(joules, " J")
+    if joules < 999_500:
+        return f"{joules / 1e3:.3g} kJ"
+    return f"{joules / _JOULES_PER_KWH:.2f} kWh"
+
+
+def _findings(report: Report) -> Iterator[tuple[str, str]]:
+    """Labels and their texts."""
+    yield from _of_each_gpu("Time", _verdicts, report.gpus)
+    yield from _of_each_gpu("Throttled", _throttling, report.gpus)
+    yield from _of_each_gpu("Shared with", _sharers, report.gpus)
+    if report.main_limit:
+        yield "Main limit", _limit(report.main_limit)
+    if report.working_limit and report.working_limit != report.main_limit:
+        yield "When working", _limit(report.working_limit)
+    for note in report.notes:
+        yield "Note", note
+
+
+def _of_each_gpu(label: str, describe: Callable[[GpuReport], str], gpus: list[GpuReport]) -> list[tuple[str, str]]:
+    """One row if the text is the same for all of them."""
+    texts = {gpu.index: describe(gpu) for gpu in gpus}
+    if len(set(texts.values())) == 1:
+        return [(label, describe(gpus[0]))]
+    return [(label, f"GPU {index}: {text}") for index, text in texts.items() if text]
+
+
+def _limit(limit: Limit) -> str:
+    return f"{_in_words(limit.code)}, for {percent(limit.time_pct)} of the job. {limit.text}"
+
+
+def _times(seconds_by_code: dict[str, float]) -> str:
+    return ", ".join(f"{_in_words(code)} {precise_duration(seconds)}" for code, seconds in seconds_by_code.items())
+
+
+def _verdicts(gpu: GpuReport) -> str:
+    return _times(gpu.verdicts_s)
+
+
+def _throttling(gpu: GpuReport) -> str:
+    if gpu.throttled_s is None:
+        return "unknown"
+    if list(gpu.throttled_s) == ["power_cap"]:
+        return f"{_times(gpu.throttled_s)} (normal under full load)"
+    return _times(gpu.throttled_s) or "never"
+
+
+def _sharers(gpu: GpuReport) -> str:
+    if gpu.shared_with is None:
+        return "unknown: the driver lists no processes"
+    if not gpu.shared_with:
+        return ""
+    names = ", ".join(_sharer(sharer) for sharer in gpu.shared_with[:_MOST_SHARERS_NAMED])
+    if len(gpu.shared_with) > _MOST_SHARERS_NAMED:
+        names += f" and {len(gpu.shared_with) - _MOST_SHARERS_NAMED} more"
+    return f"{names}. All figures but memory include their work."
+
+
+def _sharer(sharer: Sharer) -> str:
+    return " ".join(part for part in (sharer.user, sharer.name, f"(PID {sharer.pid})") if part)
+
+
+def _in_words(code: str) -> str:
+    return code.replace("_", " ")
