@@ -1,4 +1,4 @@
-"""Failures that are the user's to mend, as opposed to bugs."""
+"""Failures that are the user's to fix, as opposed to bugs."""
 
 import sys
 

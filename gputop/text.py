@@ -69,7 +69,7 @@ def crop(text: str, cells: int, ellipsis: str = "…") -> str:
         return text[:room] + ellipsis
     from rich.cells import set_cell_size
 
-    return set_cell_size(text, room) + ellipsis
+    return set_cell_size(text, room).rstrip() + ellipsis  # Rich leaves a space for half of a wide character
 
 
 def _is_one_cell_each(text: str) -> bool:

@@ -13,8 +13,10 @@ import pytest
 from gputop import text
 from gputop.analysis.analyst import Analyst
 from gputop.backends.base import Readings, blank
+from gputop.catalog.fields import FIELDS
 from gputop.model import Gpu, Host, Process, Snapshot, decode, encode, format_time
-from gputop.outputs import fields, line, table
+from gputop.outputs import status_line, text_table
+from gputop.outputs.csv_table import CsvTable
 from gputop.sources.source import Source
 from gputop.tui import keys
 from gputop.tui.cells import FILLER
@@ -79,13 +81,13 @@ def test_any_snapshot_prints_as_text(seeds):
         taken = hostile(seed, None)
         assert re.fullmatch(rb"[ -~]+", encode(taken))
         assert decode(encode(taken)) == taken
-        assert is_text(table.render(taken)), seed
-        assert re.fullmatch(r"[^#]*", status := line.render([taken], False))
+        assert is_text(text_table.render(taken)), seed
+        assert re.fullmatch(r"[^#]*", status := status_line.render([taken], False))
         assert status.isprintable(), seed
-        output = fields.Csv(fields.FIELDS, header=False).render([taken])
+        output = CsvTable(FIELDS, with_header=False).render([taken])
         assert is_text(output), seed
         for row in csv.reader(io.StringIO(output)):
-            assert len(row) == len(fields.FIELDS)
+            assert len(row) == len(FIELDS)
             assert not any(re.match(r" *([=+@]|-\D)", cell) for cell in row), seed
 
 
@@ -158,7 +160,7 @@ def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason():
                 assert value == given_values[path]
                 assert value < 2**32 - 1 or "_bytes" in path
         assert (gpu["memory"]["used_bytes"] or 0) <= (gpu["memory"]["total_bytes"] or math.inf)
-        assert not re.search(r"\b(nan|inf|None)\b", gpu["verdict"]["text"] + table.render(taken))
+        assert not re.search(r"\b(nan|inf|None)\b", gpu["verdict"]["text"] + text_table.render(taken))
         state.receive(taken)
         if tick % 20 == 0:
             assert len(frame(state, 100, 30)) == 30

@@ -15,7 +15,7 @@ class VerdictCode(NamedTuple):
 VERDICTS = {
     "idle": VerdictCode("idle", "none", "No work, and no memory held beyond a desktop's."),
     "holding": VerdictCode("holding", "wasteful", "Memory is held and nothing runs."),
-    "waiting": VerdictCode("waiting", "wasteful", "It stands still between bursts."),
+    "waiting": VerdictCode("waiting", "wasteful", "The GPU stops between bursts of work."),
     "copying": VerdictCode("copying", "wasteful", "The time goes to transfers between host and GPU."),
     "underfilled": VerdictCode("underfilled", "wasteful", "Always running, but on few SMs or with few warps."),
     "bandwidth_bound": VerdictCode("bandwidth-bound", "good", "DRAM bandwidth is near its limit."),
@@ -50,7 +50,7 @@ WARNINGS = {
         needs="clocks.limited_by",
     ),
     "possibly_hung": WarningCode("The GPU has been busy for a minute or more at flat power, and moves almost no data."),
-    "job_outlier": WarningCode("The GPU lags behind the other GPUs of its job, and may hold the job up."),
+    "job_outlier": WarningCode("The GPU differs from the other GPUs of its job, and may hold the job up."),
     "xid": WarningCode(
         "The driver reported a fault (an Xid) in the last 10 minutes.",
         remedy="The kernel's log names the process. If it recurs with other programs, suspect the GPU.",
@@ -62,10 +62,10 @@ WARNINGS = {
     ),
     "memory_spill": WarningCode("On Windows, a full card has spilled into system RAM."),
     "util_estimated": WarningCode("An Intel GPU's utilization is an upper bound, taken from the time it was awake."),
-    "gpu_lost": WarningCode("The GPU was there, or is still listed, but gives no readings."),
+    "gpu_lost": WarningCode("The GPU has stopped giving readings, or has gone from the machine."),
     "process_list_suspect": WarningCode(
         "The driver's list of processes is incomplete or holds impossible entries.",
-        remedy="`gputop doctor --debug` shows why. A newer driver may mend it.",
+        remedy="`gputop doctor --debug` shows why. A newer driver may fix it.",
     ),
 }
 
@@ -86,16 +86,16 @@ class Explanation(NamedTuple):
 
 
 STATUSES = {
-    "ok": Explanation("it answers"),
+    "ok": Explanation("The GPU answers."),
     "lost": Explanation(
-        "it gives no readings",
+        "The GPU gives no readings.",
         "See the kernel's log. Reset the GPU or reboot; if it recurs, check its power and cooling.",
     ),
     "unresponsive": Explanation(
-        "calls to its driver hang",
+        "Calls to its driver hang.",
         "If the driver is only slow, raise --driver-timeout. Else see the kernel's log, and reboot.",
     ),
-    "asleep": Explanation("it is suspended, and gputop leaves it so"),
+    "asleep": Explanation("The GPU is suspended, and gputop does not wake it."),
 }
 
 # The values of `missing`.
@@ -106,7 +106,7 @@ REASONS = {
     ),
     Unknown.WARMING_UP.value: Explanation("not measured yet"),
     Unknown.INVALID.value: Explanation(
-        "the driver's value was impossible", "A newer driver may mend it; `gputop doctor --debug` shows the values."
+        "the driver's value was impossible", "A newer driver may fix it; `gputop doctor --debug` shows the values."
     ),
     Unknown.TIMEOUT.value: Explanation(
         "no answer in time", "`gputop doctor --debug` shows which calls ran out of time."

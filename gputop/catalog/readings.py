@@ -137,6 +137,6 @@ PROCESS_READINGS = by_path(
     Reading("host_memory_bytes", "RAM", BYTES, "System RAM that a process holds (its resident set).",
             graphed=True),
     Reading("run_time_s", "Time", SECONDS, "How long ago a process started."),
-    Reading("idle_s", "Idle", SECONDS, "How long a process has held memory without working. ≥ means at least."),
+    Reading("idle_s", "Idle", SECONDS, "How long a process has held memory without working."),
 )
 # fmt: on

@@ -1,4 +1,4 @@
-"""Snapshots on stdout."""
+"""`gputop` without the screen: snapshots on stdout."""
 
 import argparse
 import select
@@ -10,34 +10,71 @@ from itertools import islice
 from gputop.cli import complain, options
 from gputop.errors import GputopError, UsageError
 from gputop.model import Snapshot, encode
+from gputop.outputs.notices import Notices, faults
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
 from gputop.text import to_ascii
 
 Tick = Sequence[Snapshot]
-_OF_FILES = ("record_failed", "replay_skipped")
+"""One snapshot of each host."""
 
 
-def _formatter(args: argparse.Namespace, hosts_count: int) -> Callable[[Tick], str]:
-    if args.only_record:
-        return lambda tick: ""
-    if args.json:
-        return lambda tick: "".join(encode(snapshot).decode() + "\n" for snapshot in tick)
-    if args.csv or args.query:
-        from gputop.outputs import fields
+class _Outcome:
+    """What decides the exit code."""
 
-        names = args.query or fields.DEFAULT
-        unnamed = hosts_count > 1 and not {"host", "host.name"} & set(names)
-        return fields.Csv(["host", *names] if unnamed else names, not args.no_header).render
-    ascii_only = options.wants_ascii(args)
-    plain = to_ascii if ascii_only else str
-    if args.line:
-        from gputop.outputs import line
+    def __init__(self, checks: bool) -> None:
+        self._checks = checks
+        self._had_a_tick = False
+        self._read_a_gpu = False
+        self._why_not = "no GPU answered"
+        self.failed_checks: list[str] = []
 
-        return lambda tick: plain(line.render(tick, ascii_only)) + "\n"
-    from gputop.outputs import table
+    def add(self, tick: Tick) -> None:
+        self._had_a_tick = True
+        if any(gpu.status in ("ok", "asleep") for snapshot in tick for gpu in snapshot.gpus):
+            self._read_a_gpu = True
+        if gpu_errors := [error for snapshot in tick for error in snapshot.errors if error.gpu is not None]:
+            self._why_not = gpu_errors[0].message
+        if self._checks and not self.failed_checks:
+            self.failed_checks = list(faults(tick))
 
-    return lambda tick: plain("\n\n".join(map(table.render, tick))) + ("\n\n" if args.stream or args.count else "\n")
+    def raise_if_failed(self) -> None:
+        if self.failed_checks:
+            raise GputopError(f"check failed: {', '.join(self.failed_checks)}")
+        if self._had_a_tick and not self._read_a_gpu:
+            raise GputopError(self._why_not)
+
+
+def run(args: argparse.Namespace, source: Source) -> int:
+    wanted = options.filter_of(args)
+    render = _renderer(args, several_hosts=source.hosts_count > 1)
+    notices = Notices(args.query, name_hosts=bool(args.ssh))
+    outcome = _Outcome(args.check)
+    count = _tick_count(args)
+    if count != 1 and not args.only_record:
+        _close_when_nobody_reads(source)
+
+    for number, unfiltered in enumerate(_ticks(source), 1):
+        if number == 1:
+            _check_first_tick(unfiltered, wanted, is_this_machine=not (args.ssh or args.replay))
+        tick = [wanted.apply(snapshot) for snapshot in unfiltered]
+        print(render(tick), end="", flush=True)
+        for notice in notices.new_in(tick):
+            complain(notice)
+        outcome.add(tick)
+        if number == count or (count is None and outcome.failed_checks):
+            break
+    outcome.raise_if_failed()
+    if args.replay and count == 1 and not (args.once or args.count):
+        complain("that was the recording's first moment; --stream gives all of it")
+    return 0
+
+
+def _tick_count(args: argparse.Namespace) -> int | None:
+    """None is for no end."""
+    if args.count:
+        return int(args.count)
+    return None if args.stream or args.only_record else 1
 
 
 def _ticks(source: Source) -> Iterator[Tick]:
@@ -46,81 +83,54 @@ def _ticks(source: Source) -> Iterator[Tick]:
         yield tick
 
 
-def _check_filter(wanted: Filter, tick: Tick) -> None:
-    """A `--gpu` that fits one of the hosts is no mistake."""
-    hosts, mistakes = [snapshot for snapshot in tick if snapshot.gpus], []
+def _check_first_tick(tick: Tick, wanted: Filter, is_this_machine: bool) -> None:
+    if is_this_machine and not tick[0].gpus:
+        raise GputopError(" ".join(error.message for error in tick[0].errors))
+    hosts = [snapshot for snapshot in tick if snapshot.gpus]
+    mistakes = []
     for snapshot in hosts:
         try:
             wanted.check(snapshot)
         except UsageError as mistake:
             mistakes.append(mistake)
-    if mistakes and len(mistakes) == len(hosts):
+    if mistakes and len(mistakes) == len(hosts):  # a --gpu that fits one of the hosts is no mistake
         raise mistakes[0]
 
 
-def _notes(args: argparse.Namespace, tick: Tick) -> Iterator[tuple[object, str]]:
-    """What the output itself may not show, each under a key that stays the same while it lasts."""
-    for snapshot in tick:
-        where = f"{snapshot.host.name}: " if len(tick) > 1 or args.ssh else ""
-        for error in snapshot.errors:
-            if error.code in _OF_FILES:
-                yield error.message, error.message
-            elif error.gpu is None:
-                yield (where, error.code), where + error.message
-        if args.query and snapshot.source != "live":
-            yield "source", f"{snapshot.source.upper()}: these values are recorded, not live"
-        if any(name.startswith("processes.") for name in args.query or ()):
-            for gpu in snapshot.gpus:
-                if gpu.processes is None:
-                    yield (where, gpu.index), f"{where}the processes of GPU {gpu.index} can't be listed"
+def _renderer(args: argparse.Namespace, several_hosts: bool) -> Callable[[Tick], str]:
+    """Only the output that was asked for is imported."""
+    if args.only_record:
+        return lambda tick: ""
+    if args.json:
+        return lambda tick: "".join(encode(snapshot).decode() + "\n" for snapshot in tick)
+    if args.csv or args.query:
+        from gputop.outputs.csv_table import CsvTable
 
+        return CsvTable(args.query, with_header=not args.no_header, several_hosts=several_hosts).render
+    from gputop.outputs import status_line, text_table
 
-def _faults(tick: Tick) -> Iterator[str]:
-    """A driver that failed may have left no GPU to be marked, so its error counts too."""
-    for snapshot in tick:
-        where = f"{snapshot.host.name}: " if len(tick) > 1 else ""
-        yield from (f"{where}GPU {gpu.index} is {gpu.status}" for gpu in snapshot.gpus if gpu.status != "ok")
-        yield from (where + each.code for each in snapshot.errors if each.gpu is None and each.code not in _OF_FILES)
+    ascii_only = options.wants_ascii(args)
+    end_of_table = "\n\n" if args.stream or args.count else "\n"
+
+    def render(tick: Tick) -> str:
+        if args.line:
+            text = status_line.render(tick, ascii_only) + "\n"
+        else:
+            text = "\n\n".join(text_table.render(snapshot) for snapshot in tick) + end_of_table
+        return to_ascii(text) if ascii_only else text
+
+    return render
 
 
 def _close_when_nobody_reads(source: Source) -> None:
     """Without this, a stream with a long interval would linger until its next write."""
     if sys.platform == "win32":
         return
-    poller = select.poll()
-    poller.register(1, 0)  # a closed pipe and a hang-up are reported unasked
-    threading.Thread(target=lambda: (poller.poll(), source.close()), daemon=True).start()
 
+    def watch_stdout() -> None:
+        poller = select.poll()
+        poller.register(1, 0)  # a closed pipe and a hang-up are reported without being asked for
+        poller.poll()
+        source.close()
 
-def run(args: argparse.Namespace, source: Source) -> int:
-    wanted, render = options.filter_of(args), _formatter(args, source.hosts_count)
-    count = args.count or (None if args.stream or args.only_record else 1)
-    if count != 1 and not args.only_record:
-        _close_when_nobody_reads(source)
-    anything_read, cause, failure = False, "no GPU answered", ""
-    told: dict[object, str] = {}
-    number = 0
-    for number, whole in enumerate(_ticks(source), 1):
-        if number == 1:
-            if not whole[0].gpus and not (args.ssh or args.replay):
-                raise GputopError(" ".join(error.message for error in whole[0].errors))
-            _check_filter(wanted, whole)
-        tick = [wanted.apply(snapshot) for snapshot in whole]
-        print(render(tick), end="", flush=True)
-        notes = dict(_notes(args, tick))
-        for key, note in notes.items():
-            if key not in told:
-                complain(note)
-        told = notes
-        anything_read |= any(gpu.status in ("ok", "asleep") for snapshot in tick for gpu in snapshot.gpus)
-        cause = next((error.message for each in tick for error in each.errors if error.gpu is not None), cause)
-        failure = failure or (", ".join(_faults(tick)) if args.check else "")
-        if number == count or (failure and count is None):
-            break
-    if failure:
-        raise GputopError(f"check failed: {failure}")
-    if number and not anything_read:
-        raise GputopError(cause)
-    if args.replay and count == 1 and not (args.once or args.count):
-        complain("that was the recording's first moment; --stream gives all of it")
-    return 0
+    threading.Thread(target=watch_stdout, daemon=True).start()

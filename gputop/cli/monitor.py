@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import os
-import sys
 
-from gputop import __version__
-from gputop.cli import COMMANDS, complain, options, settings
+from gputop import __version__, terminal
+from gputop.cli import COMMANDS, complain, options
 from gputop.errors import UsageError
+from gputop.settings import file as settings_file
 from gputop.sources.source import Source
-
-# How long the first output waits for every host: a stream will bring the late ones soon enough.
-_STREAM_PATIENCE_S, _PATIENCE_S = 5.0, 15.0
 
 
 def _pids(text: str) -> list[int]:
@@ -55,39 +51,59 @@ def build_parser() -> argparse.ArgumentParser:
     options.add_style(parser)
     parser.add_argument("--mouse", action="store_true", help="scroll with the wheel, instead of selecting text")
     parser.add_argument("--readonly", action="store_true", help="never offer to signal a process")
+    parser.set_defaults(only_mine=False, layout=None, sort=None, graph=None, span=None)  # only settings give these
     return parser
 
 
+def run(args: argparse.Namespace) -> int:
+    _check_usage(args)
+    if args.query == ["help"]:
+        from gputop.outputs import query
+
+        print(query.listing(with_meanings=terminal.is_there()))
+        return 0
+    typed_interval_s = args.interval or 0.0
+    fill_in_settings(args)
+
+    prints = any((args.once, args.stream, args.count, args.json, args.csv, args.line, args.query, args.check))
+    copies_a_recording = args.replay and args.record  # seeking on the screen would jumble the copy
+    on_screen = not prints and not copies_a_recording and terminal.is_there()
+    args.only_record = bool(args.record) and not prints and not on_screen
+    if on_screen:
+        from gputop.cli import screen
+
+        return screen.run(args, _open_source(args, on_screen))
+
+    # An interval on the command line lengthens a one-shot's window. One from the settings would only slow it down.
+    is_a_one_shot = not (args.stream or args.count or args.only_record)
+    with _open_source(args, on_screen, first_window_s=typed_interval_s if is_a_one_shot else 0.0) as source:
+        from gputop.cli import headless  # imported while the sampler starts
+
+        if args.only_record and not args.replay:
+            complain(f"recording to {args.record} until stopped")
+        return headless.run(args, source)
+
+
+def fill_in_settings(args: argparse.Namespace) -> None:
+    """The settings file gives what no flag has set."""
+    for name, value in settings_file.load().items():
+        if not getattr(args, name, None):
+            setattr(args, name, value)
+
+
 def _check_usage(args: argparse.Namespace) -> None:
-    mistakes = {
-        "--query gives CSV, so it excludes --json and --line": args.query and (args.json or args.line),
-        "--no-header goes with --csv or --query": args.no_header and not (args.csv or args.query),
-        "--remote-command goes with --ssh": args.remote_command is not None and not args.ssh,
-        "a file's name is empty": "" in (args.record, args.replay),
-    }
-    for mistake, made in mistakes.items():
-        if made:
-            raise UsageError(mistake)
+    if args.query and (args.json or args.line):
+        raise UsageError("--query gives CSV, so it excludes --json and --line")
+    if args.no_header and not (args.csv or args.query):
+        raise UsageError("--no-header goes with --csv or --query")
+    if args.remote_command is not None and not args.ssh:
+        raise UsageError("--remote-command goes with --ssh")
+    if "" in (args.record, args.replay):
+        raise UsageError("a file's name is empty")
     if args.query and args.query != ["help"]:
-        from gputop.outputs import fields
+        from gputop.outputs import query
 
-        fields.check(args.query)
-
-
-def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float) -> Source:
-    if args.demo or args.replay:
-        from gputop.sources.replay import Replay, open_demo
-
-        return open_demo() if args.demo else Replay(args.replay, paced=on_screen)
-    config = options.sampler_config(args)
-    if args.ssh:
-        from gputop.sources.ssh import Ssh
-
-        patience_s = 0.0 if on_screen else _STREAM_PATIENCE_S if args.stream or args.only_record else _PATIENCE_S
-        return Ssh(args.ssh, args.remote_command or "gputop", config, patience_s)
-    from gputop.sources.live import Live
-
-    return Live(config._replace(first_window_s=first_window_s))
+        query.check(args.query)
 
 
 def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: float = 0.0) -> Source:
@@ -103,35 +119,24 @@ def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: floa
         raise
 
 
-def _has_terminal() -> bool:
-    """On Windows isatty() is true of NUL too."""
-    try:
-        return sys.stdout.isatty() and (sys.platform != "win32" or bool(os.get_terminal_size()))
-    except OSError:
-        return False
+def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float) -> Source:
+    """Only the source that was asked for is imported."""
+    if args.demo or args.replay:
+        from gputop.sources.replay import Replay, open_demo
+
+        return open_demo() if args.demo else Replay(args.replay, paced=on_screen)
+    config = options.sampler_config(args)
+    if args.ssh:
+        from gputop.sources.ssh import Ssh
+
+        return Ssh(args.ssh, args.remote_command or "gputop", config, _patience_for_hosts_s(args, on_screen))
+    from gputop.sources.live import Live
+
+    return Live(config._replace(first_window_s=first_window_s))
 
 
-def run(args: argparse.Namespace) -> int:
-    _check_usage(args)
-    if args.query == ["help"]:
-        from gputop.outputs import fields
-
-        print(*fields.FIELDS, sep="\n")
-        return 0
-    first_window_s = args.interval or 0.0  # only an interval on the command line lengthens a one-shot
-    settings.fill_in(args)
-    prints = any((args.once, args.stream, args.count, args.json, args.csv, args.line, args.query, args.check))
-    # Recording a replay copies it, which seeking on the screen would only jumble.
-    on_screen = not prints and _has_terminal() and not (args.replay and args.record)
-    args.only_record = bool(args.record) and not prints and not on_screen
+def _patience_for_hosts_s(args: argparse.Namespace, on_screen: bool) -> float:
+    """How long the first output waits for every host. The screen and a stream will bring late ones soon enough."""
     if on_screen:
-        from gputop.cli import screen
-
-        return screen.run(args, _open_source(args, on_screen))
-    goes_on = args.stream or args.count or args.only_record
-    with _open_source(args, on_screen, 0.0 if goes_on else first_window_s) as source:
-        from gputop.cli import headless  # imported while the sampler starts
-
-        if args.only_record and not args.replay:
-            complain(f"recording to {args.record} until stopped")
-        return headless.run(args, source)
+        return 0.0
+    return 5.0 if args.stream or args.only_record else 15.0

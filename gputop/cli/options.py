@@ -1,37 +1,40 @@
-"""Flags that several commands share."""
+"""Flags that several commands share, and the types of their values."""
 
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from gputop import terminal, units
 from gputop.sampler.config import MAX_INTERVAL_S, MIN_INTERVAL_S, SamplerConfig
 
 if TYPE_CHECKING:
     from gputop.sources.filters import Filter
 
 
-def new_parser(command: str, description: str, epilog: str | None = None) -> argparse.ArgumentParser:
-    # An abbreviation that works today would break as soon as a later flag shares its start.
-    return argparse.ArgumentParser(
+def new_parser(
+    command: str,
+    description: str,
+    epilog: str | None = None,
+    parser_class: type[argparse.ArgumentParser] = argparse.ArgumentParser,
+) -> argparse.ArgumentParser:
+    return parser_class(
         prog=f"gputop {command}".strip(),
         description=description,
         epilog=epilog,
-        allow_abbrev=False,
+        allow_abbrev=False,  # an abbreviation that works today would break once a later flag shares its start
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
 
 
 def number(low: float, high: float) -> Callable[[str], float]:
     def parse(text: str) -> float:
-        try:
+        with suppress(ValueError):
             if low <= float(text) <= high:
                 return float(text)
-        except ValueError:
-            pass
         raise argparse.ArgumentTypeError(f"{text!r} is not a number from {low:g} to {high:g}")
 
     return parse
@@ -48,19 +51,19 @@ def whole(low: int, high: int = sys.maxsize) -> Callable[[str], int]:
 
 
 def size(text: str) -> int:
-    from gputop.units import parse_size
-
     try:
-        return parse_size(text)
+        return units.parse_size(text)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def memory_size(text: str) -> int:
     """A small bare number is surely meant as MiB or GiB, and as bytes it would do harm without a word."""
-    if 0 < size(text) < 2**20 and text.strip()[-1] in "0123456789.":
+    size_bytes = size(text)
+    has_a_unit = text.strip()[-1].isalpha()
+    if 0 < size_bytes < units.MIB and not has_a_unit:
         raise argparse.ArgumentTypeError(f"{text!r} needs a unit, as in 512MiB or 20GiB")
-    return size(text)
+    return size_bytes
 
 
 def comma_list(text: str) -> list[str]:
@@ -85,9 +88,9 @@ def add_sampling(parser: argparse.ArgumentParser) -> None:
 
 
 def filter_of(args: argparse.Namespace) -> Filter:
-    from gputop.sources.filters import Filter
+    from gputop.sources.filters import Filter  # it loads the model, which waits until the sampler has been started
 
-    return Filter(args.gpu or (), args.user or (), args.pid or (), args.redact)
+    return Filter(gpus=args.gpu or (), users=args.user or (), pids=args.pid or (), redact=args.redact)
 
 
 def sampler_config(args: argparse.Namespace) -> SamplerConfig:
@@ -109,14 +112,8 @@ def add_style(parser: argparse.ArgumentParser) -> None:
 
 
 def wants_ascii(args: argparse.Namespace) -> bool:
-    """Asked for, or the terminal can't show more."""
-    if args.ascii or "utf" not in (sys.stdout.encoding or "").lower():
-        return True
-    # Python treats the C locale as UTF-8, but the terminal behind it may not.
-    locale = os.environ.get("LC_ALL") or os.environ.get("LANG") or ""
-    return locale in ("C", "POSIX") or os.environ.get("TERM", "") in ("linux", "dumb", "vt100", "vt102", "vt220")
+    return args.ascii or terminal.shows_only_ascii()
 
 
 def wants_color(args: argparse.Namespace) -> bool:
-    plain = args.no_color or os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb"
-    return not plain and sys.stdout.isatty()
+    return not args.no_color and terminal.shows_color()

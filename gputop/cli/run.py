@@ -5,20 +5,53 @@ from __future__ import annotations
 import argparse
 import os
 import sys
+import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
 
-from gputop.cli import complain, options
+from gputop.cli import complain, discard_output, options
 from gputop.errors import GputopError, UsageError
+from gputop.host.launch import Launch, NotStarted, end_as
+from gputop.jobs import report_file, report_text
+from gputop.jobs.report import Report
+from gputop.jobs.watch import JobWatch
+from gputop.text import to_ascii
 
 if TYPE_CHECKING:
     from gputop.cuda.trace.summary import Trace
-    from gputop.jobs.report import Report
 
 _EXAMPLES = """examples:
   gputop run -- python train.py
   gputop run --kernels --report report.json -- ./app"""
+_LOG_CELLS = 160  # a log has more room for each kernel's name than most terminals
+
+
+class _Tracing(NamedTuple):
+    folder: Path
+    variables: dict[str, str]
+    """For the job's environment."""
+
+
+class _Mishaps:
+    """Failures of gputop's own, which are told and then passed over."""
+
+    def __init__(self, with_tracebacks: bool) -> None:
+        self._with_tracebacks = with_tracebacks
+        self.notes: list[str] = []
+
+    @contextmanager
+    def may_cause(self, consequence: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause = str(error) if isinstance(error, GputopError | OSError) else repr(error)
+            self.notes.append(f"{consequence}: {cause}")
+            with suppress(OSError):
+                complain(self.notes[-1])
+                if self._with_tracebacks:
+                    sys.excepthook(type(error), error, error.__traceback__)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -34,104 +67,63 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> int:
-    import tempfile
-    from pathlib import Path
-
-    from gputop.host.launch import Launch, NotStarted, end_as
-    from gputop.jobs.watch import JobWatch
-
-    command = args.command[args.command[:1] == ["--"] :]
+    command = args.command[1:] if args.command[:1] == ["--"] else args.command
     if not command:
         raise UsageError("give the job to run, as in: gputop run -- python train.py")
     if args.report is not None:
-        _check_writable(args.report)
-    notes: list[str] = []
-    with ExitStack() as stack:
-        variables: dict[str, str] = {}
-        if args.kernels:
-            with _contained("kernels are not traced", args, notes):
-                from gputop.cuda.trace import injection
-
-                folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True))
-                variables = injection.environment(command[0], Path(folder))
-        watch = stack.enter_context(JobWatch(options.sampler_config(args)._replace(energy=True)))
+        report_file.check_writable(args.report)
+    mishaps = _Mishaps(with_tracebacks=args.debug)
+    with ExitStack() as cleanup:
+        tracing = _prepare_tracing(command[0], cleanup, mishaps) if args.kernels else None
+        watch = cleanup.enter_context(JobWatch(options.sampler_config(args)._replace(energy=True)))
         watch.wait_for_baseline(args.gpu)
         try:
-            job = Launch(command, variables)
+            job = Launch(command, tracing.variables if tracing else {})
         except NotStarted as error:
             complain(str(error))
             return error.exit_code
-        with _contained("the job is not watched", args, notes):
+        with mishaps.may_cause("the job is not watched"):
             watch.begin(job)
         status = job.wait()
-        with _contained("no report", args, notes):
+        with mishaps.may_cause("no report"):
             watch.end()
-            trace = None
-            if variables:
-                with _contained("the kernel trace can't be read", args, notes):
-                    from gputop.cuda.trace import records, summary
-
-                    trace = summary.summarize(records.read(Path(folder)), watch.busy_alone_s())
+            trace = _read_trace(tracing, watch, mishaps) if tracing else None
             report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
-            with _contained(f"can't save {args.report}", args, notes):
-                _save(args.report, report, trace, notes)
-            _show(report, trace, args)
+            if args.report:
+                with mishaps.may_cause(f"can't save {args.report}"):
+                    report_file.save(args.report, report, trace, mishaps.notes)
+            _show(report, trace, options.wants_ascii(args))
     return end_as(status)
 
 
-@contextmanager
-def _contained(consequence: str, args: argparse.Namespace, notes: list[str]) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:
-        notes.append(f"{consequence}: {error if isinstance(error, GputopError | OSError) else repr(error)}")
-        with suppress(OSError):
-            complain(notes[-1])
-            if args.debug:
-                sys.excepthook(type(error), error, error.__traceback__)
+def _prepare_tracing(program: str, cleanup: ExitStack, mishaps: _Mishaps) -> _Tracing | None:
+    with mishaps.may_cause("kernels are not traced"):
+        from gputop.cuda.trace import injection
+
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True)))
+        return _Tracing(folder, injection.environment(program, folder))
+    return None
 
 
-def _check_writable(path: str) -> None:
-    """Before the job, not after its hours; and without emptying an older report yet."""
-    if path == "-":
-        raise UsageError("--report needs a file: stdout belongs to the job")
-    try:
-        if not os.path.lexists(path):
-            open(path, "x").close()
-            os.remove(path)
-        elif os.path.isfile(path) or os.path.isdir(path):
-            open(path, "a").close()
-    except OSError as error:
-        raise UsageError(f"can't write the report to {path}: {error.strerror}") from None
+def _read_trace(tracing: _Tracing, watch: JobWatch, mishaps: _Mishaps) -> Trace | None:
+    with mishaps.may_cause("the kernel trace can't be read"):
+        from gputop.cuda.trace import records, summary
+
+        return summary.summarize(records.read(tracing.folder), watch.busy_alone_s())
+    return None
 
 
-def _save(path: str | None, report: Report, trace: Trace | None, notes: list[str]) -> None:
-    from msgspec.structs import asdict
-
-    from gputop.model import encode
-    from gputop.text import storable
-
-    if path:
-        data = encode(asdict(report) | {"notes": report.notes + [storable(n, 1000) for n in notes], "trace": trace})
-        # Only for its owner, like a recording: the command line can hold secrets.
-        with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
-            file.write(data + b"\n")
-
-
-def _show(report: Report, trace: Trace | None, args: argparse.Namespace) -> None:
-    from gputop.jobs.report_text import render
-    from gputop.text import to_ascii
-
-    cells = 160  # a log has room for more of each kernel's name
+def _show(report: Report, trace: Trace | None, ascii_only: bool) -> None:
+    cells = _LOG_CELLS
     with suppress(OSError):
         cells = os.get_terminal_size(sys.stderr.fileno()).columns or cells
-    lines = render(report, cells)
+    lines = report_text.render(report, cells)
     if trace:
         from gputop.cuda.trace import table
 
         lines += ["", *table.render(trace, cells)]
     text = "\n".join(lines)
     try:
-        print(to_ascii(text) if options.wants_ascii(args) else text, file=sys.stderr, flush=True)
+        print(to_ascii(text) if ascii_only else text, file=sys.stderr, flush=True)
     except OSError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 2)  # or Python's last flush fails too, and changes the exit code
+        discard_output(sys.stderr)

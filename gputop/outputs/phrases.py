@@ -1,52 +1,62 @@
-"""Short forms that the screen and the text outputs share."""
+"""Short forms that the screen and the text outputs share. Each is printable."""
 
 import re
 from collections import Counter
 from collections.abc import Iterable
 
 from gputop import units
-from gputop.analysis.thresholds import HELD_BYTES
-from gputop.model import Gpu, MigSlice, Process, Snapshot, Usage
+from gputop.analysis import thresholds
+from gputop.catalog.codes import REASONS, UNIDENTIFIED, VERDICTS
+from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage
 from gputop.text import printable, short_command
 
-_REASONS = {
-    "unsupported": "not offered by this GPU or driver",
-    "denied": "no permission",
-    "warming_up": "not measured yet",
-    "invalid": "the driver's value was impossible",
-    "timeout": "no answer in time",
-    "error": "the driver reported an error",
-}
-_UNIDENTIFIED = {
-    "other_namespace": "(outside this container's PID namespace)",
-    "not_found": "(ended, or hidden from this user)",
-    "denied": "(hidden from this user)",
-}
+_MAKER_AND_BRAND = re.compile(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?")
+_IDLE_STEP_S = 10
 
 
 def reason(code: str | None) -> str:
     """Why a value is missing, in words."""
-    return _REASONS.get(code or "unsupported") or printable(code or "")
+    code = code or Unknown.UNSUPPORTED.value
+    return REASONS[code].text if code in REASONS else printable(code)
 
 
-def slice_name(piece: MigSlice) -> str:
-    return "MIG " + printable((piece.name or "").rpartition("MIG ")[2])
+def source_mark(snapshot: Snapshot) -> str:
+    """Empty for live data only."""
+    return "" if snapshot.source == "live" else printable(snapshot.source.upper())
 
 
-def place(gpu: Gpu, process: Process) -> str:
-    """`2`, or `2.1` on a MIG slice."""
-    return str(gpu.index) if process.mig_index is None else f"{gpu.index}.{process.mig_index}"
+def host_facts(snapshot: Snapshot) -> list[str]:
+    host = snapshot.host
+    facts = [
+        f"CPU {units.percent(host.cpu_pct):4}",
+        f"RAM {units.size_of(host.memory_used_bytes, host.memory_total_bytes)}",
+    ]
+    if driver := next((gpu.driver_version for gpu in snapshot.gpus if gpu.driver_version), None):
+        facts.append(f"driver {printable(driver)}")
+    return facts
+
+
+# --- GPUs
 
 
 def gpu_name(gpu: Gpu) -> str:
     """Without the maker and other words that every card carries."""
-    return printable(re.sub(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?", "", gpu.name or "GPU"))
+    return printable(_MAKER_AND_BRAND.sub("", gpu.name or "GPU"))
+
+
+def slice_name(mig_slice: MigSlice) -> str:
+    _, _, profile = (mig_slice.name or "").rpartition("MIG ")
+    return f"MIG {printable(profile)}"
 
 
 def state(gpu: Gpu | MigSlice) -> str:
-    if isinstance(gpu, Gpu) and (gpu.status != "ok" or gpu.mig):
-        return printable(gpu.status) if gpu.status != "ok" else "MIG"
-    return printable(gpu.verdict.code.replace("_bound", "-bound"))
+    """Its verdict, or what it has in place of one."""
+    if isinstance(gpu, Gpu) and gpu.status != "ok":
+        return printable(gpu.status)
+    if isinstance(gpu, Gpu) and gpu.mig:
+        return "MIG"
+    code = gpu.verdict.code
+    return VERDICTS[code].label if code in VERDICTS else printable(code)
 
 
 def memory(gpu: Gpu | MigSlice) -> str:
@@ -54,19 +64,15 @@ def memory(gpu: Gpu | MigSlice) -> str:
 
 
 def power(gpu: Gpu) -> str:
-    draw, limit = gpu.power.draw_w, gpu.power.limit_w
-    return units.quantity(draw, " W") if draw is None or limit is None else f"{draw:.0f}/{limit:.0f} W"
+    if gpu.power.draw_w is None or gpu.power.limit_w is None:
+        return units.quantity(gpu.power.draw_w, " W")
+    return f"{gpu.power.draw_w:.0f}/{gpu.power.limit_w:.0f} W"
 
 
 def cuda_mark(gpu: Gpu) -> str:
-    return "" if not gpu.cuda_visible else "visible" if gpu.cuda_index is None else f"cuda:{gpu.cuda_index}"
-
-
-def who(process: Process) -> str:
-    """In a container everyone is root, so the container says more than the user."""
-    if process.owner and process.owner.kind != "slurm":
-        return printable(process.owner.name or process.owner.id)
-    return printable(process.user.rpartition("\\")[2]) if process.user else units.UNKNOWN
+    if not gpu.cuda_visible:
+        return ""
+    return "visible" if gpu.cuda_index is None else f"cuda:{gpu.cuda_index}"
 
 
 def users(gpu: Gpu) -> list[str]:
@@ -77,57 +83,79 @@ def users(gpu: Gpu) -> list[str]:
     return [name for name, _ in held.most_common()]
 
 
+def index_ranges(indexes: Iterable[int]) -> str:
+    """Such as `0-3,6`."""
+    runs: list[list[int]] = []
+    for index in sorted(indexes):
+        if runs and runs[-1][-1] == index - 1:
+            runs[-1].append(index)
+        else:
+            runs.append([index])
+    return ",".join(f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+
+
+# --- Processes
+
+
+def place(gpu: Gpu, process: Process) -> str:
+    """`2`, or `2.1` on a MIG slice."""
+    return str(gpu.index) if process.mig_index is None else f"{gpu.index}.{process.mig_index}"
+
+
+def who(process: Process) -> str:
+    """In a container everyone is root, so the container says more than the user."""
+    if process.owner and process.owner.kind != "slurm":
+        return printable(process.owner.name or process.owner.id)
+    if not process.user:
+        return units.UNKNOWN
+    _windows_domain, _, name = process.user.rpartition("\\")
+    return printable(name)
+
+
 def command(process: Process) -> str:
     if process.command:
         return short_command(process.command)
-    return printable(process.name or _UNIDENTIFIED.get(process.unidentified or "", units.UNKNOWN))
+    if process.name:
+        return printable(process.name)
+    if process.unidentified in UNIDENTIFIED:
+        return f"({UNIDENTIFIED[process.unidentified].text})"
+    return units.UNKNOWN
 
 
 def rank(process: Process) -> str:
     """With a space after it, or empty."""
-    number = process.local_rank if process.rank is None else process.rank
-    return "" if number is None else f"{'local ' * (process.rank is None)}rank {number} "
+    if process.rank is not None:
+        return f"rank {process.rank} "
+    if process.local_rank is not None:
+        return f"local rank {process.local_rank} "
+    return ""
 
 
 def idleness(process: Process) -> str:
-    """Empty until it has lasted long enough to mean something."""
-    if process.idle_s is None or process.idle_s < 10:
+    """It is empty until it has lasted long enough to mean something, and then grows in steps."""
+    if process.idle_s is None or process.idle_s < _IDLE_STEP_S:
         return ""
-    length = f"{process.idle_s // 10 * 10:.0f}s" if process.idle_s < 60 else units.run_time(process.idle_s)
-    return "≥" * process.idle_is_lower_bound + length
+    if process.idle_s < 60:
+        length = f"{process.idle_s // _IDLE_STEP_S * _IDLE_STEP_S:.0f}s"
+    else:
+        length = units.run_time(process.idle_s)
+    return f"≥{length}" if process.idle_is_lower_bound else length
 
 
 def total(usage: Usage) -> str:
-    return printable(f"{'' if usage.kind == 'user' else usage.kind + ':'}{usage.name} {units.size(usage.memory_bytes)}")
-
-
-def index_ranges(indexes: Iterable[int]) -> str:
-    """`0-3,6`."""
-    runs: list[list[int]] = []
-    for index in sorted(indexes):
-        if runs and runs[-1][-1] == index - 1:
-            runs[-1][1:] = [index]
-        else:
-            runs.append([index])
-    return ",".join("-".join(map(str, run)) for run in runs)
-
-
-def host_facts(snapshot: Snapshot) -> list[str]:
-    host = snapshot.host
-    driver = next((gpu.driver_version for gpu in snapshot.gpus if gpu.driver_version), None)
-    facts = [f"RAM {units.size_of(host.memory_used_bytes, host.memory_total_bytes)}"]
-    return [f"CPU {units.percent(host.cpu_pct):4}", *facts, *[f"driver {printable(driver or '')}"] * bool(driver)]
+    name = usage.name if usage.kind == "user" else f"{usage.kind}:{usage.name}"
+    return printable(f"{name} {units.size(usage.memory_bytes)}")
 
 
 def no_processes(gpus: Iterable[Gpu]) -> str:
-    """In a container the driver lists only the container's own."""
-    gpus = list(gpus)
-    if any(gpu.why_missing("memory.used_bytes") == "denied" for gpu in gpus):
-        return "No process is visible to this user."
-    unseen = sum(size for gpu in gpus if (size := gpu.memory.unattributed_bytes or 0) > HELD_BYTES)
-    return f"No process is visible from here, though {units.size(unseen)} is in use." if unseen else "No processes."
-
-
-def source_mark(snapshot: Snapshot) -> str:
-    """Empty for live data only."""
-    return "" if snapshot.source == "live" else printable(snapshot.source.upper())
+    """What to say in place of an empty list. In a container the driver lists only the container's own."""
+    unseen_bytes = 0
+    for gpu in gpus:
+        if gpu.why_missing("memory.used_bytes") == Unknown.DENIED.value:
+            return "No process is visible to this user."
+        unattributed_bytes = gpu.memory.unattributed_bytes or 0
+        if unattributed_bytes > thresholds.HELD_BYTES:
+            unseen_bytes += unattributed_bytes
+    if unseen_bytes:
+        return f"No process is visible from here, though {units.size(unseen_bytes)} is in use."
+    return "No processes."

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from gputop import units
 from gputop.analysis.usage import memory_of
 from gputop.catalog.codes import CLOCK_LIMITS
+from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Gpu, parse_time
 from gputop.outputs import phrases
 from gputop.tui import graph, series, status, table
@@ -39,6 +40,10 @@ def section(title: str, lines: Sequence[Line], width: int) -> list[Line]:
 
 def _facts(pairs: Iterable[tuple[str, str | None]], width: int) -> list[Line]:
     return [each for label, text in pairs if text for each in fact(label, text, width)]
+
+
+def _label(path: str) -> str:
+    return GPU_READINGS[path].label
 
 
 def _clock_time(moment: str) -> str:
@@ -91,37 +96,40 @@ def _particulars(gpu: Gpu, width: int) -> list[Line]:
     memory, clocks, link, ecc = gpu.memory, gpu.clocks, gpu.nvlink, gpu.ecc
     count = len(gpu.processes or ())
     held = units.size(memory_of(gpu.processes or ()) if count else 0)
-    sizes = [
-        (label, known(f"memory.{field}", getattr(memory, field), units.size(getattr(memory, field))))
-        for label, field in (("Unattributed", "unattributed_bytes"), ("Reserved", "reserved_bytes"),
-                             ("Free", "free_bytes"), ("Total", "total_bytes"))
-    ]  # fmt: skip
+    parts = [GPU_READINGS[f"memory.{part}_bytes"] for part in ("unattributed", "reserved", "free", "total")]
+    sizes = [(part.label, known(part.path, part.value(gpu), part.text(gpu))) for part in parts]
     split: list[tuple[str, str | None]] = [
         ("Processes", known("processes", gpu.processes, f"{held} in {count}" if count else "none visible")),
-        *([("Total", "shared with the host")] if memory.unified else sizes),
-        ("In system RAM", None if memory.shared_bytes is None else units.size(memory.shared_bytes)),
+        *([(_label("memory.total_bytes"), "shared with the host")] if memory.unified else sizes),
+        (_label("memory.shared_bytes"), None if memory.shared_bytes is None else units.size(memory.shared_bytes)),
     ]
     causes = "; ".join(CLOCK_LIMITS.get(cause, cause) for cause in clocks.limited_by or ()) or "nothing"
     corrected, uncorrected = units.quantity(ecc.corrected_errors, ""), units.quantity(ecc.uncorrected_errors, "")
     errors = f"{corrected} corrected, {uncorrected} uncorrected"
     hardware = [
         (
-            "SM clock",
+            _label("clocks.sm_mhz"),
             known("clocks.sm_mhz", clocks.sm_mhz, f"{clocks.sm_mhz} of {units.quantity(clocks.sm_max_mhz, ' MHz')}"),
         ),
-        ("Limited by", known("clocks.limited_by", clocks.limited_by, causes)),
-        ("Power limit", known("power.limit_w", gpu.power.limit_w, units.quantity(gpu.power.limit_w, " W"))),
-        ("Slows down at", (gpu.temperature.slowdown_c and units.quantity(gpu.temperature.slowdown_c, "°C")) or None),
+        (_label("clocks.limited_by"), known("clocks.limited_by", clocks.limited_by, causes)),
+        (_label("power.limit_w"), known("power.limit_w", gpu.power.limit_w, units.quantity(gpu.power.limit_w, " W"))),
         (
-            "PCIe",
+            _label("temperature.slowdown_c"),
+            (gpu.temperature.slowdown_c and units.quantity(gpu.temperature.slowdown_c, "°C")) or None,
+        ),
+        (
+            _label("pcie.generation"),
             known(
                 "pcie.generation",
                 gpu.pcie.generation,
                 f"generation {gpu.pcie.generation}, {units.quantity(gpu.pcie.width, '')} lanes",
             ),
         ),
-        ("NVLink", known("nvlink.links", link.links, f"{units.quantity(link.links_up, '')} of {link.links} links up")),
-        ("ECC", known("ecc.enabled", ecc.enabled, errors if ecc.enabled else "off")),
+        (
+            _label("nvlink.links"),
+            known("nvlink.links", link.links, f"{units.quantity(link.links_up, '')} of {link.links} links up"),
+        ),
+        (_label("ecc.enabled"), known("ecc.enabled", ecc.enabled, errors if ecc.enabled else "off")),
     ]
     names = [
         ("UUID", gpu.uuid),
@@ -147,8 +155,8 @@ def _slices(gpu: Gpu, width: int) -> list[Line]:
     columns = [
         Column("", 0),
         Column("NAME", 1, left=True),
-        Column("SMs", 2),
-        Column("MEMORY", 0),
+        Column(GPU_READINGS["activity.sm_pct"].heading, 2),
+        Column(GPU_READINGS["memory.used_bytes"].heading, 0),
         Column("PIDS", 3, left=True),
     ]
     rows = []
@@ -227,7 +235,8 @@ def _process_graphs(state: State, entry: Entry, track: Track, width: int, height
 def usage_page(state: State, width: int) -> list[Line]:
     columns = [
         Column("HOST", 1 if state.several_hosts else -1, left=True), Column("KIND", 3, left=True),
-        Column("NAME", 0, left=True), Column("GPU MEM", 0), Column("PROCESSES", 4), Column("GPUS", 2, left=True),
+        Column("NAME", 0, left=True), Column(PROCESS_READINGS["memory_bytes"].heading, 0),
+        Column("PROCESSES", 4), Column("GPUS", 2, left=True),
     ]  # fmt: skip
     rows = [
         [

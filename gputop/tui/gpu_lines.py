@@ -3,6 +3,8 @@
 from math import ceil
 
 from gputop import units
+from gputop.catalog.codes import VERDICTS
+from gputop.catalog.readings import GPU_READINGS
 from gputop.model import MigSlice, Snapshot
 from gputop.outputs import phrases
 from gputop.tui import graph, series, status, table
@@ -15,12 +17,27 @@ from gputop.tui.table import Column
 
 Item = Card | MigSlice | Snapshot
 
+
+def _heading(path: str) -> str:
+    return GPU_READINGS[path].heading
+
+
 _COLUMNS = (
-    Column("GPU", 0), Column("NAME", 7, left=True), Column("", 5, left=True), Column("", 6, 6, left=True),
-    Column("UTIL", 0, 4), Column("SMs", 3, 4), Column("TENSOR", 10), Column("DRAM", 11), Column("", 12, 10),
-    Column("MEMORY", 0), Column("TEMP", 8), Column("POWER", 9, 5), Column("WHO", 4, left=True),
+    Column("GPU", 0),
+    Column("NAME", 7, left=True),
+    Column("", 5, left=True),
+    Column("", 6, 6, left=True),
+    Column(_heading("util_pct"), 0, 4),
+    Column(_heading("activity.sm_pct"), 3, 4),
+    Column(_heading("activity.tensor_pct"), 10),
+    Column(_heading("activity.dram_pct"), 11),
+    Column("", 12, 10),
+    Column(_heading("memory.used_bytes"), 0),
+    Column(_heading("temperature.gpu_c"), 8),
+    Column(_heading("power.draw_w"), 9, 5),
+    Column("WHO", 4, left=True),
     Column("STATE", 0, 15, left=True),
-)  # fmt: skip
+)
 _NAME, _MARK, _SPARK, _SMS, _TENSOR, _DRAM, _WHO, _STATE = 1, 2, 3, 5, 6, 7, 12, 13
 _NOTHING: Span = ("", PLAIN)
 _SLIVER, _NARROWEST_BLOCK, _FULL_SPARK = 40, 30, 60
@@ -108,7 +125,8 @@ def _tinted(card: Card) -> Series:
 
 
 def _urgency(card: Card) -> tuple[bool, bool, bool]:
-    wasteful = card.gpu.verdict.code in ("waiting", "underfilled", "copying", "holding")
+    verdict = VERDICTS.get(card.gpu.verdict.code)
+    wasteful = verdict is not None and verdict.use == "wasteful"
     return bool(card.gpu.warnings), wasteful, card.gpu.verdict.code != "idle"
 
 
@@ -152,7 +170,7 @@ def _columns(cards: list[Card], rows: list[list[Span]], width: int, headed: bool
     dropped = [position for position in (_MARK, _WHO) if not any(row[position][0] for row in rows)]
     if not any(series.has_counters(card.gpu) or card.gpu.mig for card in cards if card.gpu.status == "ok"):
         dropped += [_SMS, _TENSOR]
-        columns[_DRAM] = Column("MEM I/O", 10)
+        columns[_DRAM] = Column(_heading("memory_controller_pct"), 10)
         for row in rows:
             row[_DRAM] = row[-1]
     if width < 100:

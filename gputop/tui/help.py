@@ -1,39 +1,23 @@
 """The help page."""
 
 from gputop import __version__
+from gputop.catalog.codes import VERDICTS
+from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.tui.cells import Line, padded, side_by_side
 from gputop.tui.details import fact, section
 from gputop.tui.keys import BINDINGS
 from gputop.tui.state import State
+from gputop.units import UNKNOWN
 
+_IDLE = PROCESS_READINGS["idle_s"]
 _READINGS = {
-    "Util": "Share of time in which anything ran. One thread reads 100%.",
-    "SMs": "Share of multiprocessors with work: how full the GPU really is.",
-    "Warps": "Occupancy: resident warps, of the most possible. Low can be fine.",
-    "Tensor": "How busy the tensor cores are. FP32, FP16, FP64, Integer: likewise.",
-    "DRAM": "Memory bandwidth in use, of the peak.",
-    "Mem I/O": "Share of time in which memory was read or written; a glimpse.",
-    "Memory": "Allocated, without the driver's reserve, as in nvidia-smi.",
-    "Power": "Draw against the limit. At the limit is normal under full load.",
-    "Clock": "The SMs' clock, against their highest. Mem clock: the memory's.",
-    "Temp": "The chip's temperature. Mem temp: the memory's.",
-    "Fan": "Speed, of the fan's usual most.",
-    "Encoder": "Load of the video encoder. Decoder: likewise.",
-    "PCIe": "Traffic from (↓) and to (↑) the host. NVLink: other GPUs.",
-    "GPU%": "The driver's estimate of a process's share, over several seconds.",
-    "CPU%": "100% is one core. CUDA spins while it waits, so 100% proves nothing.",
-    "IDLE": "How long a process has held memory without working. ≥ is at least.",
-    "–": "Unknown, never zero. A GPU's details say why.",
+    **{reading.label: reading.help for reading in GPU_READINGS.values() if reading.graphed},
+    **{reading.heading: reading.help for reading in PROCESS_READINGS.values() if reading.graphed},
+    _IDLE.heading: f"{_IDLE.help} ≥ is at least.",
+    UNKNOWN: "Unknown, never zero. A GPU's details say why.",
 }
 _VERDICTS = {
-    "idle": "No work, and no memory held beyond a desktop's.",
-    "holding": "Memory is held and nothing runs.",
-    "waiting": "It stands still between bursts.",
-    "copying": "The time goes to transfers between host and GPU.",
-    "underfilled": "Always running, but on few SMs or with few warps.",
-    "bandwidth": "DRAM bandwidth is near its limit.",
-    "compute": "Tensor or arithmetic pipes are near their limit.",
-    "busy": "Running, with no single limit to be seen.",
+    **{verdict.label: verdict.help for verdict in VERDICTS.values()},
     "!": "A warning stands beside the verdict.",
 }
 

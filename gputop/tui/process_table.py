@@ -6,6 +6,7 @@ from functools import lru_cache
 
 from gputop import units
 from gputop.analysis.usage import memory_of
+from gputop.catalog.readings import PROCESS_READINGS
 from gputop.outputs import phrases
 from gputop.text import short_command
 from gputop.tui import table
@@ -17,11 +18,18 @@ from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, SELECTED, YELLOW, bold
 from gputop.tui.table import Column
 
 _COLUMNS = {
-    "host": Column("HOST", 1, left=True), "gpu": Column("GPU", 0), "pid": Column("PID", 1, 5),
-    "user": Column("USER", 2, left=True), "memory": Column("GPU MEM", 0), "shared": Column("SHARED", 7),
-    "util": Column("GPU%", 3), "cpu": Column("CPU%", 5), "ram": Column("RAM", 8, 7), "time": Column("TIME", 6),
-    "idle": Column("IDLE", 4),
-}  # fmt: skip
+    "host": Column("HOST", 1, left=True),
+    "gpu": Column("GPU", 0),
+    "pid": Column("PID", 1, 5),
+    "user": Column("USER", 2, left=True),
+    "memory": Column(PROCESS_READINGS["memory_bytes"].heading, 0),
+    "shared": Column(PROCESS_READINGS["shared_memory_bytes"].heading, 7),
+    "util": Column(PROCESS_READINGS["util_pct"].heading, 3),
+    "cpu": Column(PROCESS_READINGS["cpu_pct"].heading, 5),
+    "ram": Column(PROCESS_READINGS["host_memory_bytes"].heading, 8, 7),
+    "time": Column(PROCESS_READINGS["run_time_s"].heading, 6),
+    "idle": Column(PROCESS_READINGS["idle_s"].heading, 4),
+}
 _OPTIONAL = ("host", "shared", "idle")
 _BRANCHES = {"job": "▾ ", "folded": "▸ ", "member": "├ ", "last member": "└ "}
 

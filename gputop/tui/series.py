@@ -1,11 +1,11 @@
-"""The readings that have a history: where each comes from, and how it is named, coloured and scaled."""
+"""The readings that have a history: the catalog's rows, each with its colour."""
 
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from gputop import units
+from gputop.catalog.reading import Reading
+from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Gpu
 from gputop.tui.styles import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW
 
@@ -14,8 +14,8 @@ class Series(NamedTuple):
     label: str
     path: str
     style: str
-    show: Callable[[float | None], str] = units.percent
-    top: str | float | None = 100.0
+    show: Callable[[float | None], str]
+    top: str | float | None
     """The top of its scale: a number, the path of a reading, or None to follow the data."""
 
     def value(self, subject: object) -> float | None:
@@ -30,42 +30,50 @@ class Series(NamedTuple):
         return value / full if value is not None and full else None
 
 
-_CELSIUS, _MHZ = partial(units.quantity, unit="°C"), partial(units.quantity, unit=" MHz")
+def _series(reading: Reading, style: str) -> Series:
+    return Series(reading.label, reading.path, style, reading.unit.show, reading.share_of or reading.unit.full_scale)
 
-UTIL = Series("Util", "util_pct", GREEN)
-SMS = Series("SMs", "activity.sm_pct", CYAN)
-TENSOR = Series("Tensor", "activity.tensor_pct", MAGENTA)
-DRAM = Series("DRAM", "activity.dram_pct", YELLOW)
-OCCUPANCY = Series("Warps", "activity.occupancy_pct", CYAN)
-FP32 = Series("FP32", "activity.fp32_pct", MAGENTA)
-FP16 = Series("FP16", "activity.fp16_pct", MAGENTA)
-FP64 = Series("FP64", "activity.fp64_pct", MAGENTA)
-INTEGER = Series("Integer", "activity.integer_pct", MAGENTA)
-MEMORY_IO = Series("Mem I/O", "memory_controller_pct", YELLOW)
-MEMORY = Series("Memory", "memory.used_bytes", BLUE, units.size, "memory.total_bytes")
-POWER = Series("Power", "power.draw_w", MAGENTA, partial(units.quantity, unit=" W"), "power.limit_w")
-CLOCK = Series("Clock", "clocks.sm_mhz", CYAN, _MHZ, "clocks.sm_max_mhz")
-MEMORY_CLOCK = Series("Mem clock", "clocks.memory_mhz", CYAN, _MHZ, "clocks.memory_max_mhz")
-TEMPERATURE = Series("Temp", "temperature.gpu_c", RED, _CELSIUS)
-MEMORY_TEMPERATURE = Series("Mem temp", "temperature.memory_c", RED, _CELSIUS)
-FAN = Series("Fan", "fan_pct", CYAN)
-ENCODER = Series("Encoder", "encoder_pct", GREEN)
-DECODER = Series("Decoder", "decoder_pct", GREEN)
-PCIE_IN = Series("PCIe ↓", "pcie.rx_bytes_per_s", GREEN, units.rate, None)
-PCIE_OUT = Series("PCIe ↑", "pcie.tx_bytes_per_s", CYAN, units.rate, None)
-NVLINK_IN = Series("NVLink ↓", "nvlink.rx_bytes_per_s", MAGENTA, units.rate, None)
-NVLINK_OUT = Series("NVLink ↑", "nvlink.tx_bytes_per_s", YELLOW, units.rate, None)
 
-OF_A_GPU = (
-    UTIL, SMS, OCCUPANCY, TENSOR, FP32, FP16, FP64, INTEGER, DRAM, MEMORY_IO, MEMORY, POWER, TEMPERATURE,
-    MEMORY_TEMPERATURE, CLOCK, MEMORY_CLOCK, FAN, ENCODER, DECODER, PCIE_IN, PCIE_OUT, NVLINK_IN, NVLINK_OUT,
-)  # fmt: skip
-OF_A_PROCESS = (
-    Series("GPU", "util_pct", GREEN),
-    Series("GPU mem", "memory_bytes", BLUE, units.size, None),
-    Series("CPU", "cpu_pct", CYAN, units.percent, None),
-    Series("RAM", "host_memory_bytes", MAGENTA, units.size, None),
-)
+def _graphed_series(readings: Mapping[str, Reading], styles: Mapping[str, str]) -> dict[str, Series]:
+    return {path: _series(reading, styles.get(path, CYAN)) for path, reading in readings.items() if reading.graphed}
+
+
+# A reading that is not named here is drawn in cyan.
+_GPU_STYLES = {
+    **dict.fromkeys(("util_pct", "encoder_pct", "decoder_pct", "pcie.rx_bytes_per_s"), GREEN),
+    **dict.fromkeys((f"activity.{pipe}_pct" for pipe in ("tensor", "fp32", "fp16", "fp64", "integer")), MAGENTA),
+    **dict.fromkeys(("power.draw_w", "nvlink.rx_bytes_per_s"), MAGENTA),
+    **dict.fromkeys(("activity.dram_pct", "memory_controller_pct", "nvlink.tx_bytes_per_s"), YELLOW),
+    **dict.fromkeys(("temperature.gpu_c", "temperature.memory_c"), RED),
+    "memory.used_bytes": BLUE,
+}
+_PROCESS_STYLES = {"util_pct": GREEN, "memory_bytes": BLUE, "host_memory_bytes": MAGENTA}
+
+_BY_PATH = _graphed_series(GPU_READINGS, _GPU_STYLES)
+OF_A_GPU = tuple(_BY_PATH.values())
+OF_A_PROCESS = tuple(_graphed_series(PROCESS_READINGS, _PROCESS_STYLES).values())
+
+UTIL = _BY_PATH["util_pct"]
+SMS = _BY_PATH["activity.sm_pct"]
+TENSOR = _BY_PATH["activity.tensor_pct"]
+DRAM = _BY_PATH["activity.dram_pct"]
+OCCUPANCY = _BY_PATH["activity.occupancy_pct"]
+FP32 = _BY_PATH["activity.fp32_pct"]
+FP16 = _BY_PATH["activity.fp16_pct"]
+FP64 = _BY_PATH["activity.fp64_pct"]
+INTEGER = _BY_PATH["activity.integer_pct"]
+MEMORY_IO = _BY_PATH["memory_controller_pct"]
+MEMORY = _BY_PATH["memory.used_bytes"]
+POWER = _BY_PATH["power.draw_w"]
+CLOCK = _BY_PATH["clocks.sm_mhz"]
+TEMPERATURE = _BY_PATH["temperature.gpu_c"]
+FAN = _BY_PATH["fan_pct"]
+ENCODER = _BY_PATH["encoder_pct"]
+DECODER = _BY_PATH["decoder_pct"]
+PCIE_IN = _BY_PATH["pcie.rx_bytes_per_s"]
+PCIE_OUT = _BY_PATH["pcie.tx_bytes_per_s"]
+NVLINK_IN = _BY_PATH["nvlink.rx_bytes_per_s"]
+NVLINK_OUT = _BY_PATH["nvlink.tx_bytes_per_s"]
 
 GRAPHS = ("activity", "units", "memory", "power", "traffic")
 SPANS = {"1m": 60, "2m": 120, "5m": 300, "15m": 900, "1h": 3600, "6h": 21600, "24h": 86400}

@@ -1,16 +1,15 @@
 """A GPU's state in words and colour, the same in every layout."""
 
 from gputop import units
+from gputop.catalog.codes import VERDICTS
 from gputop.model import Gpu, Verdict
 from gputop.outputs import phrases
 from gputop.tui.cells import Span, cells, crop
 from gputop.tui.state import Card
 from gputop.tui.styles import BOLD, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, bold
 
-_STYLES = {
-    "holding": YELLOW, "waiting": YELLOW, "underfilled": YELLOW, "copying": MAGENTA,
-    "busy": GREEN, "compute_bound": GREEN, "bandwidth_bound": GREEN,
-}  # fmt: skip
+_STYLE_OF_USE = {"none": DIM, "wasteful": YELLOW, "good": GREEN}
+_STYLES = {code: _STYLE_OF_USE[verdict.use] for code, verdict in VERDICTS.items()} | {"copying": MAGENTA}
 _HOT_MARGIN_C = 5
 
 

@@ -4,8 +4,10 @@ import gzip
 import itertools
 import json
 import random
+from functools import cache
 
 import pytest
+from msgspec.structs import replace
 
 from gputop.analysis.analyst import Analyst
 from gputop.model import Activity, Job, Memory, MigSlice, Pcie, Power
@@ -30,17 +32,23 @@ STILL = {"util": 0.0, "sm": 0.0, "tensor": 0.0, "dram": 0.0, "watts": 120.0}
 ONE_THREAD = STILL | {"util": 100.0, "sm": 0.8}
 
 
-def recorded(case, counters=True):
+@cache
+def rows_of(case):
     name = "h200-real-jobs" if case in REAL_JOBS else "h200-traces"
     with gzip.open(ROOT / "tests" / "data" / f"{name}.jsonl.gz") as file:
-        rows = [row for row in map(json.loads, file) if row["case"] == case]
+        return [row for row in map(json.loads, file) if row["case"] == case]
+
+
+def recorded(case, counters=True, lacking=()):
+    rows = rows_of(case)
     ticks = []
     for row in rows:
         seen = row["gpm"]
         order = ("graphics", "sm_active", "sm_occupancy", "tensor", "fp64", "fp32", "fp16", "integer", "dram")
+        activity = replace(Activity(rows[0]["t"], *map(seen.get, order)), **dict.fromkeys(lacking))
         ticks.append(gpu(
             util=row["util"], watts=row["power_mw"] / 1000, dram=row["mem_util"],
-            activity=Activity(rows[0]["t"], *map(seen.get, order)) if counters else Activity(),
+            activity=activity if counters else Activity(),
             pcie=Pcie(int(seen["pcie_rx_mib_s"] * MIB), int(seen["pcie_tx_mib_s"] * MIB), 5, 16),
             memory=Memory(row["mem_used"], 615 * MIB, None, 140 * GIB),
             processes=tuple(process(each["pid"], each["mem"]) for each in row["processes"]),
@@ -223,3 +231,51 @@ def test_a_job_that_is_killed_leaves_the_gpu_idle_however_briefly_it_was_seen():
     nobody = {"processes": (), "memory": Memory(0, GIB, None, 80 * GIB)}
     ticks = [gpu(), gpu(), gpu(util=30.0, sm=27.0, **nobody), gpu(**STILL, **nobody)]
     assert codes(follow(ticks)) == ["busy", "busy", "busy", "idle"]
+
+
+UNIT_COUNTERS = ("tensor_pct", "fp64_pct", "fp32_pct", "fp16_pct", "integer_pct", "dram_pct")
+
+
+def test_without_its_dram_counter_a_gpu_goes_by_its_memory_controller():
+    verdict = recorded("copy-device", lacking=["dram_pct"])[-1].verdict
+    assert (verdict.code, verdict.basis) == ("bandwidth_bound", "estimate")
+    assert verdict.text == "Probably limited by memory bandwidth: its memory is in use 100% of the time."
+
+
+def test_without_its_tensor_counter_a_gpu_goes_by_its_power():
+    verdict = recorded("matmul-bf16", lacking=["tensor_pct"])[-1].verdict
+    assert (verdict.code, verdict.basis, verdict.text[:30]) == (
+        "compute_bound",
+        "estimate",
+        "Probably limited by arithmetic",
+    )
+
+
+@pytest.mark.parametrize(
+    ("case", "lacking", "code"),
+    [
+        ("matmul-bf16", "dram_pct", "compute_bound"),
+        ("copy-device", "tensor_pct", "bandwidth_bound"),
+        ("spin:1:1:1", "dram_pct", "underfilled"),
+        ("spin:264:1024:1", "sm_pct", "compute_bound"),  # which power alone can't tell
+        ("copy-device", "sm_pct", "bandwidth_bound"),
+    ],
+)
+def test_the_counters_that_are_there_still_decide(case, lacking, code):
+    verdict = recorded(case, lacking=[lacking])[-1].verdict
+    assert (verdict.code, verdict.basis) == (code, "counters")
+
+
+@pytest.mark.parametrize("case", ESTIMATED)
+def test_lacking_some_counters_is_never_worse_than_lacking_all(case):
+    counters = ("kernel_pct", "sm_pct", "occupancy_pct", *UNIT_COUNTERS)
+    for lacking in (UNIT_COUNTERS, *itertools.combinations(counters, 1), *itertools.combinations(counters, 2)):
+        verdict = recorded(case, lacking=lacking)[-1].verdict
+        assert verdict.code in ((LABELS | REAL_JOBS)[case], ESTIMATED[case]), lacking
+        if verdict.code not in ("idle", "holding", "waiting"):
+            assert ("probably" in verdict.text.lower()) == (verdict.basis == "estimate"), lacking
+
+
+def test_few_warps_are_no_fault_while_the_memory_controller_is_busy():
+    streaming = gpu(activity=Activity(1.0, 99.0, 95.0, 5.0, 0.0, 0.0, 0.0, 0.0, 0.0, None), dram=60.0)
+    assert codes(follow([streaming])) == ["busy"]

@@ -18,6 +18,14 @@ CASES = {
     "gputop --replay nig": "gputop --replay night.gz",
     "gputop --query index,memory.fr": "gputop --query index,memory.free_bytes",
     "gputop run -- cat nig": "gputop run -- cat night.gz",
+    "gputop run -- printen": "gputop run -- printenv",
+    "gputop pick 2 -- cat nig": "gputop pick 2 -- cat night.gz",
+    "gputop pick -- printen": "gputop pick -- printenv",
+    "gputop load ten": "gputop load tensor",
+    "gputop occupancy nig": "gputop occupancy night.gz",
+    "gputop pick 2 --wa": "gputop pick 2 --wait",
+    "gputop run --ker": "gputop run --kernels",
+    "gputop run --report nig": "gputop run --report night.gz",
 }
 SHELLS = {
     "bash": (["bash", "--norc", "-i"], "source ./script"),

@@ -1,28 +1,17 @@
 """`gputop` without the screen, and the Python interface, on the simulated driver."""
 
 import json
-import os
 import re
 import sys
 
-import msgspec
 import pytest
 
 import gputop
-from gputop.cli import main, settings
-from gputop.model import Snapshot
+from gputop.cli import main
 from tests.conftest import GPUTOP, ROOT
 from tests.support.faults import names_processes, once, sound
 
 GIB, MIB = 2**30, 2**20
-
-
-def test_the_schema_in_the_docs_is_current():
-    schema = {"$schema": "https://json-schema.org/draft/2020-12/schema", **msgspec.json.schema(Snapshot)}
-    path = ROOT / "docs" / "snapshot.schema.json"
-    if os.environ.get("UPDATE_SCHEMA"):
-        path.write_text(json.dumps(schema, indent=1) + "\n")
-    assert json.loads(path.read_text()) == json.loads(json.dumps(schema)), "run this test with UPDATE_SCHEMA=1"
 
 
 @names_processes
@@ -156,55 +145,6 @@ def test_the_sampler_imports_nothing_from_the_working_directory(machine, tmp_pat
     (tmp_path / "pynvml.py").write_text("raise SystemExit(9)")
     code = f"import os; os.chdir({str(tmp_path)!r}); import gputop; print(gputop.snapshot().gpus[0].status)"
     assert machine().run([sys.executable, "-c", code], env={"PYTHONPATH": str(ROOT)}).stdout == b"ok\n"
-
-
-@pytest.fixture
-def settings_file(tmp_path, monkeypatch):
-    for variable in ("XDG_CONFIG_HOME", "APPDATA"):
-        monkeypatch.setenv(variable, str(tmp_path))
-    (tmp_path / "gputop").mkdir()
-    return tmp_path / "gputop" / "config.toml"
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_settings_give_defaults_that_flags_override(settings_file, encoding):
-    from gputop.cli.monitor import build_parser
-
-    text = 'interval = 2\r\ndriver-timeout = 9.5\r\nreadonly = true\r\nlayout = "lines"\r\n'
-    settings_file.write_bytes(text.encode(encoding))
-    args = build_parser().parse_args(["--interval", "5"])
-    settings.fill_in(args)
-    assert (args.interval, args.driver_timeout, args.readonly, args.layout, args.ascii) == (
-        5,
-        9.5,
-        True,
-        "lines",
-        False,
-    )
-
-
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("intervall = 2", "`intervall` is not a setting; did you mean `interval`?"),
-        ('interval = "2"', "`interval` must be a number"),
-        ("ascii = 1", "`ascii` must be true or false"),
-        ('sort = "size"', "`sort` must be one of gpu, memory"),
-        ("sort = []", "`sort` must be one of"),
-        ("ascii = true\nlayout = lines", "in `layout = lines`"),
-    ],
-)
-def test_a_mistake_in_the_settings_is_named_by_its_key(settings_file, capsys, text, message):
-    settings_file.write_text(text + "\n")
-    assert main(["--once"]) == 2
-    assert message in capsys.readouterr().err
-
-
-def test_the_settings_offer_what_the_screen_has():
-    from gputop.tui import layout, rows, series
-
-    offered = {"layout": layout.LAYOUTS, "sort": rows.SORTS, "graph": series.GRAPHS, "span": series.SPANS}
-    assert {key: tuple(choices) for key, choices in offered.items()} == settings.CHOICES
 
 
 @pytest.mark.parametrize(

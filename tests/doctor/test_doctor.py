@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from gputop.cli import doctor
+from gputop.doctor.report import shareable
 from tests.conftest import GPUTOP
 from tests.support.faults import unused_pid
 
@@ -106,4 +106,4 @@ def test_it_runs_on_this_very_machine():
 def test_paths_lose_the_names_of_users(monkeypatch, path, shared):
     monkeypatch.setenv("USER", "alice")
     monkeypatch.setattr(os.path, "expanduser", lambda _: "/people/a17")
-    assert doctor._shareable(f"{path}, /people/a17/x") == f"{shared}, ~/x"
+    assert shareable(f"{path}, /people/a17/x") == f"{shared}, ~/x"

@@ -8,8 +8,9 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
+from gputop.catalog.codes import WARNINGS
 from gputop.cli import serve
-from gputop.model import Error, Gpu
+from gputop.model import Clocks, Ecc, Error, Gpu, GpuWarning, Verdict
 from tests.conftest import GPUTOP, ROOT
 from tests.support import streams
 from tests.support.streams import snapshot, wait_until
@@ -148,8 +149,6 @@ def test_promtool_accepts_it_and_a_lost_gpu_fires_its_alert(machine, tmp_path):
 
 @needs_prometheus
 def test_each_rule_fires_on_a_series_that_is_exported(tmp_path):
-    from gputop.model import Clocks, GpuWarning, Verdict
-
     warnings = (GpuWarning("possibly_hung", ""), GpuWarning("thermal", ""))
     gpus = [
         Gpu(0, "a", clocks=Clocks(limited_by=()), verdict=Verdict("busy")),
@@ -174,3 +173,24 @@ def test_each_rule_fires_on_a_series_that_is_exported(tmp_path):
     (tmp_path / "test").write_text(json.dumps({"rule_files": [str(RULES)], "tests": [test]}))
     subprocess.run(["promtool", "check", "rules", RULES], check=True)
     subprocess.run(["promtool", "test", "rules", tmp_path / "test"], check=True)
+
+
+def warning_series(gpu):
+    text = exported(snapshot(gpus=[gpu]))
+    return {each.labels["warning"]: each.value for each in samples(text) if each.name == "gputop_gpu_warning"}
+
+
+@pytest.mark.parametrize("code", WARNINGS)
+def test_every_warning_has_a_series(code):
+    gpu = Gpu(0, "a", clocks=Clocks(limited_by=()), ecc=Ecc(True, 0, 0), warnings=(GpuWarning(code, ""),))
+    assert warning_series(gpu) == dict.fromkeys(WARNINGS, 0) | {code: 1}
+
+
+def test_a_warning_that_cannot_be_ruled_out_has_no_series():
+    absent = WARNINGS.keys() - warning_series(Gpu(0, "a")).keys()
+    assert absent == {"thermal", "hardware_slowdown", "power_brake", "ecc_errors"}
+
+
+def test_a_lost_gpu_exports_the_warnings_that_it_has_and_denies_none():
+    lost = Gpu(0, "a", status="lost", warnings=(GpuWarning("gpu_lost", ""), GpuWarning("xid", "")))
+    assert warning_series(lost) == {"gpu_lost": 1, "xid": 1}

@@ -6,7 +6,7 @@ import io
 import pytest
 
 from gputop.model import Clocks, Error, Gpu, GpuWarning, Host, Memory, Owner, Process, Verdict
-from gputop.outputs import fields
+from gputop.outputs.query import FROM_NVIDIA_SMI
 from gputop.units import GIB
 from tests.conftest import GPUTOP
 from tests.support import streams
@@ -54,7 +54,14 @@ def test_every_listed_field_can_be_asked_for(cli):
     assert [list(row) for row in rows(cli("--query", ",".join(names), replay=[snapshot(gpus=[BUSY])]).out)] == [
         names
     ] * 2
-    assert set(fields._NVIDIA_SMI.values()) < set(names)
+    assert set(FROM_NVIDIA_SMI.values()) < set(names)
+
+
+def test_on_a_terminal_the_list_of_fields_says_what_each_means(cli, monkeypatch):
+    monkeypatch.setattr("gputop.terminal.is_there", lambda: True)
+    lines = dict(line.split(maxsplit=1) for line in cli("--query", "help").out.splitlines())
+    assert lines["memory.free_bytes"] == "Memory that can still be allocated."
+    assert lines["mig.memory.free_bytes"] == "The same as memory.free_bytes, for each MIG slice."
 
 
 @pytest.mark.parametrize(

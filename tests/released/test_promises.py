@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from gputop.cli import settings
+from gputop.cli.monitor import fill_in_settings
 from tests.released import names
 from tests.support import streams
 
@@ -71,5 +71,5 @@ def test_its_settings_open_whole(release, cli, tmp_path, encoding):
     (tmp_path / "gputop").mkdir()
     (tmp_path / "gputop" / "config.toml").write_bytes(text.replace("\n", "\r\n").encode(encoding))
     args = argparse.Namespace()
-    settings.fill_in(args)
+    fill_in_settings(args)
     assert contains(vars(args), {key.replace("-", "_"): value for key, value in tomllib.loads(text).items()})

@@ -90,6 +90,10 @@ class Case:
         return self.lacks_a_pipe_counter or self.levels.dram_pct is None
 
     @property
+    def lacks_a_fill_counter(self) -> bool:
+        return self.levels.sm_pct is None or self.levels.occupancy_pct is None
+
+    @property
     def moves_data_over_pcie(self) -> bool:
         return (self.levels.pcie_bytes_per_s or 0) >= thresholds.COPY_BYTES_PER_S
 

@@ -179,18 +179,20 @@ def _few_sms(case: Case) -> Finding | None:
     return _underfilled(case, f"{share} of its SMs have work", "batch more, or use streams", "counters")
 
 
-def _probably_few_sms(case: Case) -> Finding | None:
+def _probably_underfilled(case: Case) -> Finding | None:
     levels = case.levels
-    if levels.sm_pct is not None or levels.power_pct is None or case.busiest_unit_pct >= thresholds.QUIET_UNIT_PCT:
+    if not case.lacks_a_fill_counter or levels.power_pct is None:
         return None
     memory_pct = levels.memory_controller_pct or 0
     threshold = thresholds.LOW_POWER_PCT
     if _is_a_small_card(case) and memory_pct < thresholds.MEMORY_SILENT_PCT:
         threshold = thresholds.SMALL_CARD_LOW_POWER_PCT
-    if levels.power_pct < threshold + case.margin("underfilled") and memory_pct < thresholds.MEMORY_QUIET_PCT:
-        sign = f"at only {_power_draw(case)}, so probably on few SMs"
-        return _underfilled(case, sign, "batch more, or use streams", "estimate")
-    return None
+    if levels.power_pct >= threshold + case.margin("underfilled") or memory_pct >= thresholds.MEMORY_QUIET_PCT:
+        return None
+    low_power = f"at only {_power_draw(case)}"
+    if levels.sm_pct is None:
+        return _underfilled(case, f"{low_power}, so probably on few SMs", "batch more, or use streams", "estimate")
+    return _underfilled(case, f"{low_power}, so probably with few warps", "launch more threads", "estimate")
 
 
 def _probably_compute_bound(case: Case) -> Finding | None:
@@ -230,7 +232,7 @@ def _no_single_limit(case: Case) -> Finding:
         pipe = case.busiest_pipe
         pipe_level = f"{pipe} {units.percent(case.pipes_pct[pipe])}"
         figures = f"SMs {levels.sm_pct:.0f}%, {pipe_level}, DRAM {units.percent(levels.dram_pct)}"
-        if case.lacks_a_unit_counter:
+        if case.lacks_a_unit_counter or case.lacks_a_fill_counter:
             return case.estimate("busy", f"Working, probably with no single limit: {figures}.")
         return case.finding("busy", f"Working, with no single limit: {figures}.")
     if levels.power_pct is not None:
@@ -249,7 +251,7 @@ _RULES = (
     _unit_near_its_peak,
     _probably_bandwidth_bound,
     _few_sms,
-    _probably_few_sms,
+    _probably_underfilled,
     _probably_compute_bound,
     _few_warps,
 )

@@ -1,0 +1,84 @@
+"""What a snapshot says about the health of each GPU. It names no process or user."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+
+from gputop.analysis.silence import why_silent
+from gputop.catalog.codes import REASONS, STATUSES, UNIDENTIFIED, WARNINGS
+from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
+from gputop.doctor.report import Finding
+from gputop.model import Gpu, Unknown
+from gputop.outputs import phrases
+
+_NAMED_FIRST = ("utilization", "counters", "memory", "processes")
+_PROBLEMS = (Unknown.INVALID.value, Unknown.ERROR.value, Unknown.TIMEOUT.value)
+
+
+def title(gpu: Gpu) -> str:
+    facts = [f"GPU {gpu.index}", gpu.name, gpu.pci_bus_id]
+    if gpu.driver_version:
+        facts.append(f"driver {gpu.driver_version}")
+    return "  ".join(fact for fact in facts if fact)
+
+
+def findings(gpu: Gpu) -> Iterator[Finding]:
+    if gpu.status == "ok":
+        yield from _readings(gpu)
+        yield from _peculiarities(gpu)
+    else:
+        yield _silence(gpu)
+    for warning in gpu.warnings:
+        if remedy := WARNINGS[warning.code].remedy:
+            yield Finding("Warning", warning.text, remedy, is_problem=True)
+    for code, count in Counter(process.unidentified for process in gpu.processes or ()).items():
+        if code in UNIDENTIFIED:
+            why = UNIDENTIFIED[code]
+            yield Finding("Unnamed", f"{count} of its processes: {why.text}", why.remedy)
+
+
+def _silence(gpu: Gpu) -> Finding:
+    remedy = STATUSES[gpu.status].remedy
+    if gpu.why_missing("util_pct") == Unknown.DENIED.value:
+        remedy = REASONS[Unknown.DENIED.value].remedy
+    return Finding(gpu.status.capitalize(), why_silent(gpu), remedy, is_problem=gpu.status != "asleep")
+
+
+def _readings(gpu: Gpu) -> Iterator[Finding]:
+    names_by_reason: defaultdict[str, list[str]] = defaultdict(list)
+    readable = []
+    for name, reason in _why_missing(gpu).items():
+        if reason is None:
+            readable.append(name)
+        else:
+            names_by_reason[reason].append(name)
+    yield Finding("Reads", ", ".join(readable) or "nothing")
+    for reason, names in names_by_reason.items():
+        why = REASONS[reason]
+        yield Finding("Lacks", f"{', '.join(names)}: {why.text}", why.remedy, is_problem=reason in _PROBLEMS)
+
+
+def _why_missing(gpu: Gpu) -> dict[str, str | None]:
+    """By the name of each thing that the doctor checks. None is for what was read."""
+    reasons: dict[str, str | None] = dict.fromkeys(_NAMED_FIRST)
+    reasons["processes"] = gpu.why_missing("processes")
+    for reading in GPU_READINGS.values():
+        if reading.in_doctor:
+            reasons[reading.in_doctor] = gpu.why_missing(reading.path)
+    for reading in PROCESS_READINGS.values():
+        if reading.in_doctor and gpu.processes:
+            reasons[reading.in_doctor] = gpu.processes[0].missing.get(reading.path)
+    if "mig" in gpu.missing:
+        reasons["MIG slices"] = gpu.missing["mig"]
+    if gpu.memory.unified:
+        del reasons["memory"]
+    return reasons
+
+
+def _peculiarities(gpu: Gpu) -> Iterator[Finding]:
+    if gpu.memory.unified:
+        yield Finding("Memory", "shared with the host, so it has no figure of its own")
+    if gpu.mig:
+        names = [phrases.slice_name(mig_slice).removeprefix("MIG ") for mig_slice in gpu.mig]
+        yield Finding("MIG", f"{', '.join(names)}; the readings of work are each slice's, not the whole GPU's")
+    elif gpu.why_missing("activity.sm_pct") == Unknown.UNSUPPORTED.value:
+        yield Finding("Verdicts", "estimates, for lack of counters, which need an NVIDIA GPU from Hopper on")

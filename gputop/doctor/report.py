@@ -1,0 +1,54 @@
+"""The doctor's report as text. It names no user, so that it can go into a bug report."""
+
+import os
+import re
+import textwrap
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gputop.text import printable, to_ascii
+
+_INDENT = " " * 16
+_WIDTH = 100
+_USER_VARIABLES = ("USER", "LOGNAME", "USERNAME", "SUDO_USER")
+
+
+class Finding(NamedTuple):
+    label: str
+    text: str
+    remedy: str = ""
+    is_problem: bool = False
+
+
+def section(title: str, findings: Sequence[Finding]) -> str:
+    lines = [shareable(title)]
+    for finding in findings:
+        mark = "!" if finding.is_problem else " "
+        lines += _wrapped(f"{mark} {finding.label}", finding.text)
+        if finding.remedy:
+            lines += _wrapped("", f"Remedy: {finding.remedy}")
+    return "\n".join(lines) + "\n"
+
+
+def _wrapped(label: str, text: str) -> list[str]:
+    return textwrap.wrap(
+        shareable(text),
+        _WIDTH,
+        initial_indent=label.ljust(len(_INDENT)),
+        subsequent_indent=_INDENT,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
+
+
+def shareable(text: str) -> str:
+    """In ASCII, and without the user's name, which would slip in through paths."""
+    home = os.path.expanduser("~")
+    for folder in (home, os.path.realpath(home)):
+        if len(folder) > len("C:\\"):  # a home at the root would match every path
+            text = re.sub(rf"(?<![\w.]){re.escape(folder)}(?=[/\\])", "~", text)
+    text = re.sub(r"(/home/|[/\\]Users[/\\])[^/\\]+", r"\1USER", text)
+    for variable in _USER_VARIABLES:
+        if name := os.environ.get(variable):
+            text = re.sub(rf"(?<=[/\\]){re.escape(name)}(?![A-Za-z])", "USER", text)
+    return to_ascii(printable(text))

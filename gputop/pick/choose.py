@@ -1,0 +1,121 @@
+"""Which GPUs are free, and taking enough of them."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext
+from typing import NamedTuple
+
+from gputop import units
+from gputop.errors import GputopError
+from gputop.model import Gpu, Snapshot
+from gputop.pick.claims import claim
+from gputop.sources.filters import choose_gpus
+from gputop.sources.source import Source
+
+_TURN_PATIENCE_S = 2.0
+
+
+class Request(NamedTuple):
+    how_many: int
+    among: Sequence[str] | None
+    """The words of `--gpu`."""
+    free_bytes: int | None
+    """With this, any GPU that has so much memory free will do. Without it, a GPU must be idle."""
+    wait: bool
+
+
+def take_gpus(source: Source, request: Request, claims: ExitStack, tell: Callable[[str], None]) -> list[Gpu]:
+    """No other `gputop pick` takes them until `claims` is closed."""
+    for number, snapshot in enumerate(source):
+        is_first = number == 0
+        try:
+            candidates = _candidates(snapshot, request)
+        except GputopError:
+            if is_first:
+                raise
+            continue  # there were enough at first, so this is the driver's trouble, which may pass
+        obstacles = {gpu.index: _obstacle(gpu, request.free_bytes) for gpu in candidates}
+        free = sorted((gpu for gpu in candidates if obstacles[gpu.index] is None), key=_best_first)
+        if chosen := _claim_all_or_none(free, request.how_many, claims, obstacles):
+            return sorted(chosen, key=lambda gpu: gpu.index)
+
+        wanted = units.plural(request.how_many, "free GPU")
+        states = ", ".join(f"GPU {index} {obstacle or 'is free'}" for index, obstacle in obstacles.items())
+        if not request.wait:
+            raise GputopError(f"can't find {wanted}: {states}")
+        if is_first:
+            tell(f"waiting for {wanted}: {states}")
+    raise GputopError("the sampler ended")
+
+
+def _candidates(snapshot: Snapshot, request: Request) -> list[Gpu]:
+    """The GPUs that could ever be chosen. If they are too few, waiting is no use."""
+    if not snapshot.gpus:
+        raise GputopError(" ".join(error.message for error in snapshot.errors))
+    gpus = [gpu for gpu in snapshot.gpus if gpu.vendor == "nvidia" and not gpu.mig]
+    description = "NVIDIA GPUs without MIG" if len(gpus) < len(snapshot.gpus) else "GPUs"
+    if request.among:
+        gpus = [gpu for gpu in choose_gpus(snapshot.gpus, request.among) if gpu in gpus]
+        description += " in --gpu"
+    if "CUDA_VISIBLE_DEVICES" in os.environ:
+        gpus = _visible_to_cuda(gpus)
+        description += " within CUDA_VISIBLE_DEVICES"
+    if request.free_bytes:
+        gpus = [gpu for gpu in gpus if not gpu.memory.total_bytes or gpu.memory.total_bytes >= request.free_bytes]
+        description += f" of {units.size(request.free_bytes)} or more"
+    if len(gpus) < request.how_many:
+        raise GputopError(f"too few {description}: {request.how_many} wanted, {len(gpus)} here")
+    return gpus
+
+
+def _visible_to_cuda(gpus: Sequence[Gpu]) -> list[Gpu]:
+    """One that is silent is kept: it may turn out to be visible, and it can't be chosen until it answers."""
+    if any(gpu.cuda_visible is None and gpu.status == "ok" for gpu in gpus):
+        remedy = "give it UUIDs, each once, or set CUDA_DEVICE_ORDER=PCI_BUS_ID if all GPUs are whole and present"
+        raise GputopError(f"can't tell which GPUs CUDA_VISIBLE_DEVICES means here: {remedy}")
+    return [gpu for gpu in gpus if gpu.cuda_visible is not False]
+
+
+def _obstacle(gpu: Gpu, free_bytes: int | None) -> str | None:
+    """What keeps it from being chosen now, to follow "GPU 0"."""
+    if gpu.status != "ok":
+        return f"is {gpu.status}"
+    if free_bytes is None:
+        return None if gpu.verdict.code == "idle" else f"is not idle ({gpu.verdict.code})"
+    if gpu.memory.free_bytes is None:
+        return "doesn't tell its free memory"
+    return None if gpu.memory.free_bytes >= free_bytes else f"has {units.size(gpu.memory.free_bytes)} free"
+
+
+def _best_first(gpu: Gpu) -> tuple[bool, int]:
+    """Sharing a GPU slows both jobs, so idle ones come first, and then those with the most GiB free."""
+    return gpu.verdict.code != "idle", -(gpu.memory.free_bytes or 0) // units.GIB
+
+
+def _claim_all_or_none(
+    free: Sequence[Gpu], count: int, claims: ExitStack, obstacles: dict[int, str | None]
+) -> list[Gpu]:
+    """A GPU that somebody else has claimed is noted in `obstacles`."""
+    chosen = []
+    with _our_turn(), ExitStack() as taken:
+        for gpu in free:
+            if held := claim(gpu.uuid):
+                taken.enter_context(held)
+                chosen.append(gpu)
+            else:
+                obstacles[gpu.index] = "is taken by another `gputop pick`"
+            if len(chosen) == count:
+                claims.enter_context(taken.pop_all())
+                return chosen
+    return []
+
+
+def _our_turn() -> AbstractContextManager[object]:
+    """Callers take turns, or each could hold a part of what the other needs."""
+    deadline = time.monotonic() + _TURN_PATIENCE_S
+    while time.monotonic() < deadline:
+        if turn := claim("turn"):
+            return turn
+        time.sleep(0.01)
+    return nullcontext()  # the caller whose turn it is may have been stopped

@@ -1,0 +1,30 @@
+"""What the terminal on stdout can do."""
+
+import os
+import sys
+
+_ASCII_LOCALES = ("C", "POSIX")
+_ASCII_TERMINALS = ("linux", "dumb", "vt100", "vt102", "vt220")
+
+
+def is_there() -> bool:
+    if not sys.stdout.isatty():
+        return False
+    if sys.platform == "win32":  # where isatty() is true of NUL too
+        try:
+            os.get_terminal_size()
+        except OSError:
+            return False
+    return True
+
+
+def shows_only_ascii() -> bool:
+    if "utf" not in (sys.stdout.encoding or "").lower():
+        return True
+    # Python treats the C locale as UTF-8, but the terminal behind it may not.
+    locale = os.environ.get("LC_ALL") or os.environ.get("LANG")
+    return locale in _ASCII_LOCALES or os.environ.get("TERM") in _ASCII_TERMINALS
+
+
+def shows_color() -> bool:
+    return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"

@@ -1,0 +1,63 @@
+"""The settings file."""
+
+import sys
+
+import pytest
+
+from gputop.cli import main
+from gputop.cli.monitor import build_parser, fill_in_settings
+from gputop.settings import file, schema
+
+
+@pytest.fixture
+def settings_file(tmp_path, monkeypatch):
+    for variable in ("XDG_CONFIG_HOME", "APPDATA"):
+        monkeypatch.setenv(variable, str(tmp_path))
+    (tmp_path / "gputop").mkdir()
+    return tmp_path / "gputop" / "config.toml"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_settings_give_defaults_that_flags_override(settings_file, encoding):
+    text = 'interval = 2\r\ndriver-timeout = 9.5\r\nreadonly = true\r\nlayout = "lines"\r\n'
+    settings_file.write_bytes(text.encode(encoding))
+    args = build_parser().parse_args(["--interval", "5"])
+    fill_in_settings(args)
+    assert (args.interval, args.driver_timeout, args.readonly, args.layout, args.ascii) == (
+        5,
+        9.5,
+        True,
+        "lines",
+        False,
+    )
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("intervall = 2", "`intervall` is not a setting; did you mean `interval`?"),
+        ('interval = "2"', "`interval` must be a number"),
+        ("ascii = 1", "`ascii` must be true or false"),
+        ('sort = "size"', "`sort` must be one of gpu, memory"),
+        ("sort = []", "`sort` must be one of"),
+        ("ascii = true\nlayout = lines", "in `layout = lines`"),
+    ],
+)
+def test_a_mistake_in_the_settings_is_named_by_its_key(settings_file, capsys, text, message):
+    settings_file.write_text(text + "\n")
+    assert main(["--once"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_the_settings_offer_what_the_screen_has():
+    from gputop.tui import layout, rows, series
+
+    offered = {"layout": layout.LAYOUTS, "sort": rows.SORTS, "graph": series.GRAPHS, "span": series.SPANS}
+    assert {key: tuple(choices) for key, choices in offered.items()} == schema.CHOICES
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows has APPDATA instead")
+def test_without_xdg_config_home_the_file_is_under_dot_config(monkeypatch):
+    monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
+    monkeypatch.setenv("HOME", "/people/a17")
+    assert file.path() == "/people/a17/.config/gputop/config.toml"
