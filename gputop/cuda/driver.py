@@ -12,6 +12,8 @@ from uuid import UUID
 from gputop.errors import GputopError
 from gputop.text import storable
 
+_NAME_BYTES = 256
+_UUID_BYTES = 16
 _REMEDIES = {
     "CUDA_ERROR_NO_DEVICE": "check CUDA_VISIBLE_DEVICES, or run `gputop doctor`",
     "CUDA_ERROR_STUB_LIBRARY": "take the toolkit's stubs folder off the library path",
@@ -27,8 +29,10 @@ class CudaError(GputopError):
     """A driver call failed. `name` is CUDA's own, such as CUDA_ERROR_OUT_OF_MEMORY."""
 
     def __init__(self, function: str, name: str, text: str) -> None:
-        remedy = f": {_REMEDIES[name]}" if name in _REMEDIES else ""
-        super().__init__(f"CUDA's {function} failed with {name} ({text}){remedy}", "cuda")
+        message = f"CUDA's {function} failed with {name} ({text})"
+        if name in _REMEDIES:
+            message += f": {_REMEDIES[name]}"
+        super().__init__(message, "cuda")
         self.name = name
 
 
@@ -60,6 +64,7 @@ class Device:
 
     @property
     def capability(self) -> tuple[int, int]:
+        """The compute capability: (8, 6) for 8.6."""
         return self.attribute(Attribute.CAPABILITY_MAJOR), self.attribute(Attribute.CAPABILITY_MINOR)
 
     @property
@@ -87,8 +92,9 @@ class Driver:
         except AttributeError:
             raise CudaError(function, "CUDA_ERROR_NOT_FOUND", "this driver is too old to have it") from None
         if status:
-            name = self._describe("cuGetErrorName", status) or f"error {status}"
-            raise CudaError(function, name, self._describe("cuGetErrorString", status) or "no description")
+            name = self._error_text("cuGetErrorName", status) or f"error {status}"
+            description = self._error_text("cuGetErrorString", status) or "no description"
+            raise CudaError(function, name, description)
 
     def get(self, kind: type[ctypes._SimpleCData[int]] | type[ctypes.c_void_p], function: str, *rest: object) -> int:
         """Call a function that answers through its first argument."""
@@ -98,16 +104,18 @@ class Driver:
 
     def devices(self) -> list[Device]:
         """Those that CUDA_VISIBLE_DEVICES lets through, in CUDA's order."""
-        return [self._device(ordinal) for ordinal in range(self.get(c_int, "cuDeviceGetCount"))]
+        count = self.get(c_int, "cuDeviceGetCount")
+        return [self._device(ordinal) for ordinal in range(count)]
 
     def _device(self, ordinal: int) -> Device:
         handle = self.get(c_int, "cuDeviceGet", ordinal)
-        name, uuid = ctypes.create_string_buffer(256), ctypes.create_string_buffer(16)
+        name = ctypes.create_string_buffer(_NAME_BYTES)
+        uuid = ctypes.create_string_buffer(_UUID_BYTES)
         self.call("cuDeviceGetName", name, len(name), handle)
         self.call("cuDeviceGetUuid", uuid, handle)  # for a MIG slice this gives its GPU, where _v2 gives the slice
-        return Device(self, ordinal, handle, f"GPU-{UUID(bytes=uuid.raw)}", storable(name.value))
+        return Device(self, ordinal, handle, uuid=f"GPU-{UUID(bytes=uuid.raw)}", name=storable(name.value))
 
-    def _describe(self, function: str, status: int) -> str:
+    def _error_text(self, function: str, status: int) -> str:
         text = c_char_p()
         getattr(self._library, function)(status, byref(text))
         return storable(text.value or b"")

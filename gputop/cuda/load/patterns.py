@@ -7,63 +7,51 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gputop import units
-from gputop.cuda.driver import Attribute, Device
+from gputop.cuda.limits import MAX_THREADS, WARP
+from gputop.cuda.load.chip import Chip
 
-WARP = 32
 PERIOD_S = 0.02  # many to each of the driver's samples, so that a duty reads as steady
 WAVE_S = 20.0
-SMALL_BLOCK = 256
-TO_GPU, FROM_GPU = "to-gpu", "from-gpu"
-PLAIN_VERDICTS = ("idle", "holding", "waiting")  # these need no counters
+TOUR_S = 90
+SMALL_BLOCK_THREADS = 256
+TO_GPU = "to-gpu"
+FROM_GPU = "from-gpu"
+VERDICTS_WITHOUT_COUNTERS = ("idle", "holding", "waiting")
 
-
-class Chip(NamedTuple):
-    """A GPU as CUDA describes it."""
-
-    capability: tuple[int, int]
-    sm_count: int
-    warps_per_sm: int
-    blocks_per_sm: int
-    cache_bytes: int
-    dram_bytes_per_s: int
-
-    @classmethod
-    def of(cls, device: Device) -> Chip:
-        ask = device.attribute
-        transfers_per_s = 2 * 1000 * ask(Attribute.MEMORY_CLOCK_KHZ)  # double data rate
-        return cls(
-            device.capability,
-            device.sm_count,
-            ask(Attribute.MAX_THREADS_PER_SM) // WARP,
-            ask(Attribute.MAX_BLOCKS_PER_SM),
-            ask(Attribute.L2_BYTES),
-            transfers_per_s * ask(Attribute.MEMORY_BUS_BITS) // 8,
-        )
-
-    def resident_blocks(self, threads: int) -> int:
-        """How many blocks of the spin kernel run at once. It needs too few registers for those to matter."""
-        return self.sm_count * min(self.blocks_per_sm, self.warps_per_sm // math.ceil(threads / WARP))
+# A load promises a verdict only within these bounds, which keep clear of the thresholds between two verdicts.
+_LONGEST_STEADY_PERIOD_S = 1
+_FULL_MIN_DUTY = 0.9
+_WAITING_MIN_DUTY = 0.1
+_WAITING_MAX_DUTY = 0.6
+_UNDERFILLED_MAX_SM_PCT = 62
+_UNDERFILLED_MAX_WARP_SHARE = 0.085  # of the warps that the SMs with work could hold
+_BUSY_MIN_SM_PCT = 90
+_BUSY_MIN_OCCUPANCY_PCT = 45
+_BUSY_MIN_THREADS = 512  # only a block's first warp spins, but many small blocks add up to a loaded integer pipe
 
 
 @dataclass(frozen=True)
 class Load:
-    """`kernels` take turns, for `duty` of each period; `copies` are directions. With neither, nothing runs.
-
-    The grid is the spin kernel's, on each stream; the other kernels fill the GPU. `full_verdict` is the verdict at full
-    duty, where the load leaves no doubt about it. `memory_bytes` stays held until the end of the run.
-    """
+    """What to run on a GPU. With neither kernels nor copies, nothing runs."""
 
     title: str
     full_verdict: str | None
+    """The verdict at full duty, where the load leaves no doubt about it."""
     kernels: tuple[str, ...] = ()
+    """They take turns: spin, tensor, fp32 or dram."""
     copies: tuple[str, ...] = ()
+    """The directions in which to copy, each on a stream of its own."""
     blocks: int = 1
+    """With `threads`, the spin kernel's grid on each stream. The other kernels fill the GPU."""
     threads: int = 1
     streams: int = 1
     duty: float = 1.0
+    """The share of each period in which the work runs."""
     period_s: float = PERIOD_S
     wave_s: float | None = None
+    """If given, the duty rises from 0 to 1 and falls back in this time."""
     memory_bytes: int = 0
+    """It stays held until the end of the run."""
 
     @property
     def runs(self) -> bool:
@@ -72,38 +60,53 @@ class Load:
     @property
     def verdict(self) -> str | None:
         """None near a border between two verdicts, and where the load changes within the seconds that one covers."""
-        if self.wave_s or (self.duty < 1 and self.period_s > 1):
+        has_slow_bursts = self.duty < 1 and self.period_s > _LONGEST_STEADY_PERIOD_S
+        if self.wave_s or has_slow_bursts:
             return None
-        if self.duty >= 0.9:
+        if self.duty >= _FULL_MIN_DUTY:
             return self.full_verdict
-        return "waiting" if 0.1 <= self.duty <= 0.6 else None
+        if _WAITING_MIN_DUTY <= self.duty <= _WAITING_MAX_DUTY:
+            return "waiting"
+        return None
 
     def duty_at(self, seconds: float) -> float:
-        return (1 - math.cos(math.tau * seconds / self.wave_s)) / 2 if self.wave_s else self.duty
+        if self.wave_s:
+            return (1 - math.cos(math.tau * seconds / self.wave_s)) / 2
+        return self.duty
 
     def paced(self, duty: float, period_s: float = PERIOD_S) -> Load:
+        """The same work, for only a share of each period."""
         if duty == 1:
             return self
         title = f"{self.title}, {duty * period_s * 1000:g} ms in every {period_s * 1000:g}"
         return replace(self, title=title, duty=duty, period_s=period_s)
 
     def turns(self, chip: Chip) -> int:
-        """A grid larger than the GPU runs a part at a time."""
+        """A grid larger than the GPU runs a part at a time, in so many turns."""
         return math.ceil(self.blocks * self.streams / chip.resident_blocks(self.threads))
 
     def sm_pct(self, chip: Chip) -> float:
-        full_turns = self.turns(chip) - 1
+        """Every turn but the last gives work to all the SMs."""
+        turns = self.turns(chip)
+        full_turns = turns - 1
         last_blocks = self.blocks * self.streams - full_turns * chip.resident_blocks(self.threads)
-        return 100 * self.duty * (full_turns + min(1, last_blocks / chip.sm_count)) / (full_turns + 1)
+        last_share = min(1, last_blocks / chip.sm_count)
+        return 100 * self.duty * (full_turns + last_share) / turns
 
     def occupancy_pct(self, chip: Chip) -> float:
         warps = self.blocks * self.streams * math.ceil(self.threads / WARP)
-        return 100 * self.duty * warps / (self.turns(chip) * chip.sm_count * chip.warps_per_sm)
+        room = self.turns(chip) * chip.sm_count * chip.warps_per_sm
+        return 100 * self.duty * warps / room
+
+
+class TimedLoad(NamedTuple):
+    load: Load
+    seconds: float
 
 
 IDLE = Load("nothing", "idle")
-FP32 = Load("FP32 arithmetic", "compute_bound", ("fp32",))
-DRAM = Load("reads from DRAM", "bandwidth_bound", ("dram",))
+FP32 = Load("FP32 arithmetic", "compute_bound", kernels=("fp32",))
+DRAM = Load("reads from DRAM", "bandwidth_bound", kernels=("dram",))
 
 
 def hold(memory_bytes: int) -> Load:
@@ -111,94 +114,82 @@ def hold(memory_bytes: int) -> Load:
 
 
 def grid(chip: Chip, blocks: int, threads: int, streams: int = 1) -> Load:
-    title = f"{_count(blocks, 'block')} of {_count(threads, 'thread')}"
-    title += f" on {streams} streams" if streams > 1 else ""
-    load = Load(title, None, ("spin",), blocks=blocks, threads=threads, streams=streams)
-    sm_pct, occupancy_pct = load.sm_pct(chip), load.occupancy_pct(chip)
-    if sm_pct <= 62 or occupancy_pct / sm_pct <= 0.085:
-        return replace(load, full_verdict="underfilled")
-    # Only a block's first warp spins, but many small blocks add up to a loaded integer pipe.
-    return replace(load, full_verdict="busy") if sm_pct >= 90 and occupancy_pct >= 45 and threads >= 512 else load
+    title = f"{units.plural(blocks, 'block')} of {units.plural(threads, 'thread')}"
+    if streams > 1:
+        title += f" on {streams} streams"
+    load = Load(title, None, kernels=("spin",), blocks=blocks, threads=threads, streams=streams)
+    return replace(load, full_verdict=_verdict_of_grid(load, chip))
+
+
+def _verdict_of_grid(load: Load, chip: Chip) -> str | None:
+    sm_pct = load.sm_pct(chip)
+    occupancy_pct = load.occupancy_pct(chip)
+    if sm_pct <= _UNDERFILLED_MAX_SM_PCT or occupancy_pct / sm_pct <= _UNDERFILLED_MAX_WARP_SHARE:
+        return "underfilled"
+    if sm_pct >= _BUSY_MIN_SM_PCT and occupancy_pct >= _BUSY_MIN_OCCUPANCY_PCT and load.threads >= _BUSY_MIN_THREADS:
+        return "busy"
+    return None
 
 
 def steady(chip: Chip) -> Load:
     threads = 512  # divides every architecture's threads per SM
-    return replace(grid(chip, chip.resident_blocks(threads), threads), title="every SM full")
+    load = grid(chip, chip.resident_blocks(threads), threads)
+    return replace(load, title="every SM full")
 
 
 def sm_share(chip: Chip, share: float) -> Load:
     blocks = max(1, round(share * chip.sm_count))  # the GPU gives every SM one block before any gets a second
-    return replace(grid(chip, blocks, 1024), title=f"{blocks} of {chip.sm_count} SMs")
+    load = grid(chip, blocks, MAX_THREADS)
+    return replace(load, title=f"{blocks} of {chip.sm_count} SMs")
 
 
-def small_grid(chip: Chip) -> int:
+def small_grid_blocks(chip: Chip) -> int:
     """Blocks for about 15% of the SMs, so that six streams fit side by side."""
     return max(1, round(0.15 * chip.sm_count))
 
 
-def has_tensor_cores(chip: Chip) -> bool:
-    return chip.capability >= (7, 0)
+def small_grid(chip: Chip, streams: int = 1) -> Load:
+    return grid(chip, small_grid_blocks(chip), SMALL_BLOCK_THREADS, streams)
 
 
 def tensor(chip: Chip) -> Load:
-    # Later chips keep their full rate for instructions that the shipped kernels don't use.
-    return Load("tensor products", "compute_bound" if chip.capability <= (9, 0) else None, ("tensor",))
+    # Chips after Hopper keep their full rate for instructions that the shipped kernels don't use.
+    verdict = "compute_bound" if chip.capability <= (9, 0) else None
+    return Load("tensor products", verdict, kernels=("tensor",))
 
 
 def mixed(chip: Chip) -> Load:
-    if has_tensor_cores(chip):
-        return Load("tensor, DRAM and FP32 in turn", "busy", ("tensor", "dram", "fp32"))
-    return Load("DRAM and FP32 in turn", "busy", ("dram", "fp32"))
+    if chip.has_tensor_cores:
+        return Load("tensor, DRAM and FP32 in turn", "busy", kernels=("tensor", "dram", "fp32"))
+    return Load("DRAM and FP32 in turn", "busy", kernels=("dram", "fp32"))
 
 
 def copy(*directions: str) -> Load:
-    way = " and ".join("from" if direction == TO_GPU else "to" for direction in directions)
-    return Load(f"copies {way} the host", "copying", copies=directions)
+    ways = " and ".join("from" if direction == TO_GPU else "to" for direction in directions)
+    return Load(f"copies {ways} the host", "copying", copies=directions)
 
 
 def wave(chip: Chip, wave_s: float = WAVE_S) -> Load:
     return replace(steady(chip), title=f"a wave every {wave_s:g} s", wave_s=wave_s)
 
 
-def tour(chip: Chip, memory_bytes: int, seconds: float) -> list[tuple[Load, float]]:
+def tour(chip: Chip, memory_bytes: int, seconds: float) -> list[TimedLoad]:
     """Every pattern, with its share of the time. Holding comes before any work, or it would pass for a job's pause."""
-    few = small_grid(chip)
-    stages = [
-        (IDLE, 4),
-        (hold(memory_bytes), 7),
-        (steady(chip).paced(0.25), 7),
-        (copy(TO_GPU, FROM_GPU), 7),
-        (grid(chip, 1, 1), 7),
-        (sm_share(chip, 0.5), 5),  # the same verdict as the stage before: no need to wait for it
-        (grid(chip, few, SMALL_BLOCK), 5),
-        (grid(chip, few, SMALL_BLOCK, 4), 5),
-        (mixed(chip), 8),
-        (tensor(chip), 8),
-        (FP32, 6),
-        (DRAM, 9),
+    scale = seconds / TOUR_S  # the times below add up to TOUR_S
+    wave_s = 12 * scale
+    return [
+        TimedLoad(IDLE, 4 * scale),
+        TimedLoad(hold(memory_bytes), 7 * scale),
+        TimedLoad(steady(chip).paced(0.25), 7 * scale),
+        TimedLoad(copy(TO_GPU, FROM_GPU), 7 * scale),
+        TimedLoad(grid(chip, blocks=1, threads=1), 7 * scale),
+        # These three are shorter: their verdict is that of the stage before, so there is no need to wait for it.
+        TimedLoad(sm_share(chip, 0.5), 5 * scale),
+        TimedLoad(small_grid(chip), 5 * scale),
+        TimedLoad(small_grid(chip, streams=4), 5 * scale),
+        TimedLoad(mixed(chip), 8 * scale),
+        TimedLoad(tensor(chip), 8 * scale),
+        TimedLoad(FP32, 6 * scale),
+        TimedLoad(DRAM, 9 * scale),
+        TimedLoad(wave(chip, wave_s), wave_s),
     ]
-    unit_s = seconds / 90
-    return [*((load, share * unit_s) for load, share in stages), (wave(chip, 12 * unit_s), 12 * unit_s)]
-
-
-def describe(load: Load, chip: Chip) -> str:
-    """What a monitor should show under this load."""
-    util = 100 * load.duty if load.runs else 0
-    parts = ["utilization swinging from 0 to 100%" if load.wave_s else f"utilization {util:.0f}%"]
-    if load.kernels == ("spin",) and not load.wave_s:
-        parts += [f"SMs {load.sm_pct(chip):.1f}%", f"occupancy {load.occupancy_pct(chip):.1f}%"]
-    elif load.copies:
-        parts += ["SMs 0%", "PCIe near the link's limit"]
-    elif load.kernels and not load.wave_s:
-        names = "/".join(kernel if kernel == "tensor" else kernel.upper() for kernel in load.kernels)
-        parts += [f"SMs {util:.0f}%", f"{names} activity approaching {util / len(load.kernels):.0f}%"]
-    if load.memory_bytes:
-        parts.append(f"{units.size(load.memory_bytes)} of memory on top of the CUDA context")
-    if load.verdict:
-        estimated = chip.capability < (9, 0) and load.verdict not in PLAIN_VERDICTS  # counters came with Hopper
-        parts.append(f"verdict {load.verdict}{' (given counters, which this GPU lacks)' * estimated}")
-    return ", ".join(parts)
-
-
-def _count(amount: int, noun: str) -> str:
-    return f"{amount} {noun}{'s' * (amount != 1)}"

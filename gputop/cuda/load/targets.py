@@ -6,19 +6,25 @@ from collections.abc import Sequence
 from itertools import islice
 from typing import NamedTuple
 
+from gputop.analysis.holders import is_job
 from gputop.cuda.driver import Device, Driver
 from gputop.errors import GputopError
-from gputop.model import Gpu, Snapshot
+from gputop.model import Gpu, Process, Snapshot
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import choose_gpus
 from gputop.sources.live import Live
 from gputop.text import printable
 
 IN_USE_PCT = 30  # more than a desktop takes: a game, or a job whose process can't be seen from here
-_LOOKS = 4  # the first snapshot reaches 2 s back, so it may show a job that has since ended
+
+# The first snapshot reaches 2 s back, so it may show the work of a job that has since ended. Later ones tell.
+_MAX_SNAPSHOTS = 4
+_SNAPSHOT_INTERVAL_S = 0.5
 
 
 class Target(NamedTuple):
+    """One GPU, as the monitor reads it and as CUDA knows it."""
+
     gpu: Gpu
     device: Device
 
@@ -30,24 +36,24 @@ class Target(NamedTuple):
 def find_targets(words: Sequence[str] | None, force: bool, config: SamplerConfig) -> list[Target]:
     """`words` are those of --gpu. Without any, the first GPU that CUDA can use."""
     devices = {device.uuid: device for device in Driver().devices()}
-    with Live(config._replace(interval_s=0.5)) as live:
-        targets: list[Target] = []
-        for snapshot in islice(live, _LOOKS):
-            targets = _match(snapshot, devices, words or ())
-            if force or not any(_workers(target.gpu) is None and _other_use(target.gpu) for target in targets):
+    targets: list[Target] = []
+    with Live(config._replace(interval_s=_SNAPSHOT_INTERVAL_S)) as live:
+        for snapshot in islice(live, _MAX_SNAPSHOTS):
+            targets = _targets_in(snapshot, devices, words or ())
+            if force or not any(_use_may_have_ended(target.gpu) for target in targets):
                 break
-    for target in targets:
-        if not force and (use := _other_use(target.gpu)):
-            raise GputopError(f"{target.label} is in use ({use}): add --force to share it", "in_use")
+    if not force:
+        for target in targets:
+            if use := _use_by_others(target.gpu):
+                raise GputopError(f"{target.label} is in use ({use}): add --force to share it", "in_use")
     return targets
 
 
-def _match(snapshot: Snapshot, devices: dict[str, Device], words: Sequence[str]) -> list[Target]:
+def _targets_in(snapshot: Snapshot, devices: dict[str, Device], words: Sequence[str]) -> list[Target]:
     if not snapshot.gpus and snapshot.errors:
-        raise GputopError(snapshot.errors[0].message, snapshot.errors[0].code)
-    gpus = list(choose_gpus(snapshot.gpus, named)) if (named := [word for word in words if word != "all"]) else []
-    if not words or "all" in words:
-        gpus = [gpu for gpu in snapshot.gpus if gpu.uuid in devices or gpu in gpus][: None if words else 1]
+        error = snapshot.errors[0]
+        raise GputopError(error.message, error.code)
+    gpus = _wanted_gpus(snapshot.gpus, devices, words)
     if not gpus:
         raise GputopError("CUDA sees none of the GPUs that gputop can read: run `gputop doctor`")
     for gpu in gpus:
@@ -59,18 +65,42 @@ def _match(snapshot: Snapshot, devices: dict[str, Device], words: Sequence[str])
     return [Target(gpu, devices[gpu.uuid]) for gpu in gpus]
 
 
-def _workers(gpu: Gpu) -> str | None:
-    # Windows lists a desktop's programs as both graphics and compute.
-    others = [process for process in gpu.processes or () if "graphics" not in process.kinds]
-    if not others:
-        return None
-    first = " ".join(filter(None, [f"PID {others[0].pid}", others[0].name]))
-    return f"{first} and {len(others) - 1} more" if len(others) > 1 else first
+def _wanted_gpus(gpus: Sequence[Gpu], devices: dict[str, Device], words: Sequence[str]) -> list[Gpu]:
+    """`all` means those that CUDA sees. A GPU that is named is wanted even if CUDA doesn't see it."""
+    if not words:
+        seen_by_cuda = [gpu for gpu in gpus if gpu.uuid in devices]
+        return seen_by_cuda[:1]
+    named = choose_gpus(gpus, [word for word in words if word != "all"])
+    if "all" in words:
+        return [gpu for gpu in gpus if gpu.uuid in devices or gpu in named]
+    return named
 
 
-def _other_use(gpu: Gpu) -> str | None:
-    if workers := _workers(gpu):
-        return workers
+def _jobs_on(gpu: Gpu) -> list[Process]:
+    return [process for process in gpu.processes or () if is_job(process)]
+
+
+def _use_may_have_ended(gpu: Gpu) -> bool:
+    """Whether the GPU looks used though no job is listed."""
+    return not _jobs_on(gpu) and _use_by_others(gpu) is not None
+
+
+def _use_by_others(gpu: Gpu) -> str | None:
+    """What shows that the GPU is in use, in words. None where it is free, or has only a desktop."""
+    if jobs := _jobs_on(gpu):
+        return _name_jobs(jobs)
     if (gpu.util_pct or 0) >= IN_USE_PCT:
         return f"{gpu.util_pct:.0f}% utilization"
-    return "something holds its memory" if gpu.verdict.code == "holding" else None
+    if gpu.verdict.code == "holding":
+        return "something holds its memory"
+    return None
+
+
+def _name_jobs(jobs: Sequence[Process]) -> str:
+    first, *others = jobs
+    text = f"PID {first.pid}"
+    if first.name:
+        text += f" {first.name}"
+    if others:
+        text += f" and {len(others)} more"
+    return text

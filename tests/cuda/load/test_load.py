@@ -101,6 +101,21 @@ def test_force_or_a_mere_desktop_lets_it_run(machine, kinds, words):
     assert load(rig, words).rc == 0
 
 
+@pytest.mark.parametrize(("name", "memory"), [("python3", "300M"), ("blender", "2G")])
+def test_a_job_that_both_draws_and_computes_needs_force(machine, name, memory):
+    rig = machine(*QUIET, "0 util 5", f"0 mem_used {memory}")
+    pid = rig.spawn([name], mem=memory, type="CG")
+    assert f"is in use (PID {pid} {name}): add --force" in one_line(load(rig, ""))
+    assert not logged(rig, "create")
+
+
+def test_a_windows_desktop_lets_it_run(machine):
+    rig = machine(*QUIET, "0 util 5", "0 mem_used 1800M")
+    rig.spawn(["dwm.exe"], mem="1500M", type="CG")
+    rig.spawn(["firefox.exe"], mem="300M", type="CG")
+    assert load(rig, "").rc == 0
+
+
 @pytest.mark.parametrize(
     ("words", "settings", "cause"),
     [
