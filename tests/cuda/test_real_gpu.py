@@ -12,8 +12,9 @@ from itertools import product
 import pytest
 
 from gputop.cuda.driver import Driver
-from gputop.cuda.occupancy.calculator import Block, CannotLaunch, occupancy, parse_arch
-from gputop.cuda.occupancy.compiled import read_kernels
+from gputop.cuda.occupancy.architectures import parse_arch
+from gputop.cuda.occupancy.calculator import Block, CannotLaunch, occupancy
+from gputop.cuda.occupancy.reader import read_kernels
 from tests.conftest import GPUTOP, ROOT
 from tests.gpu_jobs.npp_match import load_npp
 
@@ -31,14 +32,17 @@ def sweep_ptx():
         text += f".visible .entry k{number}(.param .u64 p) .maxnreg 255 {{ .reg .b32 r<{live}>; .reg .b64 q;\n"
         text += "ld.param.u64 q, [p];\n"
         text += "".join(f"ld.volatile.global.u32 r{i}, [q+{4 * i}];\n" for i in range(live))
-        text += f".shared .align 4 .b8 s[{shared}]; st.volatile.shared.u32 [s], r0;\n" * bool(shared)
-        text += f"bar.sync {barriers - 1};\n" * bool(barriers)
+        if shared:
+            text += f".shared .align 4 .b8 s[{shared}]; st.volatile.shared.u32 [s], r0;\n"
+        if barriers:
+            text += f"bar.sync {barriers - 1};\n"
         text += "".join(f"st.volatile.global.u32 [q+{4 * i}], r{i};\n" for i in range(live)) + "ret; }\n"
     return text.encode() + b"\0"
 
 
 def test_occupancy_equals_the_drivers():
-    driver, ptx = Driver(), sweep_ptx()
+    driver = Driver()
+    ptx = sweep_ptx()
     device = driver.devices()[0]
     arch = parse_arch("{}.{}".format(*device.capability))
     driver.call("cuCtxSetCurrent", c_void_p(driver.get(c_void_p, "cuDevicePrimaryCtxRetain", device.handle)))

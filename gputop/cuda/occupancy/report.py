@@ -1,28 +1,15 @@
-"""What `gputop occupancy` prints."""
+"""The text that `gputop occupancy` prints: a description of one launch, or a table of kernels."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
 
-from msgspec.structs import asdict, replace
-
-from gputop.cuda.occupancy.calculator import (
-    MAX_THREADS,
-    SHARED_WITHOUT_OPT_IN,
-    Arch,
-    Block,
-    CannotLaunch,
-    Ceiling,
-    Change,
-    Occupancy,
-    best_threads,
-    ceiling,
-    improvements,
-    limit_words,
-    occupancy,
-)
-from gputop.cuda.occupancy.compiled import CompiledKernel
+from gputop.cuda.figures import count, resource_names, share, shared_size
+from gputop.cuda.occupancy.advice import Change
+from gputop.cuda.occupancy.answers import Answer, AnsweredKernel
+from gputop.cuda.occupancy.architectures import SHARED_WITHOUT_OPT_IN
+from gputop.cuda.occupancy.calculator import Ceiling, Occupancy
 from gputop.text import columns, crop, printable
-from gputop.units import KIB
 
+_NAME_CELLS = 48
 _CHANGE_WORDS = {
     "threads": "{} threads a block",
     "registers": "at most {} registers",
@@ -31,94 +18,85 @@ _CHANGE_WORDS = {
 }
 
 
-class Answer(NamedTuple):
-    arch: Arch
-    block: Block
-    occupancy: Occupancy
-    changes: list[Change]
-    grid: Ceiling | None
-
-    def as_json(self) -> dict[str, object]:
-        launch = {"arch": self.arch.name, **asdict(self.block)}
-        return {**launch, **asdict(self.occupancy), "changes": self.changes, "grid": self.grid}
-
-
-def answer(arch: Arch, block: Block, grid: int | None, sms: int | None, max_threads: int = MAX_THREADS) -> Answer:
-    result = occupancy(arch, block)
-    most = ceiling(result, grid, sms) if grid and sms else None
-    return Answer(arch, block, result, improvements(arch, block, max_threads), most)
-
-
-def answer_compiled(
-    arch: Arch, kernel: CompiledKernel, threads: int | None, dynamic_bytes: int, grid: int | None, sms: int | None
-) -> Answer:
-    block = Block(1, kernel.registers, kernel.shared_bytes + dynamic_bytes, kernel.barriers)
-    required, bound = kernel.required_threads, min(kernel.max_threads or MAX_THREADS, MAX_THREADS)
-    threads = threads or required or best_threads(arch, block, bound)
-    if required and threads != required:
-        raise CannotLaunch(f"it was compiled for exactly {required} threads a block, not {threads}")
-    if kernel.max_threads and threads > bound:
-        raise CannotLaunch(f"its launch bounds allow {bound} threads a block, not {threads}")
-    return answer(arch, replace(block, threads=threads), grid, sms, 0 if required else bound)
-
-
-def share(percent: float) -> str:
-    """Small shares matter here, so they keep a decimal and never round to 0."""
-    if 0 < percent < 0.05:
-        return "<0.1%"
-    return f"{percent:.1f}%" if 0 < percent < 9.95 else f"{percent:.0f}%"
-
-
-def shared_size(amount: int) -> str:
-    return f"{amount} B" if amount < KIB else f"{round(amount / KIB, 1):g} KiB"
-
-
-def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
-def describe(found: Answer) -> list[str]:
-    block, result = found.block, found.occupancy
-    allowed = ", ".join(f"{limit_words([resource])} {limit}" for resource, limit in result.block_limits.items())
+def describe(answer: Answer) -> list[str]:
     rows = [
-        (
-            "Kernel",
-            f"{count(block.threads, 'thread')} a block, {count(block.registers, 'register')}, "
-            f"{shared_size(block.shared_bytes)} of shared memory, on {found.arch.name}",
-        ),
-        (
-            "Occupancy",
-            f"{share(result.occupancy_pct)}: {count(result.blocks_per_sm, 'block')} and "
-            f"{result.warps_per_sm} of {result.max_warps_per_sm} warps on each SM",
-        ),
-        ("Limited by", f"{limit_words(result.limited_by)} (blocks that each limit allows: {allowed})"),
+        ("Kernel", _kernel_text(answer)),
+        ("Occupancy", _occupancy_text(answer.occupancy)),
+        ("Limited by", _limits_text(answer.occupancy)),
     ]
-    rows += [("or" if i else "To raise it", _change(change)) for i, change in enumerate(found.changes)]
-    if block.shared_bytes > SHARED_WITHOUT_OPT_IN:
+    for number, change in enumerate(answer.changes):
+        label = "To raise it" if number == 0 else "or"
+        rows.append((label, _change_text(change)))
+    if answer.block.shared_bytes > SHARED_WITHOUT_OPT_IN:
         rows.append(("Note", "shared memory above 48 KiB must be dynamic, and asked for with cudaFuncSetAttribute"))
-    if grid := found.grid:
-        reach = f"at best {share(grid.sm_pct)} of the SMs have work, and occupancy is {share(grid.occupancy_pct)}"
-        rows.append(("Grid", f"{count(grid.blocks, 'block')} on {count(grid.sms, 'SM')}: {reach}"))
-        if grid.too_small:
-            rows.append(("", f"The grid is too small for this GPU, which holds {grid.blocks_to_fill:,} such blocks."))
-        else:
-            rows.append(("", f"That is {grid.waves:,.2f} waves of {grid.blocks_to_fill:,} blocks."))
+    if answer.grid:
+        rows.append(("Grid", _grid_text(answer.grid)))
+        rows.append(("", _waves_text(answer.grid)))
     return columns(rows)
 
 
-def table(kernels: list[tuple[str, Answer]]) -> list[str]:
-    with_grid = any(found.grid for _, found in kernels)
-    heads = ["KERNEL", "ARCH", "THREADS", "REGS", "SHARED", "BLOCKS/SM", "WARPS/SM", "OCCUPANCY"]
-    rows = [[*heads, *["THIS GRID"] * with_grid, "LIMITED BY", "TO RAISE IT"]]
-    for name, (arch, block, result, changes, grid) in kernels:
-        asked = [arch.name, str(block.threads), str(block.registers), shared_size(block.shared_bytes)]
-        held = [str(result.blocks_per_sm), str(result.warps_per_sm), share(result.occupancy_pct)]
-        held += [share(grid.occupancy_pct) if grid else "-"] * with_grid
-        advice = [limit_words(result.limited_by), _change(changes[0]) if changes else ""]
-        rows.append([crop(printable(name), 48, "..."), *asked, *held, *advice])
-    return columns(rows, right=range(2, len(heads) + with_grid))
+def _kernel_text(answer: Answer) -> str:
+    block = answer.block
+    return (
+        f"{count(block.threads, 'thread')} a block, {count(block.registers, 'register')}, "
+        f"{shared_size(block.shared_bytes)} of shared memory, on {answer.arch.name}"
+    )
 
 
-def _change(change: Change) -> str:
-    what = " and ".join(_CHANGE_WORDS[field].format(value) for field, value in change.to.items())
-    return f"{share(change.occupancy_pct)} with {what}"
+def _occupancy_text(result: Occupancy) -> str:
+    return (
+        f"{share(result.occupancy_pct)}: {count(result.blocks_per_sm, 'block')} and "
+        f"{result.warps_per_sm} of {result.max_warps_per_sm} warps on each SM"
+    )
+
+
+def _limits_text(result: Occupancy) -> str:
+    allowed = ", ".join(f"{resource_names([resource])} {blocks}" for resource, blocks in result.block_limits.items())
+    return f"{resource_names(result.limited_by)} (blocks that each limit allows: {allowed})"
+
+
+def _change_text(change: Change) -> str:
+    new_values = " and ".join(_CHANGE_WORDS[field].format(value) for field, value in change.to.items())
+    return f"{share(change.occupancy_pct)} with {new_values}"
+
+
+def _grid_text(grid: Ceiling) -> str:
+    return (
+        f"{count(grid.blocks, 'block')} on {count(grid.sms, 'SM')}: "
+        f"at best {share(grid.sm_pct)} of the SMs have work, and occupancy is {share(grid.occupancy_pct)}"
+    )
+
+
+def _waves_text(grid: Ceiling) -> str:
+    if grid.too_small:
+        return f"The grid is too small for this GPU, which holds {grid.blocks_to_fill:,} such blocks."
+    return f"That is {grid.waves:,.2f} waves of {grid.blocks_to_fill:,} blocks."
+
+
+def table(kernels: Sequence[AnsweredKernel]) -> list[str]:
+    with_grid = any(kernel.answer.grid for kernel in kernels)
+    figure_headings = ["THREADS", "REGS", "SHARED", "BLOCKS/SM", "WARPS/SM", "OCCUPANCY"]
+    if with_grid:
+        figure_headings.append("THIS GRID")
+    headings = ["KERNEL", "ARCH", *figure_headings, "LIMITED BY", "TO RAISE IT"]
+    rows = [_table_row(kernel, with_grid) for kernel in kernels]
+    return columns([headings, *rows], right=[headings.index(heading) for heading in figure_headings])
+
+
+def _table_row(kernel: AnsweredKernel, with_grid: bool) -> list[str]:
+    answer = kernel.answer
+    cells = [
+        crop(printable(kernel.name), _NAME_CELLS, "..."),
+        answer.arch.name,
+        str(answer.block.threads),
+        str(answer.block.registers),
+        shared_size(answer.block.shared_bytes),
+        str(answer.occupancy.blocks_per_sm),
+        str(answer.occupancy.warps_per_sm),
+        share(answer.occupancy.occupancy_pct),
+    ]
+    if with_grid:
+        cells.append(share(answer.grid.occupancy_pct) if answer.grid else "-")
+    cells.append(resource_names(answer.occupancy.limited_by))
+    cells.append(_change_text(answer.changes[0]) if answer.changes else "")
+    return cells

@@ -1,1 +1,5 @@
-"""`gputop run --kernels`: `injection` prepares `tracer.c`, `records` reads what it wrote, `summary` explains it."""
+"""`gputop run --kernels`: which kernels a job ran, and what that says about its speed.
+
+`injection` puts `tracer.c` into the job, `records` reads what that wrote, `summary` merges and explains the records,
+and `table` shows the result.
+"""

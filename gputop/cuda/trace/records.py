@@ -10,7 +10,7 @@ from gputop.model import Count
 
 
 class _Line(Struct, frozen=True, tag=str.lower):
-    pass
+    """A line's `type` is the name of its class in lower case."""
 
 
 class Process(_Line, frozen=True):
@@ -38,6 +38,8 @@ class Device(_Line, frozen=True):
 
 
 class Copies(_Line, frozen=True):
+    """One process's copies in one direction, which is a CUpti_ActivityMemcpyKind."""
+
     direction: Count
     count: Count
     bytes: Count
@@ -57,16 +59,25 @@ class Kernel(_Line, frozen=True):
     streams: str
     symbol: str
 
+    @property
+    def stream_mask(self) -> int:
+        return int(self.streams, 16)
+
 
 Line = Process | Device | Copies | Kernel
+
+_FILE_NAMES = "[0-9]*-??????"  # a PID, and six random characters
+_NOT_SAVED = Process(
+    finished=False, dropped=0, late=0, error="its totals could not be saved; is the temporary folder full?"
+)
 
 
 def read(folder: Path) -> Iterator[list[Line]]:
     """Each process's lines. A file that is empty or damaged stands for a process with an error."""
     decoder = msgspec.json.Decoder(Line)
-    for path in sorted(folder.glob("[0-9]*-??????")):
+    for path in sorted(folder.glob(_FILE_NAMES)):
         try:
             lines = decoder.decode_lines(path.read_bytes())
         except (OSError, msgspec.MsgspecError):
             lines = []
-        yield lines or [Process(False, 0, 0, "its totals could not be saved; is the temporary folder full?")]
+        yield lines or [_NOT_SAVED]

@@ -1,13 +1,17 @@
 """The kernel table, and the lines under it."""
 
-from gputop.cuda.occupancy.calculator import limit_words
-from gputop.cuda.occupancy.report import count, share, shared_size
-from gputop.cuda.trace.summary import Copy, Kernel, Overlap, Trace
+from gputop.cuda.figures import count, share, shared_size
+from gputop.cuda.trace.model import Kernel, Overlap, Trace
 from gputop.text import columns, crop, labelled_lines, printable, width
 from gputop.units import UNKNOWN, precise_duration, size
 
-ROWS = 12
-_HEADS = ("TIME", "LAUNCHES", "GRID", "BLOCK", "THREADS", "REGS", "SHARED", "STREAMS", "OCCUPANCY", "FILLS SMs/WARPS")
+_MAX_ROWS = 12
+_MIN_NAME_CELLS = 32
+_COLUMN_GAP = "  "
+_SHAPE_HEADINGS = ("GRID", "BLOCK", "THREADS", "REGS", "SHARED")
+_OCCUPANCY_HEADINGS = ("OCCUPANCY", "FILLS SMs/WARPS")
+_FLUSH_RIGHT_HEADINGS = ("TIME", "LAUNCHES", *_SHAPE_HEADINGS, "STREAMS")
+_SHORT_RESOURCE_NAMES = {"shared_memory": "shared", "registers": "regs"}
 _DIRECTIONS = {
     "to_gpu": "to the GPU",
     "to_host": "to the host",
@@ -18,59 +22,108 @@ _DIRECTIONS = {
 
 
 def render(trace: Trace, cells: int) -> list[str]:
-    lines, below = [], []
+    """`cells` is the width of the terminal."""
+    lines = labelled_lines(_rows_below(trace), cells)
     if trace.kernels:
-        shown, rest = trace.kernels[:ROWS], trace.kernels[ROWS:]
-        figures = columns([(*_HEADS, "|"), *((*_figures(kernel), "|") for kernel in shown)], right=range(8))
-        names = ["KERNEL", *(printable(kernel.name) for kernel in shown)]
-        room = max(32, cells - width(figures[0]))
-        lines = [row[:-1] + crop(name, room) for row, name in zip(figures, names, strict=True)]
-        if rest:
-            time_pct = share(sum(kernel.time_pct for kernel in rest))
-            lines.append(f"and {len(rest):,} more with {time_pct} of the time; --report FILE lists them all")
-        lines.append("")
-    if overlap := trace.overlap:
-        launches = f"{trace.launches:,} launch{'es' * (trace.launches > 1)}"
-        running = f"running for {precise_duration(overlap.busy_s)} "
-        running += f"of the {precise_duration(overlap.span_s)} from the first to the last"
-        below += [("Kernels", f"{launches}, {running}"), ("Streams", _streams(overlap))]
-    if trace.copies:
-        hidden = f", {precise_duration(trace.copy_hidden_s)} of it beside kernels" if trace.copy_hidden_s else ""
-        below.append(("Copies", f"{precise_duration(trace.copy_s)}{hidden}: {', '.join(map(_copy, trace.copies))}"))
-    elif trace.kernels:
-        below.append(("Copies", "none"))
-    return lines + labelled_lines(
-        [*below, ("Finding", trace.finding.text), *(("Note", note) for note in trace.notes)], cells
-    )
+        return [*_kernel_table(trace.kernels, cells), "", *lines]
+    return lines
+
+
+def _kernel_table(kernels: list[Kernel], cells: int) -> list[str]:
+    shown = kernels[:_MAX_ROWS]
+    headings = [*_FLUSH_RIGHT_HEADINGS, *_OCCUPANCY_HEADINGS]
+    figures = columns([headings, *map(_figures, shown)], right=range(len(_FLUSH_RIGHT_HEADINGS)))
+    names = ["KERNEL", *(printable(kernel.name) for kernel in shown)]
+
+    # The names get the room that the figures leave, less the terminal's last cell.
+    name_start = max(map(width, figures)) + len(_COLUMN_GAP)
+    name_cells = max(_MIN_NAME_CELLS, cells - name_start - 1)
+    lines = [row.ljust(name_start) + crop(name, name_cells) for row, name in zip(figures, names, strict=True)]
+
+    if rest := kernels[_MAX_ROWS:]:
+        time_share = share(sum(kernel.time_pct for kernel in rest))
+        lines.append(f"and {len(rest):,} more with {time_share} of the time; --report FILE lists them all")
+    return lines
 
 
 def _figures(kernel: Kernel) -> list[str]:
-    shape, reach = [UNKNOWN] * 5, [UNKNOWN] * 2
-    if kernel.grid and kernel.block:
-        shape = [_extent(kernel.grid), _extent(kernel.block), f"{kernel.threads:,}", str(kernel.registers)]
-        shape.append(shared_size(kernel.shared_bytes or 0))
-    if kernel.ceiling and kernel.occupancy_pct and kernel.limited_by:
-        limit = limit_words(kernel.limited_by[:1]).replace("shared memory", "shared").replace("registers", "regs")
-        reach = [
-            f"{share(kernel.occupancy_pct):>4} {limit}",
-            f"{share(kernel.ceiling.sm_pct):>4} / {share(kernel.ceiling.occupancy_pct)}",
-        ]
-    return [share(kernel.time_pct), f"{kernel.launches:,}", *shape, str(kernel.streams), *reach]
+    return [
+        share(kernel.time_pct),
+        f"{kernel.launches:,}",
+        *_shape_cells(kernel),
+        str(kernel.streams),
+        *_occupancy_cells(kernel),
+    ]
 
 
-def _extent(sizes: tuple[int, int, int]) -> str:
-    return "x".join(map(str, sizes)).removesuffix("x1").removesuffix("x1")
+def _shape_cells(kernel: Kernel) -> list[str]:
+    if not (kernel.grid and kernel.block):
+        return [UNKNOWN] * len(_SHAPE_HEADINGS)
+    return [
+        _extent(kernel.grid),
+        _extent(kernel.block),
+        f"{kernel.threads:,}",
+        str(kernel.registers),
+        shared_size(kernel.shared_bytes or 0),
+    ]
 
 
-def _streams(overlap: Overlap) -> str:
+def _occupancy_cells(kernel: Kernel) -> list[str]:
+    if not (kernel.ceiling and kernel.occupancy_pct and kernel.limited_by):
+        return [UNKNOWN] * len(_OCCUPANCY_HEADINGS)
+    resource = kernel.limited_by[0]
+    return [
+        f"{share(kernel.occupancy_pct):>4} {_SHORT_RESOURCE_NAMES.get(resource, resource)}",
+        f"{share(kernel.ceiling.sm_pct):>4} / {share(kernel.ceiling.occupancy_pct)}",
+    ]
+
+
+def _extent(sides: tuple[int, int, int]) -> str:
+    """`20` for (20, 1, 1), and `16x16` for (16, 16, 1)."""
+    return "x".join(map(str, sides)).removesuffix("x1").removesuffix("x1")
+
+
+def _rows_below(trace: Trace) -> list[tuple[str, str]]:
+    """Labels and their texts."""
+    rows = []
+    if trace.overlap:
+        rows.append(("Kernels", _kernels_text(trace.launches, trace.overlap)))
+        rows.append(("Streams", _streams_text(trace.overlap)))
+    if trace.copies:
+        rows.append(("Copies", _copies_text(trace)))
+    elif trace.kernels:
+        rows.append(("Copies", "none"))
+    rows.append(("Finding", trace.finding.text))
+    for note in trace.notes:
+        rows.append(("Note", note))
+    return rows
+
+
+def _kernels_text(launches: int, overlap: Overlap) -> str:
+    noun = "launches" if launches > 1 else "launch"
+    return (
+        f"{launches:,} {noun}, running for {precise_duration(overlap.busy_s)} "
+        f"of the {precise_duration(overlap.span_s)} from the first to the last"
+    )
+
+
+def _streams_text(overlap: Overlap) -> str:
     if overlap.streams == 1:
         return "serial: every kernel ran on 1 stream, one after another"
+    streams = count(overlap.streams, "stream")
     together = f"kernels ran side by side for {share(overlap.overlapped_pct)} of their time"
     if overlap.code == "serial":
-        return f"serial: {count(overlap.streams, 'stream')}, but {together}"
+        return f"serial: {streams}, but {together}"
     at_once = f"{overlap.mean_kernels:.1f} at once on average and {overlap.peak_kernels} at most"
-    return f"overlapping: on {count(overlap.streams, 'stream')}, {together}, {at_once}"
+    return f"overlapping: on {streams}, {together}, {at_once}"
 
 
-def _copy(copy: Copy) -> str:
-    return f"{size(copy.bytes)} {_DIRECTIONS.get(copy.direction, 'elsewhere')} in {precise_duration(copy.time_s)}"
+def _copies_text(trace: Trace) -> str:
+    total = precise_duration(trace.copy_s)
+    if trace.copy_hidden_s:
+        total += f", {precise_duration(trace.copy_hidden_s)} of it beside kernels"
+    parts = []
+    for copy in trace.copies:
+        direction = _DIRECTIONS.get(copy.direction, "elsewhere")
+        parts.append(f"{size(copy.bytes)} {direction} in {precise_duration(copy.time_s)}")
+    return f"{total}: {', '.join(parts)}"

@@ -1,3 +1,5 @@
+"""`gputop occupancy`, against NVIDIA's own calculator and compiler where they are installed."""
+
 import io
 import json
 import random
@@ -11,8 +13,10 @@ from msgspec.structs import replace
 
 from gputop.cli import main
 from gputop.cuda import names
-from gputop.cuda.occupancy.calculator import ARCHS, Block, CannotLaunch, ceiling, improvements, occupancy, parse_arch
-from gputop.cuda.occupancy.compiled import read_kernels
+from gputop.cuda.occupancy.advice import improvements
+from gputop.cuda.occupancy.architectures import ARCHS, parse_arch
+from gputop.cuda.occupancy.calculator import Block, CannotLaunch, ceiling, occupancy
+from gputop.cuda.occupancy.reader import read_kernels
 from gputop.errors import GputopError
 from tests.conftest import ROOT
 from tests.support.toolkits import each_toolkit, find, includes
@@ -80,7 +84,8 @@ def test_equals_nvidias_header(toolkit, tmp_path):
         threads, per_sm, per_block = PROPERTIES[capability]
         gpu = (*divmod(capability, 10), threads, 32768 if capability == 62 else 65536, per_sm << 10, per_block << 10)
         launch = (block.threads, block.registers, block.shared_bytes, block.barriers)
-        lines.append(" ".join(map(str, (*gpu, 1024 * (capability >= 80), *launch))))
+        reserved_shared = 1024 if capability >= 80 else 0
+        lines.append(" ".join(map(str, (*gpu, reserved_shared, *launch))))
     answers = subprocess.run([oracle], input="\n".join(lines), text=True, capture_output=True, check=True).stdout
     for (capability, block), answer in zip(cases, answers.splitlines(), strict=True):
         blocks, factors = map(int, answer.split())
@@ -187,6 +192,30 @@ def test_piped_ptxas_output(command):
     found = [(k["arch"], k["registers"], k["shared_bytes"], k["occupancy_pct"]) for k in kernels]
     assert found == [("sm_80", 40, 8292, 75), ("sm_90", 128, 8292, 25)]
     assert [k["registers"] for k in json.loads(command("--arch sm_90 --json", PTXAS_OUTPUT)[1])["kernels"]] == [128]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize(
+    ("log", "expected"),
+    [
+        (PTXAS_OUTPUT, "sm_90"),
+        ("é.cu(3): error: expected a semicolon\n1 error detected\n", "failed: é.cu(3): error: expected a semicolon\n"),
+    ],
+    ids=["kernels", "error"],
+)
+def test_a_log_saved_on_windows_reads_as_a_clean_one(command, tmp_path, log, expected, encoding):
+    path = tmp_path / "ptxas.log"
+    lines = log.splitlines()
+    path.write_bytes("\n".join(lines).encode())
+    code, out, err = command([str(path)])
+    assert expected in out + err
+    path.write_bytes("\r\n".join(lines).encode(encoding))
+    assert command([str(path)]) == (code, out, err)
+
+
+def test_a_log_in_another_code_page_still_gives_its_kernels():
+    log = ("Übersetze kernels.cu\n" + PTXAS_OUTPUT).encode("cp1252")
+    assert read_kernels(log, "log") == read_kernels(PTXAS_OUTPUT.encode(), "log")
 
 
 def test_one_kernel_that_cannot_run_leaves_the_others(command):

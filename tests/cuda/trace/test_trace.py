@@ -10,7 +10,8 @@ import sys
 
 import pytest
 
-from gputop.cuda.trace import injection, records, summary, table
+from gputop.cuda.trace import cupti, records, summary, table
+from gputop.cuda.trace.tracer import SOURCE, build
 from gputop.errors import GputopError
 from tests.conftest import GPUTOP
 from tests.support.toolkits import each_toolkit, includes
@@ -35,7 +36,7 @@ def libraries(tmp_path_factory):
 def tracer(libraries):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(libraries))
-        return injection.build(libraries)
+        return build(libraries)
 
 
 def job(code):
@@ -101,7 +102,7 @@ def test_the_tracer_declares_what_cupti_does(toolkit):
             for a, b in fields.items():
                 facts.append(f"offsetof({ours}, {a}) == offsetof({theirs}, {b})")
                 facts.append(f"sizeof((({ours} *)0)->{a}) == sizeof((({theirs} *)0)->{b})")
-    source = f'#include "{injection.SOURCE}"\n#include <stddef.h>\n#include <cupti_activity.h>\n'
+    source = f'#include "{SOURCE}"\n#include <stddef.h>\n#include <cupti_activity.h>\n'
     source += "".join(f'_Static_assert({fact}, "{fact}");\n' for fact in facts)
     strict = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
     done = subprocess.run([*compile_, *strict], input=source, capture_output=True, text=True)
@@ -247,13 +248,13 @@ def test_the_cupti_suits_the_driver_and_is_the_jobs_own(tmp_path, monkeypatch):
         (tmp_path / file).touch(0o700)
     monkeypatch.setenv("CUDA_HOME", str(tmp_path / "toolkit"))
     monkeypatch.delenv("GPUTOP_CUPTI", raising=False)
-    everywhere = injection._library_folders
-    monkeypatch.setattr(injection, "_library_folders", lambda job: [f for f in everywhere(job) if str(tmp_path) in f])
+    everywhere = cupti._library_folders
+    monkeypatch.setattr(cupti, "_library_folders", lambda job: [f for f in everywhere(job) if str(tmp_path) in f])
     python = str(tmp_path / files[1])
-    assert injection.find_cupti(12, python) == str(tmp_path / files[0])
-    assert injection.find_cupti(13, python) == str(tmp_path / files[3])
+    assert cupti.find_cupti(12, python) == str(tmp_path / files[0])
+    assert cupti.find_cupti(13, python) == str(tmp_path / files[3])
     with pytest.raises(GputopError, match=r'pip install "\.\[cupti11\]"'):
-        injection.find_cupti(11, python)
+        cupti.find_cupti(11, python)
 
 
 def test_the_cache_is_private_or_not_used(tracer, tmp_path, monkeypatch):
@@ -262,7 +263,17 @@ def test_the_cache_is_private_or_not_used(tracer, tmp_path, monkeypatch):
     (tmp_path / "gputop").chmod(0o777)
     (tmp_path / "gputop" / tracer.name).write_text("someone else's")
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert injection.build(tmp_path) == tmp_path / tracer.name
+    assert build(tmp_path) == tmp_path / tracer.name
+
+
+@pytest.mark.parametrize(("variable", "folder"), [("", ".cache/gputop"), ("{home}/elsewhere", "elsewhere/gputop")])
+def test_the_cache_is_in_its_usual_place(tracer, tmp_path, monkeypatch, variable, folder):
+    cache = tmp_path / folder
+    cache.mkdir(mode=0o700, parents=True)
+    shutil.copy(tracer, cache)
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("XDG_CACHE_HOME", variable.format(home=tmp_path))
+    assert build(tmp_path) == cache / tracer.name
 
 
 def test_occupancy_takes_the_local_gpu(libraries):

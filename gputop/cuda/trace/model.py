@@ -1,0 +1,66 @@
+"""A job's kernel trace, merged and explained. These structs are the `trace` of `--report`."""
+
+from msgspec import Struct
+
+from gputop.cuda.occupancy.calculator import Ceiling
+
+
+class Kernel(Struct, frozen=True):
+    """One kernel in one shape. `streams` is the most that one process used for it on one GPU."""
+
+    name: str
+    symbol: str
+    launches: int
+    time_s: float
+    time_pct: float
+    streams: int
+    grid: tuple[int, int, int] | None = None
+    block: tuple[int, int, int] | None = None
+    threads: int | None = None
+    registers: int | None = None
+    shared_bytes: int | None = None
+    occupancy_pct: float | None = None
+    limited_by: tuple[str, ...] | None = None
+    ceiling: Ceiling | None = None
+
+
+class Overlap(Struct, frozen=True):
+    """Within each process and GPU. `busy_s` is time with any kernel running; `span_s` starts at the first kernel."""
+
+    code: str  # serial or overlapping
+    streams: int
+    overlapped_pct: float
+    mean_kernels: float
+    peak_kernels: int
+    busy_s: float
+    span_s: float
+
+
+class Copy(Struct, frozen=True):
+    direction: str
+    count: int
+    bytes: int
+    time_s: float
+
+
+class Finding(Struct, frozen=True):
+    code: str  # no_kernels, copying, too_small, waiting, fills_gpu or unknown
+    text: str
+
+
+class Trace(Struct, frozen=True):
+    """`copy_s` is time with any copy running, and `copy_hidden_s` the part of it that a kernel ran beside."""
+
+    processes: int
+    gpus: tuple[str, ...]
+    launches: int
+    kernel_s: float
+    kernels: list[Kernel]
+    overlap: Overlap | None
+    copies: list[Copy]
+    copy_s: float
+    copy_hidden_s: float
+    finding: Finding
+    dropped_records: int
+    unflushed_processes: int
+    notes: list[str]

@@ -1,0 +1,79 @@
+"""Compiles `tracer.c` into a library, and keeps that in the user's cache."""
+
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import stat
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import platformdirs
+
+from gputop.errors import GputopError
+
+SOURCE = Path(__file__).with_name("tracer.c")
+_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-Wl,-z,nodelete")
+
+
+def build(fallback: Path) -> Path:
+    """The path of the compiled tracer. It goes into `fallback` where there is no safe cache."""
+    folder = _private_cache() or fallback
+    library = folder / _library_name()
+    if not library.exists():
+        compiler = _find_compiler()
+        # It is built aside and then renamed, so that no job loads half a file.
+        with tempfile.TemporaryDirectory(dir=folder) as scratch:
+            built = Path(scratch, library.name)
+            _compile(compiler, built)
+            built.replace(library)
+    return library
+
+
+def _library_name() -> str:
+    """One name for each version of the source and each kind of machine, since homes are often shared."""
+    machine = repr((platform.machine(), platform.libc_ver()))
+    digest = hashlib.sha256(SOURCE.read_bytes() + machine.encode()).hexdigest()
+    return f"tracer-{digest[:16]}.so"
+
+
+def _find_compiler() -> list[str]:
+    """The words that start it: CC may have several, as in `ccache gcc`."""
+    for words in (shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]):
+        if words and shutil.which(words[0]):
+            return words
+    raise GputopError("no C compiler to build the tracer with, once: install gcc or clang, or set CC")
+
+
+def _compile(compiler: list[str], output: Path) -> None:
+    command = [*compiler, *_FLAGS, str(SOURCE), "-o", str(output), "-ldl"]
+    done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
+    if done.returncode:
+        lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]
+        errors = [line for line in lines if "error" in line]
+        cause = errors[0] if errors else lines[-1]
+        raise GputopError(f"{compiler[0]} can't build the tracer ({cause}): install libc's headers, or set CC")
+
+
+def _private_cache() -> Path | None:
+    """None unless only this user can write there, since what lies in it is loaded into their jobs."""
+    if sys.platform != "linux":
+        return None
+    try:
+        cache = platformdirs.user_cache_path("gputop")
+        if not cache.is_absolute():  # there is no home, or an old platformdirs took a relative XDG_CACHE_HOME
+            return None
+        cache.mkdir(mode=0o700, parents=True, exist_ok=True)
+        status = cache.stat()
+        forbids_libraries = os.statvfs(cache).f_flag & os.ST_NOEXEC
+    except (OSError, RuntimeError):
+        return None
+    if forbids_libraries or not os.access(cache, os.W_OK):
+        return None
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    if status.st_uid != os.getuid() or others_can_write:
+        return None
+    return cache
