@@ -17,7 +17,7 @@ from msgspec.structs import replace
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from gputop.model import decode, format_time
-from gputop.sources.recorder import Recording
+from gputop.recording.writer import Recording
 from gputop.sources.replay import Replay
 from tests.rig import Rig
 

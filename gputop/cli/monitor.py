@@ -94,7 +94,8 @@ def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: floa
     source = _open_origin(args, on_screen, first_window_s)
     if not args.record:
         return source
-    from gputop.sources.recorder import Recorder, Recording
+    from gputop.recording.writer import Recording
+    from gputop.sources.recorder import Recorder
 
     try:
         return Recorder(source, Recording(args.record), args.redact)

@@ -1,4 +1,4 @@
-"""Playing saved snapshots back, in memory that hardly grows with the file."""
+"""Plays saved snapshots back, in memory that hardly grows with the file."""
 
 import os
 import threading
@@ -9,26 +9,55 @@ from collections.abc import Callable, Iterator
 
 from gputop.errors import GputopError
 from gputop.model import Snapshot
-from gputop.recording.archive import Archive, Place, Tick
+from gputop.recording.documents import START, Location
+from gputop.recording.reader import Reader, Tick
+from gputop.sampler.config import MIN_INTERVAL_S
 from gputop.sources.source import Playback
 
 DEMO_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "demo.jsonl.gz")
-_GAP_INTERVALS = 3
+_GAP_INTERVALS = 3  # a longer step from one tick to the next is a gap, and is not sat through
+_MAX_CATCH_UP_S = 0.1
+_LONGEST_WAIT_S = 3600.0  # a file may hold an interval that is too long for a lock's timeout
+
+
+class _Index:
+    """Where each tick is in the file. Arrays take a few bytes a tick. One thread adds while another looks up."""
+
+    def __init__(self) -> None:
+        self._times = array("d")
+        self._positions = array("q")
+        self._lines = array("q")
+
+    def add(self, timestamp: float, location: Location) -> None:
+        self._positions.append(location.position)
+        self._lines.append(location.line)
+        self._times.append(timestamp)  # last, so that whoever finds the time also finds the rest
+
+    def find(self, timestamp: float) -> Location:
+        """The last tick at or before this time, of those added so far; else the start."""
+        number = bisect_right(self._times, timestamp) - 1
+        if number < 0:
+            return START
+        return Location(self._positions[number], self._lines[number])
 
 
 class Replay(Playback):
     def __init__(self, path: str, *, paced: bool = True, demo: bool = False) -> None:
         """Unless `paced`, it runs through at full speed and ends. A paced demo starts over at its end."""
-        self._archive = Archive(path, demo)
-        self._paced, self._loops = paced, demo
+        self._reader = Reader(path, demo)
+        self._paced = paced
+        self._loops = demo
+        self._index = _Index()
         self._changed = threading.Condition()
         self._speed = 1.0
-        self._closed = self._paused = self._onward = False
-        self._sought: float | None = None
-        self._times, self._positions, self._lines = array("d"), array("q"), array("q")
-        first = next(self._archive.ticks())
+        self._closed = False
+        self._paused = False
+        self._seek_target: float | None = None
+        self._seek_onward = False
+        first = next(self._reader.ticks())
         self.hosts_count = len(first.snapshots)
-        self.start = self.end = first.time
+        self.start = first.time
+        self.end = first.time
 
     @property
     def speed(self) -> float:
@@ -42,7 +71,9 @@ class Replay(Playback):
 
     def seek(self, timestamp: float, onward: bool = False) -> None:
         with self._changed:
-            self._sought, self._onward, self.finished = timestamp, onward, False
+            self._seek_target = timestamp
+            self._seek_onward = onward
+            self.finished = False
             self._changed.notify_all()
 
     def set_paused(self, paused: bool) -> None:
@@ -54,74 +85,99 @@ class Replay(Playback):
         with self._changed:
             self._closed = True
             self._changed.notify_all()
-        self._archive.close()
+        self._reader.close()
 
     def index(self, on_snapshot: Callable[[Snapshot], None]) -> None:
-        threading.Thread(target=self._index, args=[on_snapshot], daemon=True).start()
+        threading.Thread(target=self._build_index, args=[on_snapshot], daemon=True).start()
 
-    def _index(self, on_snapshot: Callable[[Snapshot], None]) -> None:
-        for tick in self._archive.ticks():
+    def _build_index(self, on_snapshot: Callable[[Snapshot], None]) -> None:
+        for tick in self._reader.ticks():
             if self._closed:
                 return
             self.end = max(self.end, tick.time)  # a clock may have been set back, but the index must stay sorted
-            self._positions.append(tick.place.position)
-            self._lines.append(tick.place.line)
-            self._times.append(self.end)
+            self._index.add(self.end, tick.location)
             for snapshot in tick.snapshots:
                 on_snapshot(snapshot)
         self.indexed = True
 
     def __iter__(self) -> Iterator[Snapshot]:
-        if not self._paced:
-            for tick in self._archive.ticks():
-                if self._closed:
-                    return
-                yield from tick.snapshots
-            return
+        return self._play_paced() if self._paced else self._run_through()
+
+    def _run_through(self) -> Iterator[Snapshot]:
+        for tick in self._reader.ticks():
+            if self._closed:
+                return
+            yield from tick.snapshots
+
+    def _play_paced(self) -> Iterator[Snapshot]:
         while not self._closed:
             with self._changed:
-                target, self._sought = self._sought, None
-            yield from self._play(target)
+                target = self._seek_target
+                self._seek_target = None
+            ticks = self._reader.ticks() if target is None else self._ticks_from(target)
+            yield from self._play(ticks)
             with self._changed:
-                self.finished = self._sought is None and not self._loops
+                self.finished = self._seek_target is None and not self._loops
                 self._changed.wait_for(lambda: self._interrupted or self._loops)
 
     @property
     def _interrupted(self) -> bool:
-        return self._closed or self._sought is not None
+        return self._closed or self._seek_target is not None
 
-    def _play(self, target: float | None) -> Iterator[Snapshot]:
-        """From the last tick at or before `target`, or the first of all, until the end or an interruption."""
-        number = -1 if target is None else bisect_right(self._times, target) - 1
-        ticks = self._archive.ticks(Place(self._positions[number], self._lines[number]) if number >= 0 else Place())
-        tick, following = next(ticks, None), next(ticks, None)
-        while target is not None and following and following.time <= target and not self._interrupted:
-            tick, following = following, next(ticks, None)  # the index has not got this far yet
-        if target is not None and self._onward and tick and following and tick.time < target:
-            tick, following = following, next(ticks, None)
+    def _ticks_from(self, target: float) -> Iterator[Tick]:
+        """The ticks from the one that a seek to `target` lands on."""
+        ticks = self._reader.ticks(self._index.find(target))
+        tick = next(ticks, None)
+        if tick is None:
+            return
+        following = next(ticks, None)
+        while following and following.time <= target and not self._interrupted:  # the index has not got this far yet
+            tick = following
+            following = next(ticks, None)
+        steps_past = self._seek_onward and following is not None and tick.time < target
+        if not steps_past:
+            yield tick
+        if following:
+            yield following
+            yield from ticks
+
+    def _play(self, ticks: Iterator[Tick]) -> Iterator[Snapshot]:
+        """Deliver the first tick at once and each other when it is due, until the end or an interruption."""
+        tick = next(ticks, None)
+        following = next(ticks, None)
         shown_at = time.monotonic()
         while tick and not self._interrupted:
             yield from tick.snapshots
             if following or self._loops:
                 shown_at = self._wait(_seconds_between(tick, following), shown_at)
-            tick, following = following, next(ticks, None)
+            tick = following
+            following = next(ticks, None)
 
     def _wait(self, recorded_s: float, since: float) -> float:
-        """Let recorded time pass. Returns when it was over, so that delays don't add up."""
+        """Let recorded time pass, at a speed that may change. Returns when it was over, so that delays don't add up."""
         with self._changed:
             while not self._interrupted:
                 speed = 0.0 if self._paused else self._speed
-                if speed > 0 and (due := since + recorded_s / speed) <= time.monotonic():
-                    return max(due, time.monotonic() - 0.1)
-                self._changed.wait(min(due - time.monotonic(), 3600) if speed > 0 else None)
+                timeout_s = None
+                if speed > 0:
+                    due = since + recorded_s / speed
+                    now = time.monotonic()
+                    if due <= now:
+                        return max(due, now - _MAX_CATCH_UP_S)
+                    timeout_s = min(due - now, _LONGEST_WAIT_S)
+                self._changed.wait(timeout_s)
                 now = time.monotonic()
-                recorded_s, since = recorded_s - (now - since) * speed, now
+                recorded_s -= (now - since) * speed
+                since = now
         return since
 
 
 def _seconds_between(tick: Tick, following: Tick | None) -> float:
-    interval_s = max(tick.snapshots[0].interval_s, 0.1)
-    step_s = following.time - tick.time if following else 0.0
+    """The recorded step. A gap, a clock that was set back and the end each take one interval."""
+    interval_s = max(tick.snapshots[0].interval_s, MIN_INTERVAL_S)
+    if following is None:
+        return interval_s
+    step_s = following.time - tick.time
     return step_s if 0 < step_s <= _GAP_INTERVALS * interval_s else interval_s
 
 

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import pytest
 
 from gputop.model import Gpu, Process, decode
-from gputop.sources.recorder import Recorder, Recording
+from gputop.recording.writer import Recording
+from gputop.sources.recorder import Recorder
 from gputop.sources.replay import Replay
 from tests.conftest import GPUTOP
 from tests.support import streams

@@ -7,7 +7,7 @@ import queue
 import pytest
 
 from gputop.model import Gpu, decode
-from gputop.recording import unpack
+from gputop.recording import decoding
 from gputop.sources import replay
 from gputop.sources.replay import Replay, open_demo
 from tests.conftest import ROOT
@@ -131,8 +131,8 @@ def members(data):
 @pytest.mark.parametrize("indexed", [False, True])
 @pytest.mark.parametrize("pack", [bytes, gzip.compress, members, lambda data: data.decode().encode("utf-16")])
 def test_a_seek_delivers_every_hosts_last_tick_even_when_paused(play, monkeypatch, pack, indexed):
-    monkeypatch.setattr(unpack, "_BLOCK_BYTES", 4097)
-    monkeypatch.setattr(unpack, "_RESTART_BYTES", 30_000)
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 4097)
+    monkeypatch.setattr(decoding, "_RESTART_BYTES", 30_000)
     everything = [snapshot(second, host) for second in range(200) for host in "ab"]
     source, seen = play(pack(lines(everything))), []
     source.set_paused(True)

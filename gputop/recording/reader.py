@@ -1,0 +1,145 @@
+"""Reads saved snapshots, tick by tick: a recording, or any JSON output as a shell, an editor or `jq` left it."""
+
+import zlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gputop import units
+from gputop.errors import GputopError
+from gputop.model import Error, Snapshot, decode
+from gputop.recording.decoding import DecodedFile
+from gputop.recording.documents import START, Location, Passage, documents
+from gputop.text import storable
+
+MAX_HOSTS = 1024
+_MAX_LEADING_JUNK = 10  # lines such as "nohup: ignoring input"
+_MAX_MESSAGE = 1000
+
+
+class Tick(NamedTuple):
+    """One snapshot of each host."""
+
+    location: Location
+    time: float
+    snapshots: list[Snapshot]
+
+
+class _Found(NamedTuple):
+    location: Location
+    snapshot: Snapshot
+
+
+class _Skipped:
+    """What could not be read during one tick. Only the first problem is kept, since a file may hold millions."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self._first = ""
+
+    def add(self, problem: GputopError) -> None:
+        if self.count == 0:
+            self._first = str(problem)
+        self.count += 1
+
+    def summary(self) -> str:
+        if self.count == 1:
+            return self._first
+        return f"{self._first}, and {units.plural(self.count - 1, 'more line')}"
+
+
+class Reader:
+    def __init__(self, path: str, demo: bool = False) -> None:
+        """Raises GputopError unless the file has a snapshot near its start."""
+        self._path = path
+        self._demo = demo
+        try:
+            self._file = DecodedFile(path)
+        except (OSError, zlib.error) as error:
+            raise GputopError(f"can't replay {path}: {_cause(error)}", "unreadable") from None
+        try:
+            self._check_start()
+        except GputopError as error:
+            self.close()
+            raise GputopError(f"can't replay {path}: {error}", error.code) from None
+
+    def close(self) -> None:
+        self._file.close()
+
+    def ticks(self, start: Location = START) -> Iterator[Tick]:
+        """A tick ends where a host comes again. What had to be skipped is told in its last snapshot's `errors`."""
+        location = start
+        by_host: dict[str, Snapshot] = {}
+        skipped = _Skipped()
+        for entry in self._entries(start):
+            if isinstance(entry, GputopError):
+                skipped.add(entry)
+                continue
+            host_name = entry.snapshot.host.name
+            if host_name in by_host or len(by_host) == MAX_HOSTS:
+                yield self._tick(location, list(by_host.values()), skipped)
+                location = entry.location
+                by_host = {}
+                skipped = _Skipped()
+            by_host[host_name] = self._marked(entry.snapshot)
+        if by_host:
+            yield self._tick(location, list(by_host.values()), skipped)
+
+    def _marked(self, snapshot: Snapshot) -> Snapshot:
+        """Nothing from a file may pass for live."""
+        is_demo = self._demo or snapshot.source == "demo"
+        return replace(snapshot, source="demo" if is_demo else "replay")
+
+    def _tick(self, location: Location, snapshots: list[Snapshot], skipped: _Skipped) -> Tick:
+        if skipped.count:
+            message = storable(f"Skipped in {self._path}: {skipped.summary()}.", _MAX_MESSAGE)
+            last = snapshots[-1]
+            snapshots[-1] = replace(last, errors=(*last.errors, Error("replay_skipped", message)))
+        return Tick(location, max(snapshot.timestamp for snapshot in snapshots), snapshots)
+
+    def _check_start(self) -> None:
+        problems: list[GputopError] = []
+        for entry in self._entries(START):
+            if not isinstance(entry, GputopError):
+                return
+            if entry.code == "newer_schema":
+                raise entry
+            problems.append(entry)
+            if len(problems) > _MAX_LEADING_JUNK:
+                break
+        if not problems:
+            raise GputopError("it holds no whole snapshot", "not_a_snapshot")
+        first = problems[0]
+        if first.code == "not_a_snapshot":
+            raise GputopError(f"{first}. Only the files of --record and --json replay.", first.code)
+        raise first
+
+    def _entries(self, start: Location) -> Iterator[_Found | GputopError]:
+        """Each document's snapshot, or what is wrong with it. Damage to the file itself is the last entry."""
+        line = start.line
+        try:
+            for document in documents(self._file.read_from(start.position), start):
+                line = document.location.line
+                try:
+                    yield _Found(document.location, decode(document.text))
+                except GputopError as error:
+                    if not _was_cut_short(document, error):
+                        yield GputopError(f"line {line}: {error}", error.code)
+        except GputopError as error:
+            yield error
+        except (OSError, zlib.error) as error:
+            yield GputopError(f"all after line {line} is unreadable: {_cause(error)}", "unreadable")
+
+
+def _was_cut_short(document: Passage, error: GputopError) -> bool:
+    """A writer that is still running, or was killed, leaves half a snapshot at the end. That is no damage."""
+    if document.finished or error.code != "not_a_snapshot" or not document.text.startswith(b"{"):
+        return False
+    return not document.text.endswith(b"}") or "truncated" in str(error)
+
+
+def _cause(error: OSError | zlib.error) -> str:
+    if isinstance(error, zlib.error):
+        return "its gzip data is damaged"
+    return error.strerror or str(error)

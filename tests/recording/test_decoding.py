@@ -1,0 +1,42 @@
+import codecs
+import gzip
+
+import pytest
+
+from gputop.recording import decoding
+from gputop.recording.decoding import DecodedFile
+
+TEXT = "".join(f'{{"name": "é訓😀{number}"}}\n' for number in range(300))
+ENCODED = {
+    "utf-8": TEXT.encode(),
+    "utf-16-le": TEXT.encode("utf-16-le"),
+    "utf-16-be": TEXT.encode("utf-16-be"),
+    "utf-16-le, marked": codecs.BOM_UTF16_LE + TEXT.encode("utf-16-le"),
+    "utf-16-be, marked": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+}
+
+
+def with_a_tiny_first_member(data):
+    return gzip.compress(data[:3]) + gzip.compress(data[3:])
+
+
+def read(tmp_path, data, positions):
+    (tmp_path / "file").write_bytes(data)
+    file = DecodedFile(str(tmp_path / "file"))
+    try:
+        return [b"".join(file.read_from(position)) for position in positions]
+    finally:
+        file.close()
+
+
+@pytest.mark.parametrize("pack", [bytes, gzip.compress, with_a_tiny_first_member])
+@pytest.mark.parametrize("encoding", ENCODED)
+def test_any_position_gives_the_same_text_where_blocks_split_characters(tmp_path, monkeypatch, encoding, pack):
+    monkeypatch.setattr(decoding, "_BLOCK_BYTES", 101)
+    monkeypatch.setattr(decoding, "_RESTART_BYTES", 400)
+    positions = [0, *range(8000, 0, -173), 0]
+    assert read(tmp_path, pack(ENCODED[encoding]), positions) == [TEXT.encode()[start:] for start in positions]
+
+
+def test_damaged_utf_8_is_not_patched_up(tmp_path):
+    assert read(tmp_path, b'{"a": "\xff"}\n', [0]) == [b'{"a": "\xff"}\n']
