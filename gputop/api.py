@@ -28,8 +28,10 @@ def watch(interval: float = 1.0, *, counters: bool = True) -> Generator[Snapshot
 
 
 def _follow(config: SamplerConfig) -> Generator[Snapshot, None, None]:
+    """Apart from `watch`, so that a wrong interval is refused at the call and not at the first snapshot."""
     with Live(config) as source:
-        for each in source:
-            if not each.gpus:
-                raise GputopError(each.errors[0].message, each.errors[0].code)
-            yield each
+        for latest in source:
+            if not latest.gpus:
+                error = latest.errors[0]
+                raise GputopError(error.message, error.code)
+            yield latest

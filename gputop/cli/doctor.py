@@ -22,8 +22,9 @@ from gputop.doctor.diagnosis import Finding
 from gputop.errors import UsageError
 from gputop.host.namespace import in_pid_namespace
 from gputop.sampler.config import STARTUP_TIMEOUT_S
-from gputop.sources.live import Live, python_command
+from gputop.sources.live import Live
 from gputop.sources.pipe import LinePipe
+from gputop.sources.starter import python_command
 from gputop.text import printable, to_ascii
 
 _SLOW_START_S = 5.0

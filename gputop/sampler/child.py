@@ -1,70 +1,104 @@
-"""The sampler's process: one snapshot at the start, then one for each byte on stdin, until stdin closes."""
+"""The sampler's process: it writes one snapshot at the start, then one for each byte on stdin, until stdin closes.
+
+The counters need a window of 100 ms. It is opened first, and most imports stand inside the functions so that they run
+while it is open.
+"""
+
+from __future__ import annotations
 
 import gc
-import logging
+import json
 import os
 import sys
 import threading
 from queue import Empty, SimpleQueue
-from types import SimpleNamespace
 
-from gputop import debug
-from gputop.sampler.config import SamplerConfig
+from gputop.backends.nvml import head_start
 
-TICK, TICK_WITH_ENERGY = b"t", b"e"
+TYPE_CHECKING = False  # `typing` too can wait until the window is open
+if TYPE_CHECKING:
+    from typing import BinaryIO
+
+    from gputop.sampler.config import SamplerConfig
+    from gputop.sampler.sampler import Sampler
+
+_STDIN = 0
+_STDOUT = 1
+_STDERR = 2
 
 
-def main(*settings: float) -> None:
-    config = SamplerConfig(*settings)  # type: ignore[arg-type]
-    if config.debug:
-        debug.log_to(logging.StreamHandler(), "%(message)s")  # the parent adds the time
+def main(config_json: str) -> None:
+    """`config_json` is an object with the fields of a SamplerConfig."""
+    gc.disable()  # start-up makes no garbage worth the search
     if sys.platform != "win32":
         os.setpgid(0, 0)  # Ctrl-C and Ctrl-Z are the parent's business
-    output = os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # whatever a driver prints stays out of the stream
-    requests: SimpleQueue[bytes] = SimpleQueue()
-    gc.disable()  # start-up makes no garbage worth the search
+    output = _take_stdout()
+    requests = _take_stdin()
+    settings = json.loads(config_json)
+    head_start.take(settings["counters"])
 
-    # On Windows a library that looks at stdin as it loads would wait behind the pending read, so stdin is moved away.
-    threading.Thread(target=_listen, args=[os.dup(0), requests], daemon=True).start()
-    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    from gputop.sampler.config import SamplerConfig
+    from gputop.sampler.sampler import Sampler
 
-    from gputop.backends.nvml import head_start
-
-    head_start.take(config.counters)
-    _skip_unused_imports()
-
-    from gputop.model import encode
-    from gputop.sampler.sampler import COLLECT_EVERY_S, Sampler
-
+    config = SamplerConfig(**settings)
+    if config.debug:
+        _log_to_stderr()
     sampler = Sampler(config)
     gc.freeze()
     gc.enable()
-    request = TICK_WITH_ENERGY if config.energy else TICK
-    while True:
-        snapshot = sampler.sample(energy=request == TICK_WITH_ENERGY)
-        output.write(encode(snapshot) + b"\n")
-        output.flush()
-        if not snapshot.gpus:
-            os._exit(0)  # only a new process can load a driver anew
-        while True:
-            try:
-                request = requests.get(timeout=COLLECT_EVERY_S)
-                break
-            except Empty:
-                sampler.collect()
+    _serve(sampler, config, requests, output)
 
 
-def _skip_unused_imports() -> None:
-    """msgspec and pynvml would each spend 15 ms on a module that nothing here needs."""
-    sys.modules["typing_extensions"] = None  # type: ignore[assignment]
-    if sys.platform == "linux":
-        sys.modules["ctypes.util"] = SimpleNamespace(find_library=lambda name: None)  # type: ignore[assignment]
+def _take_stdout() -> BinaryIO:
+    """The stream to the parent. Whatever a driver prints goes to stderr from now on, and stays out of it."""
+    output = os.fdopen(os.dup(_STDOUT), "wb")
+    os.dup2(_STDERR, _STDOUT)
+    return output
+
+
+def _take_stdin() -> SimpleQueue[bytes]:
+    """The parent's requests, as they arrive."""
+    requests: SimpleQueue[bytes] = SimpleQueue()
+    threading.Thread(target=_listen, args=[os.dup(_STDIN), requests], daemon=True).start()
+    # On Windows a library that looks at stdin as it loads would wait behind the pending read, so stdin is moved away.
+    os.dup2(os.open(os.devnull, os.O_RDONLY), _STDIN)
+    return requests
 
 
 def _listen(pipe: int, requests: SimpleQueue[bytes]) -> None:
+    """The pipe closes however the parent ends, also when it is killed, and this process ends with it."""
     try:
         while request := os.read(pipe, 1):
             requests.put(request)
     finally:
         os._exit(0)  # without the usual clean-up, which could wait for a hung driver
+
+
+def _log_to_stderr() -> None:
+    import logging
+
+    from gputop import debug
+
+    debug.log_to(logging.StreamHandler(), "%(message)s")  # the parent adds the time
+
+
+def _serve(sampler: Sampler, config: SamplerConfig, requests: SimpleQueue[bytes], output: BinaryIO) -> None:
+    from gputop.model import encode
+    from gputop.sampler.config import TICK_WITH_ENERGY
+    from gputop.sampler.sampler import COLLECT_EVERY_S
+
+    def next_request() -> bytes:
+        while True:
+            try:
+                return requests.get(timeout=COLLECT_EVERY_S)
+            except Empty:
+                sampler.collect()
+
+    energy = config.energy
+    while True:
+        snapshot = sampler.sample(energy)
+        output.write(encode(snapshot) + b"\n")
+        output.flush()
+        if not snapshot.gpus:
+            os._exit(0)  # only a new process can load a driver anew
+        energy = next_request() == TICK_WITH_ENERGY

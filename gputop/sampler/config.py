@@ -1,10 +1,14 @@
-"""What a sampler is asked to do. Light on imports: the child is started before anything heavy is loaded."""
+"""What the parent asks of a sampler. Light on imports: the child is started before anything heavy is loaded."""
 
 from typing import NamedTuple
 
 MIN_INTERVAL_S = 0.1
 MAX_INTERVAL_S = 86400.0
 STARTUP_TIMEOUT_S = 60.0
+
+# Each of these bytes, on the child's stdin, asks for one snapshot.
+TICK = b"t"
+TICK_WITH_ENERGY = b"e"
 
 
 class SamplerConfig(NamedTuple):

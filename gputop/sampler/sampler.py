@@ -1,96 +1,115 @@
 """Makes snapshots of this machine. It runs in the child process, and its own thread never calls a driver."""
 
-import os
 import threading
 import time
 
 from msgspec.structs import replace
 
-from gputop.analysis.analyst import Analyst
-from gputop.analysis.silence import errors_of
-from gputop.analysis.usage import usage_of
-from gputop.analysis.visibility import cuda_view
 from gputop.backends.base import Device
 from gputop.backends.discovery import discover
 from gputop.call_thread import CallThread
 from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.host.machine import HostReader
 from gputop.host.processes import ProcessTable
-from gputop.model import SCHEMA, Error, Gpu, Snapshot, format_time
+from gputop.model import Error, Gpu, Snapshot
 from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
-from gputop.sampler.redaction import redacted
 from gputop.sampler.watcher import Watcher
 
 MIN_FIRST_WINDOW_S = 0.045  # for rates and CPU use; the counters see to their own, longer one
 COLLECT_EVERY_S = 8.0  # NVML remembers about 14 s
-_PREPARE_PATIENCE_S = 0.5
-# Quick devices are read in turn, since threads that all run at once fight over the interpreter lock.
-_HEAD_START_S, _ALL_HEAD_STARTS_S = 0.004, 0.1
+_PREPARE_WAIT_S = 0.5
+_MIN_READING_WAIT_S = 0.5
 
+# How long describing new processes may hold up the start, and a tick.
+_FIRST_PROCESS_BUDGET_S = 1.0
+_PROCESS_BUDGET_S = 0.4
 
-def _find_devices(config: SamplerConfig) -> tuple[list[Device], list[GputopError]]:
-    started, thread = threading.Event(), CallThread()
-    finding = thread.submit(lambda: discover(config.counters, started.set))
-    thread.submit(started.set)
-    thread.retire()
-    if not started.wait(STARTUP_TIMEOUT_S):
-        problem = f"did not start within {STARTUP_TIMEOUT_S:.0f} s"
-    elif not finding.wait(config.timeout_s):
-        problem = f"started, but did not list its GPUs within {config.timeout_s:g} s"
-    else:
-        return finding.result()
-    return [], [GputopError(f"The GPU driver {problem}. See {SYSTEM_LOG}; a reboot may be needed.", "driver_timeout")]
+# Each device gets a turn before the next one starts. So quick devices are read one by one, where threads that all run
+# at once would fight over the interpreter lock.
+_TURN_S = 0.004
+_ALL_TURNS_S = 0.1
 
 
 class Sampler:
     def __init__(self, config: SamplerConfig) -> None:
+        """Returns once the first window has passed, so that the first snapshot has rates."""
         self._config = config
         self._host = HostReader()
         devices, failures = _find_devices(config)
-        self._errors = tuple(Error(failure.code, str(failure)) for failure in failures)
         self._watchers = [Watcher(device, config.timeout_s) for device in devices]
-        self._analyst = Analyst(config.first_window_s)
+        self._processes = ProcessTable()
+        ready_at = self._open_first_window()
+
+        # The analysis is imported only now, inside the first window instead of before it.
+        from gputop.sampler.assembler import Assembler
+
+        self._assembler = Assembler(config, tuple(Error(failure.code, str(failure)) for failure in failures))
+        if devices:
+            self._collect_until(ready_at)
+
+    def _open_first_window(self) -> float:
+        """Take the readings that the first rates start from. Returns when the window may close."""
         began = time.monotonic()
+        pids: list[int] = []
         for watcher in self._watchers:
-            watcher.preparing.wait(began + _PREPARE_PATIENCE_S - time.monotonic())
-        self._processes, primed_at = ProcessTable(), time.monotonic()
-        self._processes.refresh((pid for watcher in self._watchers for pid in watcher.pids()), budget_s=1.0)
-        ready_at = max(began + config.first_window_s, primed_at + MIN_FIRST_WINDOW_S) * bool(devices)
-        while (left := ready_at - time.monotonic()) > 0:
-            if left > COLLECT_EVERY_S:
+            watcher.wait_until_prepared(began + _PREPARE_WAIT_S)
+        processes_read_at = time.monotonic()
+        for watcher in self._watchers:
+            pids.extend(watcher.first_pids())
+        self._processes.refresh(pids, _FIRST_PROCESS_BUDGET_S)
+        return max(began + self._config.first_window_s, processes_read_at + MIN_FIRST_WINDOW_S)
+
+    def _collect_until(self, deadline: float) -> None:
+        while (left_s := deadline - time.monotonic()) > 0:
+            if left_s > COLLECT_EVERY_S:
                 self.collect()
-            time.sleep(min(left, COLLECT_EVERY_S))
+            time.sleep(min(left_s, COLLECT_EVERY_S))
 
     def collect(self) -> None:
+        """Between ticks that are far apart, fetch the samples that the driver would otherwise forget."""
         for watcher in self._watchers:
             watcher.collect()
 
-    def _read_gpus(self, energy: bool) -> list[Gpu]:
-        head_start_s = min(_HEAD_START_S, _ALL_HEAD_STARTS_S / max(len(self._watchers), 1))
-        for watcher in self._watchers:
-            watcher.ask(energy, head_start_s)
-        for watcher in self._watchers:
-            watcher.wait(max(self._config.interval_s / 2, 0.5))
-        return [watcher.latest() for watcher in self._watchers]
-
     def sample(self, energy: bool = False) -> Snapshot:
         gpus = self._read_gpus(energy)
-        now, timestamp = time.monotonic(), time.time()
-        self._processes.refresh((process.pid for gpu in gpus for process in gpu.processes or ()), budget_s=0.4)
-        view = cuda_view(gpus, os.environ)
-        for position, gpu in enumerate(gpus):
-            visible, cuda_index = view.get(gpu.uuid, (None, None))
-            processes = gpu.processes and tuple(map(self._processes.complete, gpu.processes))
-            gpus[position] = replace(gpu, processes=processes, cuda_visible=visible, cuda_index=cuda_index)
+        now = time.monotonic()
+        timestamp = time.time()
+        gpus = self._with_process_details(gpus)
         rested_s = {watcher.device.identity.index: watcher.device.rested_s for watcher in self._watchers}
-        gpus = self._analyst.annotate(gpus, now, timestamp, rested_s)
-        snapshot = Snapshot(
-            schema=SCHEMA,
-            time=format_time(timestamp),
-            interval_s=self._config.interval_s,
-            host=self._host.read(),
-            gpus=tuple(gpus),
-            usage=usage_of(gpus),
-            errors=(*self._errors, *errors_of(gpus)),
-        )
-        return redacted(snapshot) if self._config.redact else snapshot
+        return self._assembler.snapshot(self._host.read(), gpus, now, timestamp, rested_s)
+
+    def _read_gpus(self, energy: bool) -> list[Gpu]:
+        turn_s = min(_TURN_S, _ALL_TURNS_S / max(len(self._watchers), 1))
+        for watcher in self._watchers:
+            watcher.start_reading(energy, turn_s)
+        for watcher in self._watchers:
+            watcher.wait_for_reading(max(self._config.interval_s / 2, _MIN_READING_WAIT_S))
+        return [watcher.latest() for watcher in self._watchers]
+
+    def _with_process_details(self, gpus: list[Gpu]) -> list[Gpu]:
+        pids: list[int] = []
+        for gpu in gpus:
+            pids.extend(process.pid for process in gpu.processes or ())
+        self._processes.refresh(pids, _PROCESS_BUDGET_S)
+        return [self._completed(gpu) for gpu in gpus]
+
+    def _completed(self, gpu: Gpu) -> Gpu:
+        if not gpu.processes:
+            return gpu
+        return replace(gpu, processes=tuple(map(self._processes.complete, gpu.processes)))
+
+
+def _find_devices(config: SamplerConfig) -> tuple[list[Device], list[GputopError]]:
+    """A driver's start-up may rightly be slow, so it has a longer deadline than the listing of its GPUs."""
+    started = threading.Event()
+    thread = CallThread()
+    discovery = thread.submit(lambda: discover(config.counters, started.set))
+    thread.submit(started.set)  # in case the discovery raises before it gets that far
+    thread.retire()
+    if not started.wait(STARTUP_TIMEOUT_S):
+        problem = f"did not start within {STARTUP_TIMEOUT_S:.0f} s"
+    elif not discovery.wait(config.timeout_s):
+        problem = f"started, but did not list its GPUs within {config.timeout_s:g} s"
+    else:
+        return discovery.result()
+    return [], [GputopError(f"The GPU driver {problem}. See {SYSTEM_LOG}; a reboot may be needed.", "driver_timeout")]

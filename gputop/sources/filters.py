@@ -1,6 +1,6 @@
-"""Narrowing a snapshot. Verdicts come before this, so they always speak of the whole GPU."""
+"""Narrows a snapshot to some GPUs and processes. Verdicts come before this, so they always speak of the whole GPU."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -10,37 +10,28 @@ from gputop.errors import UsageError
 from gputop.model import Gpu, Process, Snapshot
 from gputop.sampler.redaction import redacted
 
-
-def _named(gpus: Sequence[Gpu], word: str) -> list[Gpu]:
-    if word.isdecimal() and len(word) < 8:
-        return [gpu for gpu in gpus if gpu.index == int(word)]
-    exact = [gpu for gpu in gpus if gpu.uuid.lower() == word.lower()]
-    return exact or [gpu for gpu in gpus if gpu.uuid.lower().startswith(word.lower())]
+_MAX_INDEX_DIGITS = 7  # a longer number is the start of a UUID
 
 
 def choose_gpus(gpus: Sequence[Gpu], words: Sequence[str]) -> list[Gpu]:
     """The GPUs that `--gpu` names by index, UUID or the start of one, in the machine's order."""
     chosen = set()
     for word in words:
-        matches = _named(gpus, word)
+        matches = _gpus_named(gpus, word)
         if len(matches) != 1:
             problem = f"names {len(matches)} GPUs" if matches else "names no GPU here"
-            raise UsageError(f"--gpu {word} {problem}; the indexes are {', '.join(str(gpu.index) for gpu in gpus)}")
+            indexes = ", ".join(str(gpu.index) for gpu in gpus)
+            raise UsageError(f"--gpu {word} {problem}; the indexes are {indexes}")
         chosen.add(matches[0].index)
     return [gpu for gpu in gpus if gpu.index in chosen]
 
 
-def _with_processes(snapshot: Snapshot, change: Callable[[Process], Process | None]) -> Snapshot:
-    gpus = (
-        replace(gpu, processes=gpu.processes and tuple(filter(None, map(change, gpu.processes))))
-        for gpu in snapshot.gpus
-    )
-    return replace(snapshot, gpus=tuple(gpus))
-
-
-def is_user(process: Process, name: str) -> bool:
-    """On Windows a name may be given without its domain."""
-    return process.user is not None and name in (process.user, process.user.rpartition("\\")[2])
+def _gpus_named(gpus: Sequence[Gpu], word: str) -> list[Gpu]:
+    if word.isdecimal() and len(word) <= _MAX_INDEX_DIGITS:
+        return [gpu for gpu in gpus if gpu.index == int(word)]
+    if exact := [gpu for gpu in gpus if gpu.uuid.lower() == word.lower()]:
+        return exact
+    return [gpu for gpu in gpus if gpu.uuid.lower().startswith(word.lower())]
 
 
 class Filter(NamedTuple):
@@ -50,23 +41,50 @@ class Filter(NamedTuple):
     redact: bool = False
 
     def check(self, snapshot: Snapshot) -> None:
-        """Refuse a `--gpu` that names nothing. A silent GPU may not have told its UUID, so it could be the one."""
-        silent = any(gpu.name is None for gpu in snapshot.gpus)
-        if snapshot.gpus:
-            choose_gpus(snapshot.gpus, [word for word in self.gpus if word.isdecimal() or not silent])
+        """Refuse a `--gpu` that names nothing."""
+        if not snapshot.gpus:
+            return
+        words = self.gpus
+        if any(gpu.name is None for gpu in snapshot.gpus):
+            # A silent GPU may not have told its UUID, so it could be the one. Only indexes can be checked.
+            words = [word for word in words if word.isdecimal()]
+        choose_gpus(snapshot.gpus, words)
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
         if self.redact:
             snapshot = redacted(snapshot)
         if self.gpus:
-            indexes = {gpu.index for word in self.gpus for gpu in _named(snapshot.gpus, word)}
-            gpus = tuple(gpu for gpu in snapshot.gpus if gpu.index in indexes)
-            errors = tuple(error for error in snapshot.errors if error.gpu is None or error.gpu in indexes or not gpus)
-            snapshot = replace(snapshot, gpus=gpus, errors=errors)
+            snapshot = self._with_chosen_gpus(snapshot)
         if self.users or self.pids:
-            snapshot = _with_processes(snapshot, lambda process: process if self._keeps(process) else None)
-        return replace(snapshot, usage=usage_of(snapshot.gpus)) if self.gpus or self.users or self.pids else snapshot
+            snapshot = replace(snapshot, gpus=tuple(self._with_chosen_processes(gpu) for gpu in snapshot.gpus))
+        if self.gpus or self.users or self.pids:
+            snapshot = replace(snapshot, usage=usage_of(snapshot.gpus))
+        return snapshot
+
+    def _with_chosen_gpus(self, snapshot: Snapshot) -> Snapshot:
+        indexes: set[int] = set()
+        for word in self.gpus:
+            indexes.update(gpu.index for gpu in _gpus_named(snapshot.gpus, word))
+        gpus = tuple(gpu for gpu in snapshot.gpus if gpu.index in indexes)
+        if not gpus:
+            return replace(snapshot, gpus=())  # all errors stay, since they may say why none is left
+        errors = tuple(error for error in snapshot.errors if error.gpu is None or error.gpu in indexes)
+        return replace(snapshot, gpus=gpus, errors=errors)
+
+    def _with_chosen_processes(self, gpu: Gpu) -> Gpu:
+        if not gpu.processes:
+            return gpu
+        return replace(gpu, processes=tuple(process for process in gpu.processes if self._keeps(process)))
 
     def _keeps(self, process: Process) -> bool:
-        by_user = not self.users or any(is_user(process, name) for name in self.users)
-        return by_user and (not self.pids or process.pid in self.pids)
+        if self.pids and process.pid not in self.pids:
+            return False
+        return not self.users or any(_runs_as(process, user) for user in self.users)
+
+
+def _runs_as(process: Process, user: str) -> bool:
+    """On Windows a name may be given without its domain."""
+    if process.user is None:
+        return False
+    _domain, _, bare_name = process.user.rpartition("\\")
+    return user in (process.user, bare_name)

@@ -1,7 +1,7 @@
-"""What is said while the sampler is down: every GPU keeps its entry, and none of them looks fresh."""
+"""Remembers the GPUs across a sampler's failures: every GPU keeps its entry and its index, and none looks fresh."""
 
 import time
-from itertools import count
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -9,68 +9,95 @@ from gputop.analysis.silence import errors_of, silent_verdict
 from gputop.analysis.usage import usage_of
 from gputop.backends.base import blank
 from gputop.errors import GputopError
-from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
+from gputop.model import Error, Gpu, Host, Snapshot
+from gputop.sources.placeholder import placeholder
 from gputop.text import storable
+
+_MAX_MESSAGE = 1000
+
+
+class _Known(NamedTuple):
+    gpu: Gpu
+    answered_at: float
+    """On the monotonic clock."""
 
 
 class Outage:
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
         self._errors: tuple[Error, ...] = ()
-        self._known: dict[int, tuple[Gpu, float]] = {}
+        self._known: dict[int, _Known] = {}  # by index
 
     def begin(self, error: GputopError) -> None:
-        self._errors = (Error(error.code, storable(str(error), 1000)),)
+        self._errors = (Error(error.code, storable(str(error), _MAX_MESSAGE)),)
+
+    def stand_in(self) -> Snapshot | None:
+        """A snapshot for a tick that the sampler missed, if something is wrong."""
+        if not self._errors:
+            return None
+        from gputop.host.machine import OS, host_name  # outside Linux this imports psutil, which is slow
+
+        sampler_failed = self._errors[0].code.startswith("sampler_")
+        status = "unresponsive" if sampler_failed else "lost"
+        gpus = tuple(self._absent(index, status) for index in sorted(self._known))
+        return placeholder(Host(host_name(), OS), self._interval_s, self._errors, gpus)
 
     def remember(self, snapshot: Snapshot) -> Snapshot:
         """Fill in what a new sampler can't know: the GPUs that were there before, and since when they are silent."""
         snapshot = self._renumbered(snapshot)
         self._errors = () if snapshot.gpus else snapshot.errors
-        now, gpus = time.monotonic(), {}
+        now = time.monotonic()
+        present = {}
         for gpu in snapshot.gpus:
-            known, answered_at = self._known.get(gpu.index, (gpu, now - gpu.age_s))
             if gpu.status in ("lost", "unresponsive"):
-                named = known if known.name and not gpu.name else gpu
-                silent = blank(named, gpu.status, gpu.missing["processes"], max(gpu.age_s, now - answered_at))
-                gpu = replace(silent, verdict=silent_verdict(silent), warnings=gpu.warnings, events=gpu.events,
-                              cuda_visible=gpu.cuda_visible, cuda_index=gpu.cuda_index)  # fmt: skip
-            self._known[gpu.index] = (gpu, now - gpu.age_s)
-            gpus[gpu.index] = gpu
-        everyone = tuple(gpus.get(index) or self._gone(index, "lost") for index in sorted(self._known))
-        general = (error for error in snapshot.errors if error.gpu is None)
-        return replace(snapshot, gpus=everyone, errors=(*general, *errors_of(everyone)))
+                gpu = self._with_history(gpu, now)
+            self._known[gpu.index] = _Known(gpu, now - gpu.age_s)
+            present[gpu.index] = gpu
+        gpus = tuple(present.get(index) or self._absent(index, "lost") for index in sorted(self._known))
+        general_errors = (error for error in snapshot.errors if error.gpu is None)
+        return replace(snapshot, gpus=gpus, errors=(*general_errors, *errors_of(gpus)))
+
+    def _with_history(self, gpu: Gpu, now: float) -> Gpu:
+        """A silent GPU, with the name and the age that an earlier sampler knew."""
+        known = self._known.get(gpu.index) or _Known(gpu, now - gpu.age_s)
+        identity = known.gpu if known.gpu.name and not gpu.name else gpu
+        age_s = max(gpu.age_s, now - known.answered_at)
+        silent = blank(identity, gpu.status, gpu.missing["processes"], age_s)
+        return replace(
+            silent,
+            verdict=silent_verdict(silent),
+            warnings=gpu.warnings,
+            events=gpu.events,
+            cuda_visible=gpu.cuda_visible,
+            cuda_index=gpu.cuda_index,
+        )
+
+    def _absent(self, index: int, status: str) -> Gpu:
+        """The entry of a known GPU that no sampler reports now."""
+        known = self._known[index]
+        reason = "error" if status == "lost" else "timeout"
+        gpu = blank(known.gpu, status, reason, time.monotonic() - known.answered_at)
+        return replace(gpu, verdict=silent_verdict(gpu))
 
     def _renumbered(self, snapshot: Snapshot) -> Snapshot:
         """A new sampler counts anew, so the GPUs behind one that has left the bus would move up."""
-        index_of = {gpu.uuid: index for index, (gpu, _) in self._known.items()}
-        if len(index_of) < len(self._known) or all(index_of.get(g.uuid, g.index) == g.index for g in snapshot.gpus):
+        old_indexes = {known.gpu.uuid: index for index, known in self._known.items()}
+        if len(old_indexes) < len(self._known):
+            return snapshot  # some GPUs share a UUID, so it can't tell them apart
+        if all(old_indexes.get(gpu.uuid, gpu.index) == gpu.index for gpu in snapshot.gpus):
             return snapshot
-        taken, moved = {index_of[gpu.uuid] for gpu in snapshot.gpus if gpu.uuid in index_of}, {}
+        taken = {old_indexes[gpu.uuid] for gpu in snapshot.gpus if gpu.uuid in old_indexes}
+        gpus = []
         for gpu in snapshot.gpus:
-            spare = next(index for index in count(gpu.index) if index not in taken)
-            moved[gpu.index] = index_of.pop(gpu.uuid, spare)
-            taken.add(moved[gpu.index])
-        gpus = tuple(replace(gpu, index=moved[gpu.index]) for gpu in snapshot.gpus)
-        return replace(snapshot, gpus=gpus, usage=usage_of(gpus))
+            index = old_indexes.pop(gpu.uuid, None)
+            if index is None:
+                index = _first_free(gpu.index, taken)
+                taken.add(index)
+            gpus.append(replace(gpu, index=index))
+        return replace(snapshot, gpus=tuple(gpus), usage=usage_of(gpus))
 
-    def _gone(self, index: int, status: str) -> Gpu:
-        known, answered_at = self._known[index]
-        gpu = blank(known, status, "error" if status == "lost" else "timeout", time.monotonic() - answered_at)
-        return replace(gpu, verdict=silent_verdict(gpu))
 
-    def cover(self) -> Snapshot | None:
-        """A snapshot for a tick that the sampler missed, if something is wrong."""
-        if not self._errors:
-            return None
-        from gputop.host.machine import OS, host_name
-
-        unknown = dict.fromkeys(("cpu_pct", "memory_used_bytes", "memory_total_bytes"), "error")
-        status = "unresponsive" if self._errors[0].code.startswith("sampler_") else "lost"
-        return Snapshot(
-            schema=SCHEMA,
-            time=format_time(time.time()),
-            interval_s=self._interval_s,
-            host=Host(host_name(), OS, missing=unknown),
-            gpus=tuple(self._gone(index, status) for index in sorted(self._known)),
-            errors=self._errors,
-        )
+def _first_free(index: int, taken: set[int]) -> int:
+    while index in taken:
+        index += 1
+    return index

@@ -1,8 +1,9 @@
-"""A child process whose lines arrive by callback. Nothing here waits for it, since it may be unkillable."""
+"""Runs a child process whose lines arrive by callback. Nothing here waits for it, since it may be unkillable."""
 
 import logging
 import os
 import subprocess
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -12,32 +13,42 @@ from gputop.text import MAX_LINE_BYTES
 
 logger = logging.getLogger(__name__)
 
+# The `creationflags` for a child that opens no console window and doesn't get the user's Ctrl-C.
+if sys.platform == "win32":
+    BACKGROUND_FLAGS = subprocess.CREATE_NO_WINDOW | subprocess.CREATE_NEW_PROCESS_GROUP
+else:
+    BACKGROUND_FLAGS = 0
+
+_READ_BYTES = 2**16
+_MAX_STDERR_LINE_BYTES = 4096
+_STDERR_WAIT_S = 0.5
+
 
 class LinePipe:
     def __init__(
         self, argv: Sequence[str], on_line: Callable[[bytes], None], on_end: Callable[[int], None], **options: Any
     ) -> None:
         """The callbacks run on another thread; `on_end` gets the exit status. `options` go to Popen."""
-        pipe = subprocess.PIPE
-        self._process = subprocess.Popen(argv, bufsize=0, stdin=pipe, stdout=pipe, stderr=pipe, **options)
-        self.last_words = ""
-        """The last line on its stderr."""
-        self._listener = threading.Thread(target=self._listen, daemon=True)
-        self._listener.start()
-        threading.Thread(target=self._read, args=[on_line, on_end], daemon=True).start()
+        self._process = subprocess.Popen(
+            argv, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
+        )
+        self.last_stderr_line = ""
+        self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
+        self._stderr_reader.start()
+        threading.Thread(target=self._read_stdout, args=[on_line, on_end], daemon=True).start()
 
-    def _read(self, on_line: Callable[[bytes], None], on_end: Callable[[int], None]) -> None:
+    def _read_stdout(self, on_line: Callable[[bytes], None], on_end: Callable[[int], None]) -> None:
         for line in _lines(self._process.stdout, MAX_LINE_BYTES):
             on_line(line)
-        self.close()
+        self._close_stdin()
         status = self._process.wait()
-        self._listener.join(0.5)
+        self._stderr_reader.join(_STDERR_WAIT_S)  # its last line may say why it ended
         on_end(status)
 
-    def _listen(self) -> None:
-        for line in _lines(self._process.stderr, 4096):
+    def _read_stderr(self) -> None:
+        for line in _lines(self._process.stderr, _MAX_STDERR_LINE_BYTES):
             if text := line.decode(errors="replace").strip():
-                self.last_words = text
+                self.last_stderr_line = text
                 logger.debug("%s", text)
 
     @property
@@ -49,32 +60,36 @@ class LinePipe:
             assert self._process.stdin
             self._process.stdin.write(data)
 
-    def close(self) -> None:
+    def _close_stdin(self) -> None:
         with suppress(OSError):
             assert self._process.stdin
             self._process.stdin.close()
 
     def kill(self) -> None:
-        self.close()
+        self._close_stdin()
         with suppress(OSError):
             self._process.kill()
         if logger.isEnabledFor(logging.DEBUG):
-            self._listener.join(0.5)  # or a one-shot would end before its log is through
+            self._stderr_reader.join(_STDERR_WAIT_S)  # or a one-shot would end before its log is through
 
 
-def _lines(stream: IO[bytes] | None, limit: int) -> Iterator[bytes]:
-    """Whole lines. One that passes the limit comes out cut, and its rest is skipped."""
+def _lines(stream: IO[bytes] | None, max_bytes: int) -> Iterator[bytes]:
+    """Whole lines. One that is longer than `max_bytes` comes out cut, and its rest is skipped."""
     assert stream
-    line, skipping = bytearray(), False
+    line = bytearray()
+    skipping = False
     with stream, suppress(OSError):
-        while data := os.read(stream.fileno(), 2**16):
-            *ends, rest = data.split(b"\n")
-            for end in ends:
+        while data := os.read(stream.fileno(), _READ_BYTES):
+            *line_ends, unfinished = data.split(b"\n")
+            for line_end in line_ends:
                 if not skipping:
-                    yield bytes(line + end)[:limit]
-                line, skipping = bytearray(), False
-            if not skipping:
-                line += rest
-                if len(line) > limit:
-                    yield bytes(line[:limit])
-                    line, skipping = bytearray(), True
+                    yield bytes(line + line_end)[:max_bytes]
+                line.clear()
+                skipping = False
+            if skipping:
+                continue
+            line += unfinished
+            if len(line) > max_bytes:
+                yield bytes(line[:max_bytes])
+                line.clear()
+                skipping = True

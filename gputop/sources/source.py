@@ -1,4 +1,4 @@
-"""What every output reads from."""
+"""The interface through which every output gets its snapshots."""
 
 from __future__ import annotations
 
@@ -40,8 +40,9 @@ class Playback(Source):
     """A source whose time can be steered. All times are those of the snapshots, in seconds since 1970."""
 
     speed = 1.0
-    start = end = 0.0
-    """What can be sought: `end` grows until `indexed`."""
+    start = 0.0
+    end = 0.0
+    """The last time that can be sought. It grows until `indexed`."""
     indexed = False
     finished = False
     """Whether it stands at the end, waiting for a seek."""

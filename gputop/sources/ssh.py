@@ -1,4 +1,4 @@
-"""Several hosts as one source. Each tick has one snapshot of each, so a slow host never holds up the others."""
+"""Watches several hosts as one source. Each tick has one snapshot of each, so a slow host never holds up the others."""
 
 import re
 import shutil
@@ -13,14 +13,11 @@ from gputop.sources.remote import Remote
 from gputop.sources.source import Source
 
 # ssh hands names on to a ProxyCommand's shell, so they are held to what names, users and ssh:// addresses need.
+# No part may start with a dash, which would make it an option.
 _TARGET = re.compile(r"(?!-|.*[@/]-)[\w.@:%/+\[\]-]{1,255}")
-_GRACE = 0.25  # of an interval, for a snapshot that is due at about the same time as the tick
-_GLANCE_S = 0.5
-
-
-def _command_line(program: str, config: SamplerConfig) -> str:
-    words = f"--json --stream --interval {config.interval_s:g} --driver-timeout {config.timeout_s:g}"
-    return f"{program} {words}" + " --no-counters" * (not config.counters) + " --redact" * config.redact
+_GRACE_INTERVALS = 0.25  # for a snapshot that is due at about the same time as the tick
+_SHORT_WAIT_S = 0.5  # before the first tick, and before one that is brought forward
+_SLOW_INTERVAL_S = 2.0  # with a shorter interval, no tick needs to be brought forward
 
 
 class Ssh(Source):
@@ -31,42 +28,29 @@ class Ssh(Source):
                 raise UsageError(f"--ssh {target!r} is not a host, user@host or ssh://user@host:port")
         if not shutil.which("ssh"):
             raise GputopError("--ssh needs OpenSSH's client, `ssh`, on the PATH", "no_ssh")
-        self._interval_s, self._patience_s = config.interval_s, patience_s
-        self._changed, self._closed = threading.Condition(), False
-        command = _command_line(program, config)
-        self._remotes = [Remote(target, command, config, self._notify) for target in dict.fromkeys(targets)]
+        self._interval_s = config.interval_s
+        self._patience_s = patience_s
+        self._changed = threading.Condition()
+        self._closed = False
+        command = _remote_command(program, config)
+        unique_targets = dict.fromkeys(targets)
+        self._remotes = [Remote(target, command, config, self._notify) for target in unique_targets]
         self.hosts_count = len(self._remotes)
         self._connect()
 
-    def _notify(self) -> None:
-        with self._changed:
-            self._changed.notify_all()
-
-    def _connect(self) -> None:
-        with self._changed:
-            for remote in () if self._closed else self._remotes:
-                remote.connect()
-
-    def _wait(self, seconds: float, done: Callable[[], bool] = lambda: False) -> bool:
-        with self._changed:
-            return self._changed.wait_for(lambda: self._closed or done(), max(seconds, 0))
-
     def __iter__(self) -> Iterator[Snapshot]:
-        remotes = self._remotes
-        self._wait(self._patience_s or _GLANCE_S, lambda: all(remote.has_news for remote in remotes))
+        self._wait(self._patience_s or _SHORT_WAIT_S, until=self._all_have_news)
         due = time.monotonic()
         while not self._closed:
-            yield from [remote.snapshot() for remote in remotes]
+            tick = [remote.snapshot() for remote in self._remotes]
+            yield from tick
             self._connect()
             now = time.monotonic()
-            due = (due if 0 <= now - due < self._interval_s else now) + self._interval_s  # no ticks to catch up
-            self._wait(min(_GLANCE_S, due - now))
-            if not self._wait(due - time.monotonic(), self._worth_a_tick):
-                self._wait(_GRACE * self._interval_s, lambda: all(each.has_news for each in remotes if each.is_up))
-
-    def _worth_a_tick(self) -> bool:
-        slow_ticks = not self._patience_s and self._interval_s > 2
-        return slow_ticks and any(remote.has_news and not remote.is_up for remote in self._remotes)
+            on_schedule = 0 <= now - due < self._interval_s
+            if not on_schedule:
+                due = now  # the clock starts anew, so that no ticks are caught up
+            due += self._interval_s
+            self._wait_for_tick(due)
 
     def close(self) -> None:
         with self._changed:
@@ -74,3 +58,46 @@ class Ssh(Source):
             for remote in self._remotes:
                 remote.close()
             self._changed.notify_all()
+
+    def _connect(self) -> None:
+        with self._changed:
+            if self._closed:
+                return
+            for remote in self._remotes:
+                remote.connect()
+
+    def _notify(self) -> None:
+        with self._changed:
+            self._changed.notify_all()
+
+    def _wait(self, seconds: float, until: Callable[[], bool] = lambda: False) -> bool:
+        """Returns whether it ended early, because `until` came true or the source was closed."""
+        with self._changed:
+            return self._changed.wait_for(lambda: self._closed or until(), max(seconds, 0))
+
+    def _wait_for_tick(self, due: float) -> None:
+        self._wait(min(_SHORT_WAIT_S, due - time.monotonic()))
+        brought_forward = self._wait(due - time.monotonic(), until=self._is_worth_an_early_tick)
+        if not brought_forward:
+            self._wait(_GRACE_INTERVALS * self._interval_s, until=self._all_that_are_up_have_news)
+
+    def _all_have_news(self) -> bool:
+        return all(remote.has_news for remote in self._remotes)
+
+    def _all_that_are_up_have_news(self) -> bool:
+        return all(remote.has_news for remote in self._remotes if remote.is_up)
+
+    def _is_worth_an_early_tick(self) -> bool:
+        """A host that has just come up, or has just failed to, should not wait out a long interval."""
+        if self._patience_s or self._interval_s <= _SLOW_INTERVAL_S:
+            return False
+        return any(remote.has_news and not remote.is_up for remote in self._remotes)
+
+
+def _remote_command(program: str, config: SamplerConfig) -> str:
+    command = f"{program} --json --stream --interval {config.interval_s:g} --driver-timeout {config.timeout_s:g}"
+    if not config.counters:
+        command += " --no-counters"
+    if config.redact:
+        command += " --redact"
+    return command

@@ -11,7 +11,7 @@ import pytest
 
 from gputop.model import parse_time
 from gputop.sampler.config import SamplerConfig
-from gputop.sources import live
+from gputop.sources import backoff, live, sampler_process
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream, codes, is_running, leaves, once, patched, sound, statuses
 from tests.support.streams import wait_until
@@ -82,7 +82,7 @@ def test_a_lost_gpu_says_why_and_comes_back(machine):
 
 def test_ticks_go_on_while_a_driver_that_lost_every_gpu_is_started_anew(machine):
     rig = machine()
-    command = patched("from gputop.sources import live; live._ALL_LOST_S = 0.3; live._FIRST_RETRY_S = 100")
+    command = patched("from gputop.sources import backoff, live; live._ALL_LOST_S = 0.3; backoff.FIRST_WAIT_S = 100")
     with Stream(rig, command=command) as stream:
         stream.until_statuses("ok")
         first = stream.sampler()
@@ -99,8 +99,8 @@ def test_a_sampler_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch):
         starts.append(time.monotonic())
         return [sys.executable, "-S", "-c", "raise SystemExit('last words')"]
 
-    monkeypatch.setattr(live, "python_command", dying)
-    monkeypatch.setattr(live, "_FIRST_RETRY_S", 0.2)
+    monkeypatch.setattr(sampler_process, "python_command", dying)
+    monkeypatch.setattr(backoff, "FIRST_WAIT_S", 0.2)
     with live.Live(SamplerConfig(interval_s=0.1)) as source:
         for snapshot in source:
             assert "last words" in snapshot.errors[0].message
@@ -112,7 +112,7 @@ def test_a_sampler_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch):
 
 def test_after_a_crash_every_gpu_keeps_its_index(machine):
     rig = machine(gpus=3, procs=3)
-    command = patched("from gputop.sources import live; live._FIRST_RETRY_S = 0.2")
+    command = patched("from gputop.sources import backoff; backoff.FIRST_WAIT_S = 0.2")
     with Stream(rig, command=command) as stream:
         healthy = stream.until_statuses("ok", "ok", "ok")
         with rig.during("* crash *"):

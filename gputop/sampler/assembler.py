@@ -1,0 +1,45 @@
+"""Turns one tick's readings into a snapshot, by adding what the analysis makes of them."""
+
+import os
+
+from msgspec.structs import replace
+
+from gputop.analysis.analyst import Analyst
+from gputop.analysis.silence import errors_of
+from gputop.analysis.usage import usage_of
+from gputop.analysis.visibility import cuda_view
+from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
+from gputop.sampler.config import SamplerConfig
+from gputop.sampler.redaction import redacted
+
+
+class Assembler:
+    def __init__(self, config: SamplerConfig, startup_errors: tuple[Error, ...]) -> None:
+        self._config = config
+        self._startup_errors = startup_errors
+        self._analyst = Analyst(config.first_window_s)
+
+    def snapshot(
+        self, host: Host, gpus: list[Gpu], now: float, timestamp: float, rested_s: dict[int, float | None]
+    ) -> Snapshot:
+        """`now` and `timestamp` are when the GPUs were read, by the monotonic clock and by the wall clock."""
+        gpus = self._analyst.annotate(_with_cuda_indexes(gpus), now, timestamp, rested_s)
+        snapshot = Snapshot(
+            schema=SCHEMA,
+            time=format_time(timestamp),
+            interval_s=self._config.interval_s,
+            host=host,
+            gpus=tuple(gpus),
+            usage=usage_of(gpus),
+            errors=(*self._startup_errors, *errors_of(gpus)),
+        )
+        return redacted(snapshot) if self._config.redact else snapshot
+
+
+def _with_cuda_indexes(gpus: list[Gpu]) -> list[Gpu]:
+    view = cuda_view(gpus, os.environ)
+    marked = []
+    for gpu in gpus:
+        visible, cuda_index = view.get(gpu.uuid, (None, None))
+        marked.append(replace(gpu, cuda_visible=visible, cuda_index=cuda_index))
+    return marked
