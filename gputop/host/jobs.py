@@ -1,4 +1,4 @@
-"""The job that a process belongs to, and its rank in it."""
+"""Finds the job that a process belongs to, and its rank in it."""
 
 import re
 from collections.abc import Mapping, Sequence
@@ -10,10 +10,10 @@ from gputop.host.vitals import read_vitals
 from gputop.model import Job, Owner
 from gputop.text import short_command, storable, storable_command
 
-# Nothing else of an environment is ever kept, since it holds secrets; and of these only whole numbers.
-RANK_KEYS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID")
-LOCAL_RANK_KEYS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
-_KEYS = (*RANK_KEYS, *LOCAL_RANK_KEYS, "SLURM_JOB_ID")
+# Of each, the first that is set counts.
+_RANK_KEYS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+_LOCAL_RANK_KEYS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_JOB_KEYS = (*_RANK_KEYS, *_LOCAL_RANK_KEYS, "SLURM_PROCID", "SLURM_JOB_ID")
 
 _LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch|\.commands\.launch)?|deepspeed(\.launcher\.\w+)?"
@@ -22,30 +22,39 @@ _LAUNCHER = re.compile(
 _MAX_ANCESTORS = 6
 
 
-def numbers_in(environment: Mapping[str, str]) -> dict[str, int]:
-    return {key: int(value) for key in _KEYS if re.fullmatch(r"[0-9]{1,15}", value := environment.get(key, ""))}
-
-
-def ranks_in(numbers: Mapping[str, int]) -> tuple[int | None, int | None]:
-    """The rank and the local rank."""
-    # Slurm's number is a task's, and says nothing of ranks that the task then started itself.
-    inherited = "LOCAL_RANK" in numbers and numbers["LOCAL_RANK"] != numbers.get("SLURM_LOCALID")
-    rank = next((numbers[key] for key in RANK_KEYS if key in numbers and not (inherited and "SLURM" in key)), None)
-    return rank, next((numbers[key] for key in LOCAL_RANK_KEYS if key in numbers), None)
-
-
-def parent_pid(pid: int) -> int | None:
-    try:
-        return psutil.Process(pid).ppid() or None
-    except (psutil.Error, OSError):
-        return None
+class Ranks(NamedTuple):
+    rank: int | None
+    local_rank: int | None
 
 
 class _Ancestor(NamedTuple):
     job: Job
     """The one that it would lead."""
     command: tuple[str, ...]
-    parent: int | None
+    parent_pid: int | None
+
+
+def job_variables(environment: Mapping[str, str]) -> dict[str, int]:
+    """All that is ever kept of an environment, since it holds secrets: a few variables, if they are whole numbers."""
+    variables = {}
+    for key in _JOB_KEYS:
+        value = environment.get(key, "")
+        if re.fullmatch(r"[0-9]{1,15}", value):
+            variables[key] = int(value)
+    return variables
+
+
+def ranks_in(variables: Mapping[str, int]) -> Ranks:
+    rank = _first_set(variables, _RANK_KEYS)
+    # Slurm's number is a task's, and says nothing of ranks that the task then started itself.
+    started_by_a_task = "LOCAL_RANK" in variables and variables["LOCAL_RANK"] != variables.get("SLURM_LOCALID")
+    if rank is None and not started_by_a_task:
+        rank = variables.get("SLURM_PROCID")
+    return Ranks(rank, _first_set(variables, _LOCAL_RANK_KEYS))
+
+
+def _first_set(variables: Mapping[str, int], keys: Sequence[str]) -> int | None:
+    return next((variables[key] for key in keys if key in variables), None)
 
 
 class JobFinder:
@@ -54,51 +63,80 @@ class JobFinder:
     def __init__(self) -> None:
         self._known: dict[int, _Ancestor] = {}
 
+    def find(self, pid: int, command: Sequence[str], variables: Mapping[str, int], owner: Owner | None) -> Job | None:
+        ancestors = self._ancestors(pid)
+        for ancestor in ancestors:
+            if _LAUNCHER.fullmatch(ancestor.job.name):
+                return ancestor.job
+        return _script_job(ancestors, command, variables) or _slurm_job(variables, owner)
+
     def _ancestors(self, pid: int) -> list[_Ancestor]:
-        """The nearest first."""
-        line: list[_Ancestor] = []
-        parent = parent_pid(pid)
-        while parent and len(line) < _MAX_ANCESTORS:
-            if parent not in self._known:
+        """The nearest first, as far as they can be read."""
+        ancestors: list[_Ancestor] = []
+        parent_pid = _parent_pid(pid)
+        while parent_pid and len(ancestors) < _MAX_ANCESTORS:
+            if parent_pid not in self._known:
                 try:
-                    command, start_id = storable_command(psutil.Process(parent).cmdline()), read_vitals(parent).start_id
+                    self._known[parent_pid] = _read_ancestor(parent_pid)
                 except (psutil.Error, OSError):
                     break
-                name = storable(short_command(command).partition(" ")[0].removesuffix(".exe"))
-                job = Job(f"launcher:{parent}", "launcher", name, parent, start_id)
-                self._known[parent] = _Ancestor(job, command, parent_pid(parent))
-            line.append(self._known[parent])
-            parent = line[-1].parent
-        return line
-
-    def find(self, pid: int, command: Sequence[str], numbers: Mapping[str, int], owner: Owner | None) -> Job | None:
-        ancestors = self._ancestors(pid)
-        if launcher := next((each for each in ancestors if _LAUNCHER.fullmatch(each.job.name)), None):
-            return launcher.job
-        # torch.multiprocessing, Lightning and the like have no launcher but the script that starts the ranks.
-        script = next((each for each in ancestors if not _is_worker(each.command)), None)
-        is_python = script and "python" in "".join(script.command[:1]).lower()
-        if (
-            script
-            and is_python
-            and (_is_worker(command) or (script is ancestors[0] and _started(script, command, numbers)))
-        ):
-            return script.job
-        slurm = owner.id if owner and owner.kind == "slurm" else numbers.get("SLURM_JOB_ID")
-        return None if slurm is None else Job(f"slurm:{slurm}", "slurm", f"slurm job {slurm}")
+            ancestor = self._known[parent_pid]
+            ancestors.append(ancestor)
+            parent_pid = ancestor.parent_pid
+        return ancestors
 
 
-def _is_worker(command: Sequence[str]) -> bool:
+def _parent_pid(pid: int) -> int | None:
+    try:
+        return psutil.Process(pid).ppid() or None
+    except (psutil.Error, OSError):
+        return None
+
+
+def _read_ancestor(pid: int) -> _Ancestor:
+    command = storable_command(psutil.Process(pid).cmdline())
+    start_id = read_vitals(pid).start_id
+    program, _, _arguments = short_command(command).partition(" ")
+    name = storable(program.removesuffix(".exe"))
+    job = Job(f"launcher:{pid}", kind="launcher", name=name, launcher_pid=pid, launcher_start_id=start_id)
+    return _Ancestor(job, command, _parent_pid(pid))
+
+
+def _script_job(ancestors: Sequence[_Ancestor], command: Sequence[str], variables: Mapping[str, int]) -> Job | None:
+    """torch.multiprocessing, Lightning and the like have no launcher but the Python script that starts the ranks."""
+    script = next((ancestor for ancestor in ancestors if not _is_multiprocessing_worker(ancestor.command)), None)
+    if script is None or not _is_python(script.command):
+        return None
+    if _is_multiprocessing_worker(command):
+        return script.job
+    is_parent = script is ancestors[0]
+    if is_parent and _started_as_a_rank(script, command, variables):
+        return script.job
+    return None
+
+
+def _slurm_job(variables: Mapping[str, int], owner: Owner | None) -> Job | None:
+    job_id = owner.id if owner and owner.kind == "slurm" else variables.get("SLURM_JOB_ID")
+    if job_id is None:
+        return None
+    return Job(f"slurm:{job_id}", kind="slurm", name=f"slurm job {job_id}")
+
+
+def _is_python(command: Sequence[str]) -> bool:
+    return len(command) > 0 and "python" in command[0].lower()
+
+
+def _is_multiprocessing_worker(command: Sequence[str]) -> bool:
     return any(word.startswith("from multiprocessing.") for word in command)
 
 
-def _started(parent: _Ancestor, command: Sequence[str], numbers: Mapping[str, int]) -> bool:
-    """Whether it forked this process or gave it a rank. A rank that is merely inherited, as in a pod, is no sign."""
+def _started_as_a_rank(parent: _Ancestor, command: Sequence[str], variables: Mapping[str, int]) -> bool:
+    """Whether the parent forked this process or gave it a rank. An inherited rank, as in a pod, is no sign."""
     if parent.command == tuple(command):
         return True
-    if "RANK" not in numbers and "LOCAL_RANK" not in numbers:
+    if "RANK" not in variables and "LOCAL_RANK" not in variables:
         return False
     try:
-        return numbers_in(psutil.Process(parent.job.launcher_pid).environ()) != numbers
+        return job_variables(psutil.Process(parent.job.launcher_pid).environ()) != variables
     except (psutil.Error, OSError):
         return False

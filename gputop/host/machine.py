@@ -1,40 +1,64 @@
-"""The host's own name, CPU and memory. On Linux without psutil, whose import would delay a one-shot by a tenth."""
+"""Reads the host's name, CPU and memory. On Linux without psutil, whose import would delay a one-shot by a tenth."""
 
 import logging
 import os
 import sys
 
-from gputop.model import Host
+from msgspec import Struct
+
+from gputop.model import Host, Unknown
 from gputop.text import storable
 
 logger = logging.getLogger(__name__)
 
 OS = "windows" if sys.platform == "win32" else sys.platform
 
+
+class _CpuTimes(Struct):
+    """Since boot, in any one unit."""
+
+    busy: float
+    total: float
+
+
+class _Memory(Struct):
+    total_bytes: int
+    available_bytes: int
+
+
 if sys.platform == "linux":
+    _HEAD_BYTES = 256  # what is needed stands in the first three lines
 
-    def _head(path: str) -> list[bytes]:
+    def _first_words(path: str) -> list[bytes]:
         with open(path, "rb", buffering=0) as file:
-            return file.read(256).split()
+            return file.read(_HEAD_BYTES).split()
 
-    def _busy_and_total_time() -> tuple[float, float]:
-        ticks = list(map(int, _head("/proc/stat")[1:9]))
-        return sum(ticks) - ticks[3] - ticks[4], sum(ticks)
+    def _read_cpu_times() -> _CpuTimes:
+        # After the label: user, nice, system, idle, iowait, irq, softirq and steal.
+        ticks = [int(word) for word in _first_words("/proc/stat")[1:9]]
+        idle, iowait = ticks[3:5]
+        return _CpuTimes(busy=sum(ticks) - idle - iowait, total=sum(ticks))
 
-    def _total_and_available_memory() -> tuple[int, int]:
-        words = _head("/proc/meminfo")
-        return int(words[words.index(b"MemTotal:") + 1]) * 1024, int(words[words.index(b"MemAvailable:") + 1]) * 1024
+    def _read_memory() -> _Memory:
+        words = _first_words("/proc/meminfo")
+
+        def size_after(label: bytes) -> int:
+            kib = int(words[words.index(label) + 1])
+            return kib * 1024
+
+        return _Memory(size_after(b"MemTotal:"), size_after(b"MemAvailable:"))
 
 else:
     import psutil
 
-    def _busy_and_total_time() -> tuple[float, float]:
+    def _read_cpu_times() -> _CpuTimes:
         times = psutil.cpu_times()
-        return times.user + times.system, times.user + times.system + times.idle
+        busy = times.user + times.system
+        return _CpuTimes(busy, total=busy + times.idle)
 
-    def _total_and_available_memory() -> tuple[int, int]:
+    def _read_memory() -> _Memory:
         memory = psutil.virtual_memory()
-        return memory.total, memory.available
+        return _Memory(memory.total, memory.available)
 
 
 def host_name() -> str:
@@ -44,27 +68,45 @@ def host_name() -> str:
 
 
 class HostReader:
+    """Sandboxes hide or mangle /proc in many ways, so any exception only makes that reading unknown."""
+
     def __init__(self) -> None:
-        self._times: tuple[float, float] | None = None
+        self._cpu_times: _CpuTimes | None = None
         self.read()
 
     def read(self) -> Host:
         """CPU use is since the last call."""
-        cpu_pct = used = total = None
         missing = {}
+        cpu_pct = self._cpu_pct()
+        if isinstance(cpu_pct, Unknown):
+            missing["cpu_pct"] = cpu_pct.value
+        used_bytes = None
+        total_bytes = None
         try:
-            before, self._times = self._times, _busy_and_total_time()
-            if before and (passed := self._times[1] - before[1]) > 0:
-                cpu_pct = round(min(max((self._times[0] - before[0]) / passed, 0), 1) * 100, 1)
-            else:
-                missing["cpu_pct"] = "warming_up"
-        except Exception as error:  # sandboxes hide or mangle /proc in many ways
-            logger.debug("host CPU: %r", error)
-            missing["cpu_pct"] = "error"
-        try:
-            total, available = _total_and_available_memory()
-            used = max(total - available, 0)
+            memory = _read_memory()
+            used_bytes = max(memory.total_bytes - memory.available_bytes, 0)
+            total_bytes = memory.total_bytes
         except Exception as error:
             logger.debug("host memory: %r", error)
-            missing |= dict.fromkeys(("memory_used_bytes", "memory_total_bytes"), "error")
-        return Host(host_name(), OS, "ok", cpu_pct, used, total, missing)
+            missing |= dict.fromkeys(("memory_used_bytes", "memory_total_bytes"), Unknown.ERROR.value)
+        return Host(
+            host_name(),
+            OS,
+            cpu_pct=None if isinstance(cpu_pct, Unknown) else cpu_pct,
+            memory_used_bytes=used_bytes,
+            memory_total_bytes=total_bytes,
+            missing=missing,
+        )
+
+    def _cpu_pct(self) -> float | Unknown:
+        try:
+            latest = _read_cpu_times()
+        except Exception as error:
+            logger.debug("host CPU: %r", error)
+            return Unknown.ERROR
+        earlier = self._cpu_times
+        self._cpu_times = latest
+        if earlier is None or latest.total <= earlier.total:
+            return Unknown.WARMING_UP
+        share = (latest.busy - earlier.busy) / (latest.total - earlier.total)
+        return round(min(max(share, 0), 1) * 100, 1)

@@ -1,4 +1,4 @@
-"""Whether a PID from the driver means the process that has it here. In a container it may be the host's PID."""
+"""Checks that a PID from the driver means the process that has it here. In a container it may be the host's PID."""
 
 import os
 from functools import cache
@@ -15,7 +15,7 @@ def in_pid_namespace() -> bool:
         return False
 
 
-def has_gpu_open(pid: int) -> bool:
+def _has_gpu_open(pid: int) -> bool:
     try:
         files = os.listdir(f"/proc/{pid}/fd")
     except OSError:
@@ -30,5 +30,9 @@ def has_gpu_open(pid: int) -> bool:
 
 
 def is_ours(pid: int) -> bool:
-    # The sampler has the GPU open too, and in a young container its small PID is a likely collision.
-    return not in_pid_namespace() or (pid != os.getpid() and has_gpu_open(pid))
+    """Inside a PID namespace, only a process that has a GPU open counts as the one that the driver means."""
+    if not in_pid_namespace():
+        return True
+    if pid == os.getpid():
+        return False  # the sampler has the GPU open too, and in a young container its small PID is a likely collision
+    return _has_gpu_open(pid)

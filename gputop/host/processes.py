@@ -4,131 +4,159 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import deque
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
+from msgspec import Struct
 from msgspec.structs import replace
 
-from gputop.call_thread import Call, CallThread
 from gputop.host import namespace
 from gputop.host.vitals import Vitals, read_vitals
-from gputop.model import Process
+from gputop.host.workers import Workers
+from gputop.model import Process, Unknown
 
 if TYPE_CHECKING:
     from gputop.host.describe import Description
 
 logger = logging.getLogger(__name__)
 
-_FROM_THE_HOST = ("name", "user", "command", "cpu_pct", "host_memory_bytes", "start_time", "start_id", "run_time_s",
-                  "state")  # fmt: skip
-_STUCK_S = 0.3
-_MAX_STUCK_THREADS = 8
+_FROM_THE_HOST = (
+    "name",
+    "user",
+    "command",
+    "cpu_pct",
+    "host_memory_bytes",
+    "start_time",
+    "start_id",
+    "run_time_s",
+    "state",
+)
 _MIN_CPU_WINDOW_S = 0.04
-_RECHECK_S = 10.0
+_RECHECK_S = 10.0  # a process that seemed not to be ours may have opened the GPU since
+
+
+class _Details(Struct):
+    """What the host adds to a Process: values by the name of their field, and why others are missing."""
+
+    fields: dict[str, Any]
+    missing: dict[str, str]
+
+
+class _CpuTime(Struct):
+    start_id: int
+    used_s: float
+    read_at: float
 
 
 class ProcessTable:
+    """Its dicts are by PID, and each refresh makes them anew, so memory doesn't grow as processes come and go."""
+
     def __init__(self) -> None:
         self._descriptions: dict[int, Description] = {}
-        self._cpu: dict[int, tuple[int, float, float]] = {}
-        self._details: dict[int, tuple[dict[str, Any], dict[str, str]]] = {}
-        self._waiting: deque[Description] = deque()
-        self._threads: list[tuple[Call[None], list[Description]]] = []
+        self._cpu_times: dict[int, _CpuTime] = {}
+        self._details: dict[int, _Details] = {}
+        self._workers = Workers()
 
     def refresh(self, pids: Iterable[int], budget_s: float) -> None:
-        """Read these processes and forget all others."""
+        """Read these processes and forget all others. New ones may take `budget_s`; the rest of them comes later."""
         now = time.monotonic()
-        vitals: dict[int, Vitals] = {}
         self._details = {}
+        readable: dict[int, Vitals] = {}
         for pid in set(pids):
             try:
-                vitals[pid] = read_vitals(pid)
+                readable[pid] = read_vitals(pid)
             except OSError as error:
                 logger.debug("PID %s: %r", pid, error)
-                self._details[pid] = _unidentified("denied" if isinstance(error, PermissionError) else "not_found")
-        self._descriptions = {pid: self._description(pid, each, now) for pid, each in vitals.items()}
-        self._describe(now + budget_s)
-        cpu_before, self._cpu = self._cpu, {}
-        for pid, each in vitals.items():
-            self._details[pid] = self._combine(self._descriptions[pid], each, cpu_before.get(pid), now)
-        # A script that starts its own ranks is one of them.
-        for job in {job for fields, _ in self._details.values() if (job := fields.get("job"))}:
-            if job.launcher_pid in vitals and "start_id" in (leader := self._details[job.launcher_pid][0]):
-                leader["job"] = job
+                self._details[pid] = _unreadable(error)
+
+        self._descriptions = {pid: self._description(pid, vitals, now) for pid, vitals in readable.items()}
+        new = [description for description in self._descriptions.values() if description.begun_at is None]
+        self._workers.fill(new, deadline=now + budget_s)
+
+        earlier_cpu_times = self._cpu_times
+        self._cpu_times = {}
+        for pid, vitals in readable.items():
+            self._details[pid] = self._combine(self._descriptions[pid], vitals, earlier_cpu_times.get(pid), now)
+        self._add_launchers_to_their_jobs()
 
     def complete(self, process: Process) -> Process:
-        fields, missing = self._details[process.pid]
-        return replace(process, missing={**process.missing, **missing} if missing else process.missing, **fields)
+        """For a process of the last refresh."""
+        details = self._details[process.pid]
+        missing = process.missing | details.missing if details.missing else process.missing
+        return replace(process, missing=missing, **details.fields)
 
     def _description(self, pid: int, vitals: Vitals, now: float) -> Description:
         known = self._descriptions.get(pid)
-        outdated = known and known.done and not known.ours and now - (known.begun_at or 0) > _RECHECK_S
-        if known and known.key == (vitals.start_id, vitals.title) and not outdated:
+        if known and known.matches(vitals) and not _needs_recheck(known, now):
             return known
         # Only now, so that psutil's import runs inside the first window of CPU time instead of before it.
         from gputop.host.describe import Description
 
         return Description(pid, vitals)
 
-    def _describe(self, deadline: float) -> None:
-        """Work through the new processes on another thread, and leave a thread behind where it gets stuck."""
-        self._waiting.clear()
-        self._waiting.extend(each for each in self._descriptions.values() if each.begun_at is None)
-        while True:
-            self._threads = [(call, current) for call, current in self._threads if call.ended_at is None]
-            now = time.monotonic()
-            moving = [call for call, current in self._threads if not current or now - _began(current, now) < _STUCK_S]
-            if not moving and self._waiting and len(self._threads) < _MAX_STUCK_THREADS:
-                moving = [self._start_thread()]
-            if not moving or now >= deadline:
-                return
-            moving[0].wait(min(deadline - now, _STUCK_S / 3))
-
-    def _start_thread(self) -> Call[None]:
-        from gputop.host.jobs import JobFinder
-
-        current: list[Description] = []
-
-        def work() -> None:
-            finder = JobFinder()
-            while self._waiting:
-                current[:] = [self._waiting.popleft()]
-                current[0].fill(finder)
-
-        thread = CallThread()
-        self._threads.append((thread.submit(work), current))
-        thread.retire()
-        return self._threads[-1][0]
-
-    def _combine(
-        self, description: Description, vitals: Vitals, before: tuple[int, float, float] | None, now: float
-    ) -> tuple[dict[str, Any], dict[str, str]]:
-        if description.ours is None:
-            return {}, dict.fromkeys(_FROM_THE_HOST, "warming_up")
-        if not description.ours:
-            return _unidentified("other_namespace")
-        missing, cpu_pct = description.missing, None
+    def _combine(self, description: Description, vitals: Vitals, earlier: _CpuTime | None, now: float) -> _Details:
+        if description.is_ours is None:
+            return _nothing_known(Unknown.WARMING_UP)
+        if not description.is_ours:
+            return _nothing_known(Unknown.DENIED, unidentified="other_namespace")
+        missing = description.missing
+        cpu_pct = None
         if vitals.cpu_s is None:
-            missing = missing | {"cpu_pct": "denied", "host_memory_bytes": "denied"}
+            missing = missing | dict.fromkeys(("cpu_pct", "host_memory_bytes"), Unknown.DENIED.value)
         else:
-            self._cpu[description.pid] = (vitals.start_id, vitals.cpu_s, now)
-            if before and before[0] == vitals.start_id and now - before[2] >= _MIN_CPU_WINDOW_S:
-                cpu_pct = round(max(vitals.cpu_s - before[1], 0) / (now - before[2]) * 100, 1)
-            else:
-                missing = missing | {"cpu_pct": "warming_up"}
+            cpu_time = _CpuTime(vitals.start_id, vitals.cpu_s, now)
+            self._cpu_times[description.pid] = cpu_time
+            cpu_pct = _cpu_pct(earlier, cpu_time)
+            if cpu_pct is None:
+                missing = missing | {"cpu_pct": Unknown.WARMING_UP.value}
         if vitals.state is None:
-            missing = missing | {"state": "unsupported"}
-        changing = {"start_id": vitals.start_id, "run_time_s": round(vitals.run_time_s, 1), "state": vitals.state,
-                    "cpu_pct": cpu_pct, "host_memory_bytes": vitals.memory_bytes}  # fmt: skip
-        return description.fields | changing, missing
+            missing = missing | {"state": Unknown.UNSUPPORTED.value}
+        changing = {
+            "start_id": vitals.start_id,
+            "run_time_s": round(vitals.run_time_s, 1),
+            "state": vitals.state,
+            "cpu_pct": cpu_pct,
+            "host_memory_bytes": vitals.memory_bytes,
+        }
+        return _Details(description.fields | changing, missing)
+
+    def _add_launchers_to_their_jobs(self) -> None:
+        """A script that starts its own ranks is one of them."""
+        jobs = {details.fields.get("job") for details in self._details.values()}
+        for job in jobs:
+            if job is None:
+                continue
+            launcher = self._details.get(job.launcher_pid)
+            if launcher and "start_id" in launcher.fields:  # only an identified process has one
+                launcher.fields["job"] = job
 
 
-def _began(current: list[Description], default: float) -> float:
-    return current[0].begun_at or default
+def _needs_recheck(description: Description, now: float) -> bool:
+    if description.is_ours or not description.done:
+        return False
+    return now - (description.begun_at or 0) > _RECHECK_S
 
 
-def _unidentified(why: str) -> tuple[dict[str, Any], dict[str, str]]:
-    if why == "not_found" and namespace.in_pid_namespace():
-        why = "other_namespace"
-    return {"unidentified": why}, dict.fromkeys(_FROM_THE_HOST, "error" if why == "not_found" else "denied")
+def _cpu_pct(earlier: _CpuTime | None, latest: _CpuTime) -> float | None:
+    """None until the same process has been read twice, far enough apart."""
+    if earlier is None or earlier.start_id != latest.start_id:
+        return None
+    window_s = latest.read_at - earlier.read_at
+    if window_s < _MIN_CPU_WINDOW_S:
+        return None
+    used_s = max(latest.used_s - earlier.used_s, 0)
+    return round(used_s / window_s * 100, 1)
+
+
+def _unreadable(error: OSError) -> _Details:
+    """The process keeps its row, which says why it has no name."""
+    if isinstance(error, PermissionError):
+        return _nothing_known(Unknown.DENIED, unidentified="denied")
+    if namespace.in_pid_namespace():
+        return _nothing_known(Unknown.DENIED, unidentified="other_namespace")
+    return _nothing_known(Unknown.ERROR, unidentified="not_found")
+
+
+def _nothing_known(reason: Unknown, unidentified: str | None = None) -> _Details:
+    fields = {"unidentified": unidentified} if unidentified else {}
+    return _Details(fields, dict.fromkeys(_FROM_THE_HOST, reason.value))

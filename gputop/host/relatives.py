@@ -1,4 +1,4 @@
-"""What is read of a process only when somebody asks for its details. It may block."""
+"""Reads a process's directory, parents and children, only when somebody asks for its details. It may block."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -10,37 +10,48 @@ from gputop.text import short_command, storable, storable_command
 
 T = TypeVar("T")
 
+_MAX_DIRECTORY = 1000
+
+
+class Relative(NamedTuple):
+    pid: int
+    label: str
+
 
 class Relatives(NamedTuple):
     """Each is None where it can't be read."""
 
     directory: str | None = None
-    parents: list[tuple[int, str]] | None = None
-    children: list[tuple[int, str]] | None = None
-
-
-def _attempt(read: Callable[[], T]) -> T | None:
-    try:
-        return read()
-    except (psutil.Error, OSError):
-        return None
+    parents: list[Relative] | None = None
+    children: list[Relative] | None = None
 
 
 def relatives_of(pid: int, start_id: int | None, redact: bool) -> Relatives:
-    process = _attempt(lambda: psutil.Process(pid))
+    process = _or_none(lambda: psutil.Process(pid))
     if process is None or not is_alive(pid, start_id):
         return Relatives()
-
-    def named(other: psutil.Process) -> tuple[int, str]:
-        command = None if redact else _attempt(lambda: short_command(storable_command(other.cmdline())))
-        return other.pid, command or storable(_attempt(other.name) or "?")
-
     return Relatives(
-        _attempt(lambda: storable(process.cwd(), 1000)),
-        _attempt(lambda: [named(parent) for parent in process.parents()]),
-        _attempt(lambda: [named(child) for child in process.children()]),
+        directory=_or_none(lambda: storable(process.cwd(), _MAX_DIRECTORY)),
+        parents=_or_none(lambda: [_relative(parent, redact) for parent in process.parents()]),
+        children=_or_none(lambda: [_relative(child, redact) for child in process.children()]),
     )
 
 
 def own_user() -> str | None:
-    return _attempt(lambda: psutil.Process().username())
+    return _or_none(lambda: psutil.Process().username())
+
+
+def _relative(process: psutil.Process, redact: bool) -> Relative:
+    """Labelled with its command where that may be shown and can be read, else with its name."""
+    if not redact:
+        arguments = _or_none(process.cmdline) or ()
+        if command := short_command(storable_command(arguments)):
+            return Relative(process.pid, command)
+    return Relative(process.pid, storable(_or_none(process.name) or "?"))
+
+
+def _or_none(read: Callable[[], T]) -> T | None:
+    try:
+        return read()
+    except (psutil.Error, OSError):
+        return None

@@ -1,4 +1,4 @@
-"""Sending a signal to one very process, and never to a later one that has its PID."""
+"""Sends a signal to the chosen process, and never to a later one that has its PID."""
 
 import os
 import signal
@@ -12,6 +12,7 @@ from gputop.host.vitals import is_alive, read_vitals
 
 # Windows has only the one way to end a process.
 SIGNALS = ("KILL",) if sys.platform == "win32" else ("TERM", "INT", "KILL")
+_STATE_REMARKS = {"D": " (stuck in the kernel, where no signal reaches it)", "T": " (stopped)"}
 
 
 class Target(NamedTuple):
@@ -21,18 +22,18 @@ class Target(NamedTuple):
 
 
 def send(target: Target, name: str) -> str | None:
-    """None once it is sent, or why it was not."""
-    handle = None
+    """None once it is sent; else the words that tell the user why it was not."""
+    pidfd = None
     try:
-        handle = _pin(target.pid)
+        pidfd = _open_pidfd(target.pid)
         if not is_alive(target.pid, target.start_id):
             return "had already ended"
         if sys.platform == "win32":
             psutil.Process(target.pid).kill()
-        elif handle is None:
+        elif pidfd is None:
             os.kill(target.pid, signal.Signals[f"SIG{name}"])
         else:
-            signal.pidfd_send_signal(handle, signal.Signals[f"SIG{name}"])
+            signal.pidfd_send_signal(pidfd, signal.Signals[f"SIG{name}"])
     except (ProcessLookupError, psutil.NoSuchProcess):
         return "had already ended"
     except (PermissionError, psutil.AccessDenied):
@@ -40,13 +41,13 @@ def send(target: Target, name: str) -> str | None:
     except OSError as error:
         return f"not sent: {error.strerror}"
     finally:
-        if handle is not None:
-            os.close(handle)
+        if pidfd is not None:
+            os.close(pidfd)
     return None
 
 
-def _pin(pid: int) -> int | None:
-    """A handle taken before the identity check leaves no moment in which the PID could be reused."""
+def _open_pidfd(pid: int) -> int | None:
+    """A pidfd taken before the identity check leaves no moment in which the PID could be reused."""
     if sys.platform == "linux":
         with suppress(OSError, AttributeError):  # old kernels, sandboxes, and Pythons built without it
             return os.pidfd_open(pid)
@@ -61,5 +62,6 @@ def survival(target: Target) -> str | None:
         return None
     if not is_alive(target.pid, target.start_id):
         return None
-    remark = {"D": " (stuck in the kernel, where no signal reaches it)", "T": " (stopped)"}.get(state or "", "")
-    return f"still alive, in state {state}{remark}" if state else "still alive"
+    if not state:
+        return "still alive"
+    return f"still alive, in state {state}{_STATE_REMARKS.get(state, '')}"

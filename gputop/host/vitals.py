@@ -1,9 +1,11 @@
-"""What is read of a process on every tick. On Linux one read of /proc, at a third of psutil's cost."""
+"""Reads what changes in a process, on every tick. On Linux that is one read of /proc, at a third of psutil's cost."""
 
 import os
 import sys
 import time
 from typing import NamedTuple
+
+_ENDED_STATES = ("Z", "X")  # zombie and dead
 
 
 class Vitals(NamedTuple):
@@ -11,31 +13,47 @@ class Vitals(NamedTuple):
     """Fixed for the life of a process, whatever the wall clock does."""
     run_time_s: float
     title: bytes
+    """Only for comparing: it changes when the process runs another program or renames itself."""
     state: str | None
     cpu_s: float | None
     memory_bytes: int | None
 
 
 if sys.platform == "linux":
-    _TICKS, _PAGE = os.sysconf("SC_CLK_TCK"), os.sysconf("SC_PAGE_SIZE")
+    _TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+    _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")
+    _MAX_STAT_BYTES = 4096
+
+    # Positions in /proc/PID/stat, counted from the field after the title.
+    _STATE = 0
+    _USER_TICKS = 11
+    _SYSTEM_TICKS = 12
+    _START_TICKS = 19
+    _RESIDENT_PAGES = 21
 
     def read_vitals(pid: int) -> Vitals:
         """Raises OSError, in particular FileNotFoundError or ProcessLookupError for a process that is gone."""
         file = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
-            title, _, rest = os.read(file, 4096).rpartition(b") ")
+            title, _, rest = os.read(file, _MAX_STAT_BYTES).rpartition(b") ")  # the title may hold anything
         finally:
             os.close(file)
-        fields = rest.split(None, 22)
-        if len(fields) < 22:
+        fields = rest.split(maxsplit=_RESIDENT_PAGES + 1)
+        if len(fields) <= _RESIDENT_PAGES:
             raise ProcessLookupError(pid)
         try:
-            cpu_s = time.clock_gettime(~pid << 3 | 2)  # clock_getcpuclockid: ticks are too coarse for a one-shot
+            cpu_s = time.clock_gettime(_cpu_clock_of(pid))  # ticks are too coarse for a one-shot
         except OSError:
-            cpu_s = (int(fields[11]) + int(fields[12])) / _TICKS
-        started = int(fields[19])
-        run_time_s = max(time.clock_gettime(time.CLOCK_BOOTTIME) - started / _TICKS, 0)
-        return Vitals(started, run_time_s, title, fields[0].decode(), cpu_s, int(fields[21]) * _PAGE)
+            cpu_s = (int(fields[_USER_TICKS]) + int(fields[_SYSTEM_TICKS])) / _TICKS_PER_S
+        start_ticks = int(fields[_START_TICKS])
+        run_time_s = max(time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / _TICKS_PER_S, 0)
+        state = fields[_STATE].decode()
+        memory_bytes = int(fields[_RESIDENT_PAGES]) * _PAGE_BYTES
+        return Vitals(start_ticks, run_time_s, title, state=state, cpu_s=cpu_s, memory_bytes=memory_bytes)
+
+    def _cpu_clock_of(pid: int) -> int:
+        """What C's clock_getcpuclockid gives, which Python lacks."""
+        return (~pid << 3) | 2
 
 else:
     import psutil
@@ -43,17 +61,21 @@ else:
     def read_vitals(pid: int) -> Vitals:
         try:
             process = psutil.Process(pid)
-            started = process.create_time()
+            create_time = process.create_time()
         except psutil.NoSuchProcess:
             raise ProcessLookupError(pid) from None
         except psutil.Error:
             raise PermissionError(pid) from None
-        cpu_s: float | None
         try:
-            cpu_s, memory = sum(process.cpu_times()[:2]), process.memory_info().rss
+            times = process.cpu_times()
+            cpu_s = times.user + times.system
+            memory_bytes = process.memory_info().rss
         except (psutil.Error, OSError):
-            cpu_s = memory = None
-        return Vitals(int(started * 1000), max(time.time() - started, 0), b"", None, cpu_s, memory)
+            cpu_s = None
+            memory_bytes = None
+        run_time_s = max(time.time() - create_time, 0)
+        start_ms = int(create_time * 1000)
+        return Vitals(start_ms, run_time_s, title=b"", state=None, cpu_s=cpu_s, memory_bytes=memory_bytes)
 
 
 def is_alive(pid: int, start_id: int | None) -> bool:
@@ -62,4 +84,4 @@ def is_alive(pid: int, start_id: int | None) -> bool:
         vitals = read_vitals(pid)
     except OSError:
         return False
-    return vitals.start_id == start_id and vitals.state not in ("Z", "X")
+    return vitals.start_id == start_id and vitals.state not in _ENDED_STATES
