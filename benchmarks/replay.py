@@ -12,6 +12,7 @@ import threading
 import time
 from itertools import cycle, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -22,47 +23,86 @@ from gputop.sources.replay import Replay
 from tests.rig import Rig
 
 GPUTOP = [sys.executable, "-m", "gputop"]
+SEEKS = 50
+
+
+class ScreenCost(NamedTuple):
+    first_frame_s: float
+    cpu_s: float
+    peak_mib: float
 
 
 def record(path, samples, ticks):
-    """Sampled snapshots in a loop that is far longer than gzip's memory, under new times."""
-    recording, start, began = Recording(str(path)), time.time() - ticks, time.process_time()
+    """Write the samples over and over under new times, in a loop far longer than gzip's memory. Gives CPU s a tick."""
+    recording = Recording(str(path))
+    start = time.time() - ticks
+    began = time.process_time()
     for second, sample in enumerate(islice(cycle(samples), ticks)):
         recording.add(replace(sample, time=format_time(start + second), interval_s=1.0))
     recording.close()
     return (time.process_time() - began) / ticks
 
 
-def index_and_seek(path):
-    with Replay(str(path)) as source:
+def seconds_to_read(program, path):
+    began = time.monotonic()
+    subprocess.run([program, path], stdout=subprocess.DEVNULL, check=True)
+    return time.monotonic() - began
+
+
+def seconds_to_index(source):
+    began = time.monotonic()
+    source.index(lambda snapshot: None)
+    while not source.indexed:
+        time.sleep(0.05)
+    return time.monotonic() - began
+
+
+def median_seconds_to_seek(source):
+    arrived = threading.Semaphore(0)
+
+    def follow():
+        for _ in source:
+            arrived.release()
+
+    source.set_paused(True)
+    threading.Thread(target=follow, daemon=True).start()
+    arrived.acquire()
+    durations = []
+    for _ in range(SEEKS):
         began = time.monotonic()
-        source.index(lambda snapshot: None)
-        while not source.indexed:
-            time.sleep(0.05)
-        index_s, seeks, arrived = time.monotonic() - began, [], threading.Semaphore(0)
-        source.set_paused(True)
-        threading.Thread(target=lambda: [arrived.release() for _ in source], daemon=True).start()
+        source.seek(random.uniform(source.start, source.end))
         arrived.acquire()
-        for _ in range(50):
-            began = time.monotonic()
-            source.seek(random.uniform(source.start, source.end))
-            arrived.acquire()
-            seeks.append(time.monotonic() - began)
-    return index_s, statistics.median(seeks)
+        durations.append(time.monotonic() - began)
+    return statistics.median(durations)
 
 
-def on_screen(rig, path):
-    """Seconds to the first frame with data, and the peak memory once the CPU has come to rest after indexing."""
+def screen_cost(rig, path):
+    """CPU and memory are taken once the CPU has come to rest after indexing."""
     screen = rig.tui([*GPUTOP, "--replay", str(path)])
-    first_s, used = screen.wait_for("H100"), -1.0
-    if first_s is None:
+    first_frame_s = screen.wait_for("H100")
+    if first_frame_s is None:
         sys.exit(f"the screen showed no GPU:\n{screen.screen()}")
-    while screen.cpu() - used > 0.5:
-        used = screen.cpu()
+    cpu_s = -1.0
+    while screen.cpu() - cpu_s > 0.5:
+        cpu_s = screen.cpu()
         time.sleep(3)
-    peak = screen.peak_rss_mib()
+    peak_mib = screen.peak_rss_mib()
     screen.close()
-    return first_s, used, peak
+    return ScreenCost(first_frame_s, cpu_s, peak_mib)
+
+
+def report_replay(rig, path, peer):
+    peer_s = seconds_to_read(peer, path)
+    with Replay(str(path)) as source:
+        index_s = seconds_to_index(source)
+        seek_s = median_seconds_to_seek(source)
+    print(f"  indexed in {index_s:.0f} s ({peer} reads it in {peer_s:.1f} s), median seek {seek_s * 1e3:.0f} ms")
+    cost = screen_cost(rig, path)
+    print(
+        f"  first screen {cost.first_frame_s:.2f} s, history after {cost.cpu_s:.0f} s of CPU, "
+        f"peak {cost.peak_mib:.0f} MiB",
+        flush=True,
+    )
 
 
 def main():
@@ -76,16 +116,7 @@ def main():
             path = rig.dir / name
             write_s = record(path, samples, ticks)
             print(f"{name}: {path.stat().st_size / 2**20:.0f} MiB, {write_s * 1e3:.2f} ms of CPU a tick to write")
-            began = time.monotonic()
-            subprocess.run([peer, path], stdout=subprocess.DEVNULL, check=True)
-            peer_s, (index_s, seek_s) = time.monotonic() - began, index_and_seek(path)
-            print(
-                f"  indexed in {index_s:.0f} s ({peer} reads it in {peer_s:.1f} s), median seek {seek_s * 1e3:.0f} ms"
-            )
-            first_s, cpu_s, peak = on_screen(rig, path)
-            print(
-                f"  first screen {first_s:.2f} s, history after {cpu_s:.0f} s of CPU, peak {peak:.0f} MiB", flush=True
-            )
+            report_replay(rig, path, peer)
             path.unlink()
 
 
