@@ -11,7 +11,8 @@ import zlib
 from bisect import bisect_right
 from collections.abc import Iterator
 from copy import copy
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from gputop.recording import GZIP_WBITS
 
@@ -26,8 +27,7 @@ _RESTART_BYTES = 2**23
 _CHEAP_RESTARTS = 8
 
 
-@dataclass
-class _Cursor:
+class _Cursor(Struct):
     """How far the file has been read, with all that it takes to go on from there."""
 
     position: int = 0  # in the text
