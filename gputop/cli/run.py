@@ -20,7 +20,7 @@ from gputop.jobs.watch import JobWatch
 from gputop.text import to_ascii
 
 if TYPE_CHECKING:
-    from gputop.cuda.trace.summary import Trace
+    from gputop.cuda.trace.model import Trace
 
 _EXAMPLES = """examples:
   gputop run -- python train.py

@@ -11,8 +11,8 @@ from gputop import units
 from gputop.doctor.lookup import file_text, installed
 from gputop.doctor.report import Finding
 from gputop.model import Snapshot
-from gputop.sources.live import python_command
 from gputop.sources.pipe import LinePipe
+from gputop.sources.starter import python_command
 
 SLOW_START_S = 5.0
 _LOADING_S = 15.0

@@ -54,7 +54,7 @@ def test_a_recording_plays_back(desktop, job, name):
 
 
 def sampler_of(process):
-    (child,) = [each for each in psutil.Process(process.pid).children() if "sampling.child" in str(each.cmdline())]
+    (child,) = [each for each in psutil.Process(process.pid).children() if "sampler.child" in str(each.cmdline())]
     return child
 
 
