@@ -13,15 +13,15 @@ class VerdictCode(NamedTuple):
 
 
 VERDICTS = {
-    "idle": VerdictCode("idle", "none", "No work, and no memory held beyond a desktop's."),
+    "idle": VerdictCode("idle", "none", "Nothing runs, and no more memory is held than a desktop needs."),
     "holding": VerdictCode("holding", "wasteful", "Memory is held and nothing runs."),
     "waiting": VerdictCode("waiting", "wasteful", "The GPU stops between bursts of work."),
     "copying": VerdictCode("copying", "wasteful", "The time goes to transfers between host and GPU."),
-    "underfilled": VerdictCode("underfilled", "wasteful", "Always running, but on few SMs or with few warps."),
+    "underfilled": VerdictCode("underfilled", "wasteful", "Always running kernels, but on few SMs or with few warps."),
     "bandwidth_bound": VerdictCode("bandwidth-bound", "good", "DRAM bandwidth is near its limit."),
     "compute_bound": VerdictCode("compute-bound", "good", "Tensor or arithmetic pipes are near their limit."),
-    "busy": VerdictCode("busy", "good", "Running, with no single limit to be seen."),
-    "unknown": VerdictCode("unknown", "none", "Too little to go on, or the work has just started."),
+    "busy": VerdictCode("busy", "good", "The GPU works, and no single limit can be seen."),
+    "unknown": VerdictCode("unknown", "none", "The readings say too little, or the work has just started."),
 }
 
 

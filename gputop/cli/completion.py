@@ -28,6 +28,9 @@ _gputop_command() {
         ((CURRENT -= dashes))
     fi
     _normal
+}
+_gputop_after_count() {
+    if (($words[(i)--] < CURRENT)); then _gputop_command; else compadd -- @PICK_FLAGS@; fi
 }""",
 }
 _BY_METAVAR = {
@@ -36,6 +39,8 @@ _BY_METAVAR = {
     "HOST,...": {"zsh": "_sequence _hosts"},
     "CMD": {"bash": "_gputop_command_or_file", "zsh": "_gputop_command"},
 }
+# pick's count may be left out, and more flags may follow it, so only `--` tells where the command begins.
+_PICKS_POSITIONALS = {"bash": "_gputop_command_or_file", "zsh": "_gputop_after_count"}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -50,18 +55,20 @@ def run(args: argparse.Namespace) -> int:
     for name, summary in COMMANDS.items():
         subparsers.add_parser(name, help=summary, parents=[_parser_of(name)], add_help=False)
     functions = _FUNCTIONS[args.shell].replace("@FIELDS@", " ".join(FIELDS))
+    pick_flags = [flag for action in _parser_of("pick")._actions for flag in action.option_strings]
+    functions = functions.replace("@PICK_FLAGS@", " ".join(pick_flags))
     print(shtab.complete(root, args.shell, preamble=functions))
     return 0
 
 
 def _parser_of(command: str) -> argparse.ArgumentParser:
     parser: argparse.ArgumentParser = command_module(command).build_parser()
-    if command == "pick":  # its own parser splits the command off by hand
-        parser.add_argument("command", nargs=argparse.REMAINDER, metavar="CMD")
+    if command == "pick":
+        parser.add_argument("command", nargs=argparse.REMAINDER)  # its own parser splits this off by hand
     action: Any
     for action in parser._actions:
-        if action.metavar in _BY_METAVAR:
+        if command == "pick" and not action.option_strings:
+            action.complete = _PICKS_POSITIONALS
+        elif action.metavar in _BY_METAVAR:
             action.complete = _BY_METAVAR[action.metavar]
-        elif command == "pick" and action.dest == "count":
-            action.complete = _BY_METAVAR["CMD"]  # N may be left out, and the command then stands in its place
     return parser

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import signal
 import threading
 import time
 from collections.abc import Collection
 from contextlib import suppress
 
 from gputop.errors import GputopError
+from gputop.host.exit_status import fatal_signal
 from gputop.host.launch import Launch
 from gputop.jobs.report import REPORT_SCHEMA, GpuReport, Report
 from gputop.jobs.tally import Tally
@@ -106,14 +106,14 @@ class JobWatch:
         if self._failure or self._gpus is None:
             notes.append(f"The GPUs could not be read: {self._failure or 'the driver had not answered yet'}")
         gpus = tally.gpu_reports(uuids, job.wall_s)
-        was_killed = status < 0
+        killed_by = fatal_signal(status)
         return Report(
             schema=REPORT_SCHEMA,
             command=storable_command(command),
             start_time=format_time(job.start_time),
             wall_s=round(job.wall_s, 4),
-            exit_code=128 - status if was_killed else status,
-            signal=_signal_name(-status) if was_killed else None,
+            exit_code=128 - status if killed_by else status,
+            signal=killed_by,
             gpus=gpus,
             peak_memory_bytes=tally.peak_memory(gpus),
             energy_j=_total_energy(gpus),
@@ -137,13 +137,6 @@ class JobWatch:
         interval = precise_duration(self._config.interval_s)
         notes.append(f"No process of the job was seen on a GPU, in samples {interval} apart: it may have used none.")
         return set(self._tally.visible_gpus())
-
-
-def _signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def _total_energy(gpus: list[GpuReport]) -> float | None:

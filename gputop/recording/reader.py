@@ -11,11 +11,10 @@ from gputop.errors import GputopError
 from gputop.model import Error, Snapshot, decode
 from gputop.recording.decoding import DecodedFile
 from gputop.recording.documents import START, Location, Passage, documents
-from gputop.text import storable
+from gputop.text import MAX_MESSAGE, storable
 
 MAX_HOSTS = 1024
 _MAX_LEADING_JUNK = 10  # lines such as "nohup: ignoring input"
-_MAX_MESSAGE = 1000
 
 
 class Tick(NamedTuple):
@@ -93,7 +92,7 @@ class Reader:
 
     def _tick(self, location: Location, snapshots: list[Snapshot], skipped: _Skipped) -> Tick:
         if skipped.count:
-            message = storable(f"Skipped in {self._path}: {skipped.summary()}.", _MAX_MESSAGE)
+            message = storable(f"Skipped in {self._path}: {skipped.summary()}.", MAX_MESSAGE)
             last = snapshots[-1]
             snapshots[-1] = replace(last, errors=(*last.errors, Error("replay_skipped", message)))
         return Tick(location, max(snapshot.timestamp for snapshot in snapshots), snapshots)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gputop.analysis.analyst import Analyst
 from gputop.analysis.silence import errors_of
 from gputop.analysis.usage import usage_of
-from gputop.analysis.visibility import cuda_view
+from gputop.analysis.visibility import CudaView, cuda_view
 from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.redaction import redacted
@@ -40,6 +40,6 @@ def _with_cuda_indexes(gpus: list[Gpu]) -> list[Gpu]:
     view = cuda_view(gpus, os.environ)
     marked = []
     for gpu in gpus:
-        visible, cuda_index = view.get(gpu.uuid, (None, None))
-        marked.append(replace(gpu, cuda_visible=visible, cuda_index=cuda_index))
+        own = view.get(gpu.uuid, CudaView())
+        marked.append(replace(gpu, cuda_visible=own.visible, cuda_index=own.cuda_index))
     return marked

@@ -11,9 +11,7 @@ from gputop.backends.base import blank
 from gputop.errors import GputopError
 from gputop.model import Error, Gpu, Host, Snapshot
 from gputop.sources.placeholder import placeholder
-from gputop.text import storable
-
-_MAX_MESSAGE = 1000
+from gputop.text import MAX_MESSAGE, storable
 
 
 class _Known(NamedTuple):
@@ -29,7 +27,7 @@ class Outage:
         self._known: dict[int, _Known] = {}  # by index
 
     def begin(self, error: GputopError) -> None:
-        self._errors = (Error(error.code, storable(str(error), _MAX_MESSAGE)),)
+        self._errors = (Error(error.code, storable(str(error), MAX_MESSAGE)),)
 
     def stand_in(self) -> Snapshot | None:
         """A snapshot for a tick that the sampler missed, if something is wrong."""

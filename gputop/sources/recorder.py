@@ -9,9 +9,7 @@ from gputop.model import Error, Snapshot
 from gputop.recording.writer import Recording
 from gputop.sampler.redaction import redacted
 from gputop.sources.source import Source
-from gputop.text import storable
-
-_MAX_MESSAGE = 1000
+from gputop.text import MAX_MESSAGE, storable
 
 
 class Recorder(Source):
@@ -32,7 +30,7 @@ class Recorder(Source):
                 self._recording.add(redacted(snapshot) if self._redact else snapshot)
             except OSError as error:
                 message = f"Not recording to {self._recording.path}: {error.strerror}. It resumes when it can."
-                failure = Error("record_failed", storable(message, _MAX_MESSAGE))
+                failure = Error("record_failed", storable(message, MAX_MESSAGE))
                 snapshot = replace(snapshot, errors=(*snapshot.errors, failure))
             yield snapshot
 

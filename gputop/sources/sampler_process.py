@@ -1,11 +1,11 @@
 """The parent's end of one sampler process: it starts the child, asks for snapshots, and says how the child failed."""
 
 import json
-import signal
 import time
 from queue import Empty, SimpleQueue
 
 from gputop.errors import GputopError
+from gputop.host.exit_status import fatal_signal
 from gputop.sampler.config import TICK, TICK_WITH_ENERGY, SamplerConfig
 from gputop.sources.pipe import BACKGROUND_FLAGS, LinePipe
 from gputop.sources.starter import python_command
@@ -78,7 +78,7 @@ class SamplerProcess:
 
 
 def _crash_message(status: int, last_stderr_line: str) -> str:
-    signal_name = _signal_name(status)
+    signal_name = fatal_signal(status)
     is_windows_exception = status > _MAX_EXIT_CODE
     if signal_name:
         message = f"The sampler crashed ({signal_name})"
@@ -91,11 +91,3 @@ def _crash_message(status: int, last_stderr_line: str) -> str:
     if last_stderr_line and not signal_name:
         return f"{message}: {last_stderr_line}"
     return f"{message}."
-
-
-def _signal_name(status: int) -> str | None:
-    """A process that a signal killed has minus its number as its status."""
-    try:
-        return signal.Signals(-status).name
-    except ValueError:
-        return None

@@ -16,8 +16,6 @@ from gputop.cuda.trace.model import Copy, Kernel, Overlap, Trace
 from gputop.cuda.trace.notes import notes_on
 from gputop.cuda.trace.totals import KernelKey, Totals
 
-__all__ = ["Trace", "summarize"]
-
 _SERIAL_BELOW_PCT = 5  # kernels that follow each other closely may touch
 
 
