@@ -28,7 +28,7 @@ def _in_full(gpu: Gpu) -> str:
     if gpu.status != "ok":
         return f"GPU{gpu.index} {phrases.state(gpu)}"
     text = f"GPU{gpu.index} {units.percent(gpu.util_pct)} {phrases.memory(gpu)} {phrases.state(gpu)}"
-    if trouble := _trouble(gpu):
+    if (trouble := _trouble(gpu)) is not None:
         text += f" {trouble}"
     return text
 
@@ -66,7 +66,7 @@ def _troubles(gpus: Sequence[Gpu]) -> list[str]:
     """Such as `1,3:lost`."""
     indexes: defaultdict[str, list[str]] = defaultdict(list)
     for gpu in gpus:
-        if trouble := _trouble(gpu):
+        if (trouble := _trouble(gpu)) is not None:
             indexes[trouble].append(str(gpu.index))
     return [f"{','.join(own)}:{trouble}" for trouble, own in indexes.items()]
 
