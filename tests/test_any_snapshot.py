@@ -12,8 +12,9 @@ import pytest
 
 from gputop import text
 from gputop.analysis.analyst import Analyst
-from gputop.backends.base import Readings, blank
-from gputop.model import Gpu, Host, Process, Snapshot, decode, encode, format_time
+from gputop.backends.device import blank
+from gputop.backends.readings import Readings
+from gputop.model import Gpu, Host, Process, Snapshot, Unknown, decode, encode, format_time
 from gputop.outputs import fields, line, table
 from gputop.sources.source import Source
 from gputop.tui import keys
@@ -132,7 +133,7 @@ def test_any_command_line_can_be_stored():
         assert text.short_command(command).isprintable()
 
 
-_UNREAD = leaves(msgspec.to_builtins(blank(Gpu(0, ""), "lost", "error")))
+_UNREAD = leaves(msgspec.to_builtins(blank(Gpu(0, ""), "lost", Unknown.ERROR)))
 _NUMBERS = sorted(path for path in _UNREAD if re.search(r"_(pct|bytes|mhz|w|c|errors|per_s)$", path))
 _NUMBERS.remove("memory.unattributed_bytes")
 _ODD = [0, 1, 50, 100, 101, 255, 345, 2619, -1, 2**31, 2**32 - 1, 2**36, 2**63, 2**64 - 1]
@@ -146,14 +147,14 @@ def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason():
         readings, given_values = Readings(), {}
         for path in _NUMBERS:
             fractions = [math.nan, math.inf, -math.inf, chance.uniform(0, 100)] * path.endswith(("_pct", "_w", "_c"))
-            given_values[path] = chance.choice([*_ODD, *fractions, chance.randrange(100), "denied"])
+            given_values[path] = chance.choice([*_ODD, *fractions, chance.randrange(100), Unknown.DENIED])
             readings.set(path, given_values[path])
         gpus = analyst.annotate([readings.build(identity, ())], float(tick), START + tick)
         taken = snapshot(tick, Host("node"), gpus)
         (gpu,) = sound(encode(taken), schema=tick < 10)["gpus"]
         for path, value in leaves(gpu).items():
             if path in given_values and value is None:
-                assert reason(gpu, path) in ("invalid", given_values[path])
+                assert Unknown(reason(gpu, path)) in (Unknown.INVALID, given_values[path])
             elif path in given_values:
                 assert value == given_values[path]
                 assert value < 2**32 - 1 or "_bytes" in path

@@ -10,7 +10,7 @@ from gputop.analysis.analyst import Analyst
 from gputop.analysis.silence import errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import cuda_view
-from gputop.backends.base import Device
+from gputop.backends.device import Device
 from gputop.backends.discovery import discover
 from gputop.call_thread import CallThread
 from gputop.errors import SYSTEM_LOG, GputopError

@@ -7,9 +7,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gputop.backends.base import Device, blank
+from gputop.backends.device import Device, blank
 from gputop.call_thread import Call, CallThread
-from gputop.model import Gpu, GpuWarning
+from gputop.model import Gpu, GpuWarning, Unknown
 
 logger = logging.getLogger(__name__)
 
@@ -67,7 +67,7 @@ class Watcher:
         except Exception as error:
             logger.debug("reading GPU %s: %r", self.device.identity.index, error)
             warning = GpuWarning("gpu_lost", f"Reading this GPU failed: {ascii(error)[:200]}.")
-            self._last = replace(blank(self.device.identity, "lost", "error"), warnings=(warning,))
+            self._last = replace(blank(self.device.identity, "lost", Unknown.ERROR), warnings=(warning,))
         if self._last.status != "lost":
             self._answered_at = call.ended_at
 
@@ -83,5 +83,5 @@ class Watcher:
         age_s = 0.0 if self._answered_at >= self._tick_at else round(now - self._answered_at, 2)
         if self._last is None or (self._reading and now - self._asked_at >= self._timeout_s):
             known = replace(self.device.identity, events=self._last.events if self._last else ())
-            return blank(known, "unresponsive", "timeout", age_s)
+            return blank(known, "unresponsive", Unknown.TIMEOUT, age_s)
         return replace(self._last, age_s=age_s) if age_s else self._last

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from gputop.analysis.silence import errors_of, silent_verdict
 from gputop.analysis.usage import usage_of
-from gputop.backends.base import blank
+from gputop.backends.device import blank
 from gputop.errors import GputopError
-from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
+from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, Unknown, format_time
 from gputop.text import storable
 
 
@@ -31,7 +31,7 @@ class Outage:
             known, answered_at = self._known.get(gpu.index, (gpu, now - gpu.age_s))
             if gpu.status in ("lost", "unresponsive"):
                 named = known if known.name and not gpu.name else gpu
-                silent = blank(named, gpu.status, gpu.missing["processes"], max(gpu.age_s, now - answered_at))
+                silent = blank(named, gpu.status, Unknown(gpu.missing["processes"]), max(gpu.age_s, now - answered_at))
                 gpu = replace(silent, verdict=silent_verdict(silent), warnings=gpu.warnings, events=gpu.events,
                               cuda_visible=gpu.cuda_visible, cuda_index=gpu.cuda_index)  # fmt: skip
             self._known[gpu.index] = (gpu, now - gpu.age_s)
@@ -55,7 +55,8 @@ class Outage:
 
     def _gone(self, index: int, status: str) -> Gpu:
         known, answered_at = self._known[index]
-        gpu = blank(known, status, "error" if status == "lost" else "timeout", time.monotonic() - answered_at)
+        reason = Unknown.ERROR if status == "lost" else Unknown.TIMEOUT
+        gpu = blank(known, status, reason, time.monotonic() - answered_at)
         return replace(gpu, verdict=silent_verdict(gpu))
 
     def cover(self) -> Snapshot | None:

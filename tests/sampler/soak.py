@@ -10,7 +10,7 @@ import time
 
 import psutil
 
-from gputop.backends.nvml import counters
+from gputop.backends.nvml.counters import gpm
 from gputop.host import namespace, processes
 from gputop.host.vitals import Vitals
 from gputop.model import decode, encode
@@ -66,7 +66,7 @@ def main(interval_s):
     time.monotonic = lambda: monotonic() + skipped_s
     psutil.Process, namespace.in_pid_namespace = MadeUpProcess, lambda: False
     processes.read_vitals = lambda pid: Vitals(pid, 60.0, b"", "R", skipped_s, 2**30)
-    counters.MIN_WINDOW_S = 0
+    gpm.MIN_WINDOW_S = 0
     set_scenario(scenario(0))
     sampler = Sampler(SamplerConfig(interval_s, timeout_s=60))
     outage, state = Outage(interval_s), State(Unused(), clock=time.monotonic)

@@ -7,8 +7,8 @@ import pyte
 import pytest
 from msgspec.structs import replace
 
-from gputop.backends.base import blank
-from gputop.model import Error, GpuWarning, Host, Job, Memory, MigSlice
+from gputop.backends.device import blank
+from gputop.model import Error, GpuWarning, Host, Job, Memory, MigSlice, Unknown
 from gputop.text import short_command
 from gputop.tui import cells
 from gputop.tui.layout import LAYOUTS
@@ -25,7 +25,7 @@ def motley():
     return snapshot(*follow([[
         gpu(0, processes=tuple(process(pid, job=job, rank=pid) for pid in range(3)), cuda_visible=True, cuda_index=0),
         gpu(1, sm=None, processes=(process(4_000_000, user="名前", command=("训练.py", "e\u0301\x1b[2J")),)),
-        blank(gpu(2), "unresponsive", "timeout", 12),
+        blank(gpu(2), "unresponsive", Unknown.TIMEOUT, 12),
         gpu(3, util=None, sm=None, mig=(piece,), processes=(process(mig_index=0),)),
         gpu(4, limited_by=("thermal",), memory=Memory(unified=True), processes=None),
     ]])[0], errors=(Error("disk_full", "The disk is full."),))  # fmt: skip
@@ -114,7 +114,7 @@ def test_stale_readings_say_so():
 
 def test_trouble_shows_in_lines_and_in_panels():
     hot = gpu(1, warnings=(GpuWarning("thermal", "Too hot."),))
-    scene = snapshot(*follow([[gpu(0), hot, blank(gpu(2), "unresponsive", "timeout", 12)]])[0])
+    scene = snapshot(*follow([[gpu(0), hot, blank(gpu(2), "unresponsive", Unknown.TIMEOUT, 12)]])[0])
     for size in ((80, 24), (200, 60)):
         text = Screen(scene, size=size).text()
         assert "No answer from the driver for 12 s" in text

@@ -8,9 +8,9 @@ import sys
 import pytest
 from msgspec.structs import replace
 
-from gputop.backends.base import blank
+from gputop.backends.device import blank
 from gputop.host.vitals import read_vitals
-from gputop.model import Job
+from gputop.model import Job, Unknown
 from gputop.sources.filters import Filter
 from gputop.units import GIB
 from tests.support.scenes import Screen, gpu, process, snapshot
@@ -143,7 +143,7 @@ def test_a_processs_details_name_its_directory_and_parent(start):
 def test_a_process_on_a_gpu_that_hangs_can_still_be_ended(start):
     child, row = start()
     screen = Screen(snapshot(gpu(processes=(row,))))
-    text = screen.show(*[snapshot(blank(gpu(), "unresponsive", "timeout", 5))] * 2)
+    text = screen.show(*[snapshot(blank(gpu(), "unresponsive", Unknown.TIMEOUT, 5))] * 2)
     assert str(child.pid) in text
     assert "2.0 GiB" not in text
     screen.press("down", "x", "y")

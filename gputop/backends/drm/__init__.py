@@ -1,12 +1,29 @@
-"""AMD and Intel GPUs on Linux, through sysfs, hwmon and fdinfo. Without such a GPU only this module is imported."""
+"""AMD and Intel GPUs on Linux, through sysfs, hwmon and fdinfo.
+
+This module lists the cards. On a machine without such a GPU it is the only one of the package that gets imported.
+"""
 
 import os
+from typing import NamedTuple
 
-from gputop.backends.base import Device
+from gputop.backends.device import Device
 
 VENDORS = {"amdgpu": "amd", "radeon": "amd", "i915": "intel", "xe": "intel"}
+"""By driver."""
 # Most management display chips have drivers of their own (ast, mgag200), but the ES1000 and its forerunner use radeon.
 _MANAGEMENT_CHIPS = ("1002:515e", "1002:5969", "1002:5159")
+_MAX_UEVENT_BYTES = 4096
+
+
+class Card(NamedTuple):
+    path: str
+    """Its /sys/class/drm/cardN."""
+    device: str
+    """The folder of its PCI device."""
+    driver: str
+    pci_id: str
+    """Vendor and model, as `1002:744c`."""
+    address: str
 
 
 def sysfs_root() -> str:
@@ -18,40 +35,57 @@ def proc_root() -> str:
 
 
 def entries(folder: str) -> list[str]:
+    """Empty where the folder can't be listed."""
     try:
         return os.listdir(folder)
     except OSError:
         return []
 
 
-class Card:
-    """A /sys/class/drm/cardN, from the one file that can be read without waking it."""
-
-    def __init__(self, path: str) -> None:
-        self.path, self.device = path, f"{path}/device"
-        try:
-            with open(f"{self.device}/uevent", "rb", buffering=0) as file:
-                lines = file.read(4096).decode(errors="replace").split()
-        except OSError:
-            lines = []
-        facts = dict(line.strip("\0").partition("=")[::2] for line in lines)
-        self.driver = facts.get("DRIVER", "")
-        self.pci_id, self.address = facts.get("PCI_ID", "").lower(), facts.get("PCI_SLOT_NAME", "").lower()
-
-
 def cards() -> list[Card]:
-    """In the order of their PCI addresses, since card numbers change from boot to boot."""
+    """Those of any vendor, in the order of their PCI addresses, since card numbers change from boot to boot."""
     folder = f"{sysfs_root()}/class/drm"
-    found = [Card(f"{folder}/{name}") for name in entries(folder) if name[:4] == "card" and name[4:].isdecimal()]
-    return sorted((card for card in found if card.address), key=lambda card: card.address)
+    found = []
+    for name in entries(folder):
+        if name.startswith("card") and name.removeprefix("card").isdecimal():
+            card = _read_card(f"{folder}/{name}")
+            if card.address:
+                found.append(card)
+    return sorted(found, key=lambda card: card.address)
+
+
+def _read_card(path: str) -> Card:
+    """From `uevent`, the one file that can be read without waking it."""
+    device = f"{path}/device"
+    try:
+        with open(f"{device}/uevent", "rb", buffering=0) as file:
+            lines = file.read(_MAX_UEVENT_BYTES).decode(errors="replace").split()
+    except OSError:
+        lines = []
+    facts = {}
+    for line in lines:
+        key, _, value = line.strip("\0").partition("=")
+        facts[key] = value
+    return Card(
+        path,
+        device,
+        driver=facts.get("DRIVER", ""),
+        pci_id=facts.get("PCI_ID", "").lower(),
+        address=facts.get("PCI_SLOT_NAME", "").lower(),
+    )
 
 
 def discover(found: list[Card], first_index: int) -> list[Device]:
-    gpus = {card.address: card for card in found if card.driver in VENDORS and card.pci_id not in _MANAGEMENT_CHIPS}
+    """One device for each PCI address that has an AMD or Intel GPU."""
+    gpus = {card.address: card for card in found if _is_supported_gpu(card)}
     if not gpus:
         return []
     from gputop.backends.drm.device import DrmGpu
-    from gputop.backends.drm.holders import Holders
+    from gputop.backends.drm.open_files import OpenFiles
 
-    holders = Holders()
-    return [DrmGpu(index, card, holders) for index, card in enumerate(gpus.values(), first_index)]
+    open_files = OpenFiles()
+    return [DrmGpu(index, card, open_files) for index, card in enumerate(gpus.values(), first_index)]
+
+
+def _is_supported_gpu(card: Card) -> bool:
+    return card.driver in VENDORS and card.pci_id not in _MANAGEMENT_CHIPS

@@ -1,60 +1,53 @@
-"""One AMD or Intel GPU."""
+"""Puts one AMD or Intel GPU's readings together from its sensors and its clients."""
 
 import time
 from collections.abc import Iterable
 
 from msgspec.structs import replace
 
-from gputop.backends.base import Device, Readings, blank
-from gputop.backends.drm import VENDORS, Card, cards, proc_root, sysfs_root
-from gputop.backends.drm.clients import Client, Clients, busiest, engine_loads
+from gputop.backends.device import Device, blank
+from gputop.backends.drm import VENDORS, Card, cards, intel, proc_root, sysfs_root
+from gputop.backends.drm.amd import AmdSensors
+from gputop.backends.drm.clients import Client, Clients, Loads, busiest, total_loads
 from gputop.backends.drm.files import Files, text
-from gputop.backends.drm.holders import KFD, Holders
 from gputop.backends.drm.names import name_of
-from gputop.backends.drm.processes import Rocm, processes_of
-from gputop.backends.drm.sensors import AmdSensors, IntelSensors
-from gputop.backends.drm.sleep import Sleep
-from gputop.model import Gpu, GpuWarning, Process
+from gputop.backends.drm.open_files import OpenFiles
+from gputop.backends.drm.processes import processes_of
+from gputop.backends.drm.rocm import Rocm
+from gputop.backends.drm.sensors import Sensors
+from gputop.backends.drm.sleep import IDLE_PCT, Sleep
+from gputop.backends.readings import Readings
+from gputop.model import Gpu, GpuWarning, Process, Unknown
 from gputop.text import storable
 
-_INTEGRATED_INTEL = "0000:00:02.0"
-_VIDEO_ENGINES = {"encoder_pct": ("enc", "enc_1", "video", "vcs"), "decoder_pct": ("dec", "jpeg", "video", "vcs")}
+_INTEGRATED_INTEL_ADDRESS = "0000:00:02.0"
+_VIDEO_ENGINES = {
+    "encoder_pct": ("enc", "enc_1", "video", "vcs"),
+    "decoder_pct": ("dec", "jpeg", "video", "vcs"),
+}
 _FIRST_WINDOW_S = 0.1
-_STILL_PCT, _UNEXPLAINED_PCT = 1.0, 50.0
 _LOST = GpuWarning("gpu_lost", "This GPU was unplugged, or its driver let go of it; `dmesg` may say why.")
-_ESTIMATED = GpuWarning(
-    "util_estimated",
-    "No visible process explains its load, so that is the time it was awake: an upper bound.",
-)
 
 
 class DrmGpu(Device):
-    def __init__(self, index: int, card: Card, holders: Holders) -> None:
-        vendor = VENDORS[card.driver]
-        version = text(f"{sysfs_root()}/module/{card.driver}/version") or text(f"{proc_root()}/sys/kernel/osrelease")
-        driver, address = storable(f"{card.driver} {version}".strip()), storable(card.address)
-        self.identity = Gpu(index, f"GPU-{vendor}-{address}", name_of(card), vendor, address, driver)
-        self._holders, self._files = holders, Files()
-        self._unified = vendor == "intel" and card.address == _INTEGRATED_INTEL
-        self._last: tuple[Gpu, float] | None = None
+    def __init__(self, index: int, card: Card, open_files: OpenFiles) -> None:
+        self.identity = _identify(index, card)
+        self._open_files = open_files
+        self._files = Files()
+        self._is_intel = self.identity.vendor == "intel"
+        self._is_unified = self._is_intel and card.address == _INTEGRATED_INTEL_ADDRESS
+        self._last: Gpu | None = None
+        self._last_read_at = 0.0
         self._ready_at = 0.0
         self._attach(card)
 
     def _attach(self, card: Card) -> None:
-        self._card, self._sleep, self._rocm = card, Sleep(card), Rocm(card.address)
+        self._card = card
+        self._sleep = Sleep(card)
+        self._rocm = Rocm(card)
         self._uevent = text(f"{card.device}/uevent")
-        self._clients = Clients(card, self._files, self._holders.root)
-        self._sensors: AmdSensors | IntelSensors | None = None
-
-    def _present(self) -> bool:
-        """A card that comes back may do so under other numbers."""
-        if self._uevent and text(f"{self._card.device}/uevent") == self._uevent:
-            return True
-        self._uevent, old = "", self._card
-        for card in cards():
-            if card.address == old.address and VENDORS.get(card.driver) == self.identity.vendor:
-                self._attach(card)
-        return bool(self._uevent)
+        self._clients = Clients(card, self._files, self._open_files.proc_root)
+        self._sensors: Sensors | None = None
 
     def prepare(self) -> Iterable[int]:
         pids = [process.pid for process in self.read().processes or ()]
@@ -62,68 +55,92 @@ class DrmGpu(Device):
         return pids
 
     def read(self) -> Gpu:
-        if (early_s := self._ready_at - time.monotonic()) > 0:  # the search for processes took the sampler's window
-            time.sleep(early_s)
-        if not self._present():
-            return replace(blank(self.identity, "lost", "error"), warnings=(_LOST,))
-        if self._sleep.asleep():
-            self._sensors = None  # and with them the baselines of rates, which would span the sleep
+        # The first search for processes may have used up the sampler's window, so the rates get one of their own.
+        too_early_s = self._ready_at - time.monotonic()
+        if too_early_s > 0:
+            time.sleep(too_early_s)
+        if not self._find_card():
+            return replace(blank(self.identity, "lost", Unknown.ERROR), warnings=(_LOST,))
+        if self._sleep.is_asleep():
+            # The baselines of rates have to go, since they would span the sleep.
+            self._sensors = None
             self._clients.forget()
-            return blank(self.identity, "asleep", "unsupported")
-        if self._last and self._sleep.resting():
-            return replace(self._last[0], age_s=round(time.monotonic() - self._last[1], 2))
+            return blank(self.identity, "asleep", Unknown.UNSUPPORTED)
+        if self._last and self._sleep.is_left_alone():
+            return replace(self._last, age_s=round(time.monotonic() - self._last_read_at, 2))
         gpu = self._read_awake()
-        self._last = (gpu, time.monotonic())
-        self._sleep.note(idle=max(gpu.util_pct or 0, gpu.encoder_pct or 0, gpu.decoder_pct or 0) < _STILL_PCT)
+        self._last = gpu
+        self._last_read_at = time.monotonic()
+        self._sleep.note_reading(idle=max(gpu.util_pct or 0, gpu.encoder_pct or 0, gpu.decoder_pct or 0) < IDLE_PCT)
         return gpu
 
     def read_energy(self) -> float | None:
-        joules = self._sensors.energy() if isinstance(self._sensors, IntelSensors) else "unsupported"
-        return None if isinstance(joules, str) else joules
+        if self._sensors is None:
+            return None
+        joules = self._sensors.joules()
+        return None if isinstance(joules, Unknown) else joules
+
+    def _find_card(self) -> bool:
+        """Whether the card is there. One that comes back may do so under other numbers, and is attached anew."""
+        if self._uevent and text(f"{self._card.device}/uevent") == self._uevent:
+            return True
+        self._uevent = ""
+        for card in cards():
+            if card.address == self._card.address and VENDORS.get(card.driver) == self.identity.vendor:
+                self._attach(card)
+        return bool(self._uevent)
 
     def _read_awake(self) -> Gpu:
-        readings, intel = Readings(), self.identity.vendor == "intel"
-        self._sensors = self._sensors or (IntelSensors if intel else AmdSensors)(self._card, self._files)
+        if self._sensors is None:
+            sensors_class = intel.IntelSensors if self._is_intel else AmdSensors
+            self._sensors = sensors_class(self._card, self._files)
+        readings = Readings()
         self._sensors.read(readings)
-        clients, processes = self._processes()
-        loads = engine_loads(clients)
-        video = {path: busiest(loads, *engines) for path, engines in _VIDEO_ENGINES.items()}
-        for path, value in video.items():
-            if not isinstance(value, str) and (any(video.values()) or path not in readings.values):
-                readings.set(path, value)
+        clients, processes = self._read_clients()
+        loads = total_loads(clients)
+        _set_video_loads(loads, readings)
         warnings: tuple[GpuWarning, ...] = ()
-        if intel:
-            warnings = self._intel_load(busiest(loads), readings)
-            self._intel_memory(clients, readings)
-        elif readings.reasons.get("util_pct") == "unsupported":
+        if self._is_intel:
+            some_hidden = self._open_files.some_hidden
+            warnings = intel.set_utilization(readings, busiest(loads), some_hidden)
+            intel.set_memory(readings, clients, some_hidden, self._is_unified)
+        elif readings.reasons.get("util_pct") is Unknown.UNSUPPORTED:
             readings.set("util_pct", busiest(loads))
-        return readings.build(self.identity, processes, self._unified, warnings=warnings)
+        return readings.build(self.identity, processes, self._is_unified, warnings=warnings)
 
-    def _processes(self) -> tuple[list[Client], list[Process] | str]:
-        found = self._holders.files()
-        open_files = {} if isinstance(found, str) else found
-        clients = self._clients.read(open_files)
-        rocm = {pid: 0 for pid, files in open_files.items() if KFD in files.values() and self._card.driver == "amdgpu"}
-        rocm |= self._rocm.memory(clients)
-        processes = processes_of(clients, rocm, self._clients.silent, self._unified)
-        return clients, found if isinstance(found, str) and not processes else processes
+    def _read_clients(self) -> tuple[list[Client], list[Process] | Unknown]:
+        """The GPU's clients, and its processes. Those of ROCm may be known even where no open files are."""
+        found = self._open_files.find()
+        open_nodes = {} if isinstance(found, Unknown) else found
+        clients = self._clients.read(open_nodes)
+        rocm_bytes = self._rocm.memory_by_pid(open_nodes, clients)
+        processes = processes_of(clients, rocm_bytes, self._clients.silent, self._is_unified)
+        if isinstance(found, Unknown) and not processes:
+            return clients, found
+        return clients, processes
 
-    def _intel_load(self, measured: float | str, readings: Readings) -> tuple[GpuWarning, ...]:
-        """Its clients' engine time, unless the work is evidently that of a process which can't be seen."""
-        awake, hidden = readings.values.get("util_pct"), self._holders.hidden
-        if isinstance(measured, str):
-            if awake is None and (measured == "warming_up" or readings.reasons.get("util_pct") != "warming_up"):
-                readings.set("util_pct", "denied" if hidden and measured == "unsupported" else measured)
-        elif not (hidden and measured < _STILL_PCT and (awake or 0) >= _UNEXPLAINED_PCT):
-            readings.set("util_pct", measured)
-            return ()
-        return (_ESTIMATED,) if (awake or 0) >= _UNEXPLAINED_PCT / 2 else ()
 
-    def _intel_memory(self, clients: list[Client], readings: Readings) -> None:
-        """The driver has no total. The sum over its clients is one only where all of them can be seen."""
-        sized = [client for client in clients if client.own_bytes is not None]
-        unknown = "denied" if self._holders.hidden else None if sized else "unsupported"
-        readings.set("memory.shared_bytes", unknown or sum(client.host_bytes or 0 for client in sized))
-        if not self._unified:
-            readings.set("memory.used_bytes", unknown or sum(client.own_bytes or 0 for client in sized))
-        readings.set("memory.unattributed_bytes", "unsupported")
+def _identify(index: int, card: Card) -> Gpu:
+    vendor = VENDORS[card.driver]
+    address = storable(card.address)
+    # A driver that is part of the kernel has no version of its own.
+    version = text(f"{sysfs_root()}/module/{card.driver}/version") or text(f"{proc_root()}/sys/kernel/osrelease")
+    return Gpu(
+        index,
+        f"GPU-{vendor}-{address}",
+        name=name_of(card),
+        vendor=vendor,
+        pci_bus_id=address,
+        driver_version=storable(f"{card.driver} {version}".strip()),
+    )
+
+
+def _set_video_loads(loads: Loads | Unknown, readings: Readings) -> None:
+    """The clients tell encoding from decoding. Where they show neither, a figure from the card's own sensor stands."""
+    if isinstance(loads, Unknown):
+        return
+    video = {path: busiest(loads, engines) for path, engines in _VIDEO_ENGINES.items()}
+    clients_show_video = any(video.values())
+    for path, percent in video.items():
+        if clients_show_video or path not in readings.values:
+            readings.set(path, percent)

@@ -1,13 +1,18 @@
-"""Xid events: the driver's reports of faults."""
+"""Collects Xid events, which are the driver's reports of faults."""
 
 import time
 from collections import deque
 
-from gputop.backends.nvml.library import FOREVER, TIMEOUT, Asker, nv
+from gputop.backends.nvml import status
+from gputop.backends.nvml.calls import FOREVER, Caller
+from gputop.backends.nvml.library import nv
 from gputop.model import Event, format_time
 
-_XID_EVENT = 8
-_KEPT = 10
+_XID_EVENT_TYPE = 8
+_XID_MASK = 0xFFFF
+_EVENTS_KEPT = 10
+_MAX_EVENTS_A_TICK = 100  # a storm must not hold up the tick
+_OTHER_MEANING = "the driver reported a fault; `dmesg` has the details"
 _MEANINGS = {
     8: "the GPU stopped answering a program",
     13: "a kernel faulted, most often by a bad address or instruction in the program",
@@ -35,31 +40,31 @@ _MEANINGS = {
 
 
 class Xids:
-    def __init__(self, ask: Asker) -> None:
-        self._ask = ask
-        self._set: object = None
-        self._events: deque[Event] = deque(maxlen=_KEPT)
-
-    def _register(self, handle: object) -> bool:
-        self._set = self._set or nv.nvmlEventSetCreate()
-        nv.nvmlDeviceRegisterEvents(handle, _XID_EVENT, self._set)
-        return True
-
-    def _drain(self) -> None:
-        for _ in range(100):  # a storm must not hold up the tick
-            try:
-                xid = nv.nvmlEventSetWait(self._set, 0).eventData & 0xFFFF
-            except nv.NVMLError as error:
-                if error.value == TIMEOUT:
-                    return
-                raise
-            text = f"Xid {xid}: {_MEANINGS.get(xid, 'the driver reported a fault; `dmesg` has the details')}."
-            self._events.append(Event(format_time(time.time()), "xid", text, xid))
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._event_set: object = None
+        self._events: deque[Event] = deque(maxlen=_EVENTS_KEPT)
 
     def read(self, handle: object) -> tuple[Event, ...]:
-        """The latest events. A GPU that is already lost can still deliver the one that says why."""
+        """The latest events. A lost GPU has no handle, but can still deliver the event that says why."""
         if handle:
-            self._ask("xid registration", lambda: self._register(handle), FOREVER)
-        if self._set:
-            self._ask("xid events", self._drain)
+            self._caller.call("xid registration", lambda: self._register(handle), FOREVER)
+        if self._event_set:
+            self._caller.call("xid events", self._drain)
         return tuple(self._events)
+
+    def _register(self, handle: object) -> None:
+        if not self._event_set:
+            self._event_set = nv.nvmlEventSetCreate()
+        nv.nvmlDeviceRegisterEvents(handle, _XID_EVENT_TYPE, self._event_set)
+
+    def _drain(self) -> None:
+        for _ in range(_MAX_EVENTS_A_TICK):
+            try:
+                xid = nv.nvmlEventSetWait(self._event_set, 0).eventData & _XID_MASK
+            except nv.NVMLError as error:
+                if error.value == status.TIMEOUT:  # no event is waiting
+                    return
+                raise
+            text = f"Xid {xid}: {_MEANINGS.get(xid, _OTHER_MEANING)}."
+            self._events.append(Event(format_time(time.time()), "xid", text, xid=xid))

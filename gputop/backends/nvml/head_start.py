@@ -1,6 +1,7 @@
-"""Starts NVML and opens the counters' first window before anything heavy is imported.
+"""Starts NVML and opens GPM's first window before anything heavy is imported.
 
 The window must last 100 ms, about as long as the imports take, so a one-shot gets one of the two for free.
+That is why this module calls the library without the binding, and imports nothing of gputop.
 """
 
 import ctypes
@@ -8,29 +9,48 @@ import os
 import sys
 import threading
 import time
+from typing import NamedTuple
 
 WSL_LIBRARY = "/usr/lib/wsl/lib/libnvidia-ml.so.1"
-_PATIENCE_S = 0.03
+_WAIT_S = 0.03
+_MAX_BASELINES = 64
+_SUCCESS = 0
 
-_outcome: list[tuple[ctypes.CDLL, int]] = []
+
+class Startup(NamedTuple):
+    library: ctypes.CDLL
+    status: int
+    """What NVML's initialization returned."""
+
+
+class Baseline(NamedTuple):
+    """A GPM sample, with which a window begins."""
+
+    sample: ctypes.c_void_p
+    taken_at: float
+
+
+_startup: Startup | None = None
 _starting = threading.Lock()
-count = ctypes.c_uint()
-"""Once known. A first sample that hangs may block the whole driver, so that nobody could count after it."""
-baselines: dict[int, tuple[ctypes.c_void_p, float]] = {}
-"""By GPU index: a sample of the counters, and when it was taken."""
+
+gpu_count = ctypes.c_uint()
+"""0 until known. A first sample that hangs may block the whole driver, so that nobody could count after it."""
+baselines: dict[int, Baseline] = {}
+"""By GPU index."""
 
 
 def take(counters: bool) -> None:
+    """Begin on another thread, and wait a moment for it. A driver that is slow or hangs goes on in the background."""
     if sys.platform == "linux" and _starting.acquire(blocking=False):
         thread = threading.Thread(target=_run, args=[counters], daemon=True)
         thread.start()
-        thread.join(_PATIENCE_S)
+        thread.join(_WAIT_S)
 
 
-def outcome() -> tuple[ctypes.CDLL, int] | None:
-    """The library and what its start-up returned; None where the binding has to start it."""
+def wait_for_startup() -> Startup | None:
+    """None where there was no head start, so that the binding has to start the library."""
     with _starting:
-        return _outcome[0] if _outcome else None
+        return _startup
 
 
 def load() -> ctypes.CDLL:
@@ -40,21 +60,32 @@ def load() -> ctypes.CDLL:
 
 def _run(counters: bool) -> None:
     try:
-        try:
-            library = load()
-            _outcome.append((library, library.nvmlInitWithFlags(0)))
-        finally:
-            _starting.release()
-        if counters and not _outcome[0][1] and not library.nvmlDeviceGetCount_v2(ctypes.byref(count)):
-            for index in range(min(count.value, 64)):
-                _sample(library, index)
+        startup = _start_library()
+        if counters and startup.status == _SUCCESS:
+            _take_baselines(startup.library)
     except (OSError, AttributeError):
-        pass  # the usual way meets the same trouble, and reports it
+        pass  # the binding meets the same trouble later, and reports it
 
 
-def _sample(library: ctypes.CDLL, index: int) -> None:
-    handle, sample = ctypes.c_void_p(), ctypes.c_void_p()
-    if library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)):
+def _start_library() -> Startup:
+    global _startup
+    try:
+        library = load()
+        _startup = Startup(library, library.nvmlInitWithFlags(0))
+        return _startup
+    finally:
+        _starting.release()
+
+
+def _take_baselines(library: ctypes.CDLL) -> None:
+    if library.nvmlDeviceGetCount_v2(ctypes.byref(gpu_count)) != _SUCCESS:
         return
-    if not library.nvmlGpmSampleAlloc(ctypes.byref(sample)) and not library.nvmlGpmSampleGet(handle, sample):
-        baselines[index] = (sample, time.monotonic())
+    for index in range(min(gpu_count.value, _MAX_BASELINES)):
+        handle = ctypes.c_void_p()
+        sample = ctypes.c_void_p()
+        if (
+            library.nvmlDeviceGetHandleByIndex_v2(index, ctypes.byref(handle)) == _SUCCESS
+            and library.nvmlGpmSampleAlloc(ctypes.byref(sample)) == _SUCCESS
+            and library.nvmlGpmSampleGet(handle, sample) == _SUCCESS
+        ):
+            baselines[index] = Baseline(sample, time.monotonic())

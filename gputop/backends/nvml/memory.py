@@ -1,18 +1,22 @@
-"""Memory of a GPU or of a MIG slice."""
+"""Reads the memory of a GPU or of a MIG slice."""
 
-from gputop.backends.base import Readings
-from gputop.backends.nvml.library import Asker, nv
+from gputop.backends.nvml.calls import Caller
+from gputop.backends.nvml.library import nv
+from gputop.backends.readings import Readings
+from gputop.model import Unknown
 
 
-def read_memory(ask: Asker, handle: object, readings: Readings) -> None:
-    # Version 1 counts the driver's reserve as used; version 2 agrees with nvidia-smi.
-    memory = ask.first(
+def read_memory(caller: Caller, handle: object, readings: Readings) -> None:
+    # Version 2 agrees with nvidia-smi. Version 1 has no `reserved`, and counts the driver's reserve as used.
+    memory = caller.call_first(
         "memory",
         lambda: nv.nvmlDeviceGetMemoryInfo(handle, nv.nvmlMemory_v2),
         lambda: nv.nvmlDeviceGetMemoryInfo(handle),
     )
-    if isinstance(memory, str):
+    if isinstance(memory, Unknown):
         readings.set("memory", memory)
         return
-    for part in ("used", "free", "total", "reserved"):
-        readings.set(f"memory.{part}_bytes", getattr(memory, part, "unsupported"))
+    readings.set("memory.used_bytes", memory.used)
+    readings.set("memory.free_bytes", memory.free)
+    readings.set("memory.total_bytes", memory.total)
+    readings.set("memory.reserved_bytes", getattr(memory, "reserved", Unknown.UNSUPPORTED))

@@ -1,81 +1,130 @@
-"""MIG slices, which can be made and removed at any time."""
+"""Finds and reads a GPU's MIG slices, which can be made and removed at any time."""
 
 from functools import partial
+from typing import NamedTuple
 
-from gputop.backends.base import Readings, plausible
-from gputop.backends.nvml.counters import Counters
-from gputop.backends.nvml.library import FOREVER, NOT_FOUND, Asker, nv
+from gputop.backends.nvml import counters, status
+from gputop.backends.nvml.calls import EVERY_FIVE_S, FOREVER, Caller
+from gputop.backends.nvml.counters.source import CounterSource, NoCounters, Target
+from gputop.backends.nvml.library import nv
+from gputop.backends.nvml.listing import Lister
 from gputop.backends.nvml.memory import read_memory
-from gputop.backends.nvml.processes import Lister, Listing
-from gputop.model import MigSlice
-from gputop.text import storable
+from gputop.backends.nvml.processes import Listings
+from gputop.backends.readings import Readings
+from gputop.model import MigSlice, Unknown
+
+_MIG_DISABLED = 0
+_USUAL_PLACES = 8
+_MAX_PLACES = 64
 
 
-class _Slice:
-    def __init__(self, uuid: str, handle: object, parent: object, counters: bool) -> None:
+class _SliceReader:
+    """What has to last from tick to tick for one slice."""
+
+    def __init__(self, uuid: str, caller: Caller, counter_source: CounterSource) -> None:
         self.uuid = uuid
-        self._ask = Asker(uuid)
-        self._lister = Lister(self._ask)
-        instance = self._ask("instance", lambda: nv.nvmlDeviceGetGpuInstanceId(handle))
-        self.counters = Counters(self._ask, instance) if counters and not isinstance(instance, str) else None
-        if self.counters:
-            self.counters.begin(parent)
+        self.counters = counter_source
+        self.lister = Lister(caller)
+        self._caller = caller
 
-    def read(self, index: int, handle: object, parent: object) -> tuple[MigSlice, Listing | str]:
+    def read(self, index: int, handle: object, gpu_handle: object) -> MigSlice:
         readings = Readings()
-        read_memory(self._ask, handle, readings)
-        readings.balance_memory("unsupported")
-        if self.counters:
-            self.counters.read(parent, readings)
-        name = self._ask("name", lambda: [storable(nv.nvmlDeviceGetName(handle))], FOREVER)
-        sms = self._ask("sms", lambda: nv.nvmlDeviceGetAttributes(handle).multiprocessorCount, FOREVER)
-        sms = sms if isinstance(sms, str) or plausible("sm_count", sms) else "invalid"
-        missing = {field: why for field, why in (("name", name), ("sm_count", sms)) if isinstance(why, str)}
-        memory, activity = readings.group("memory", missing), readings.group("activity", missing)
-        known_name, known_sms = None if isinstance(name, str) else name[0], None if isinstance(sms, str) else sms
-        return MigSlice(index, self.uuid, known_name, known_sms, memory, activity, missing), self._lister.read(handle)
+        read_memory(self._caller, handle, readings)
+        self.counters.read(gpu_handle, readings, has_nvlink=False)
+        name = self._caller.call_for_text("name", lambda: nv.nvmlDeviceGetName(handle), FOREVER)
+        sm_count = self._caller.call("sms", lambda: nv.nvmlDeviceGetAttributes(handle).multiprocessorCount, FOREVER)
+        readings.set("sm_count", sm_count)
+        if isinstance(name, Unknown):
+            return readings.build_slice(MigSlice(index, self.uuid, missing={"name": name.value}))
+        return readings.build_slice(MigSlice(index, self.uuid, name))
+
+
+class _Present(NamedTuple):
+    """A slice as the latest search found it."""
+
+    mig_index: int
+    handle: object
+    reader: _SliceReader
 
 
 class Slices:
-    def __init__(self, ask: Asker, counters: bool) -> None:
-        self._ask, self._counters = ask, counters
-        self._slices: dict[str, _Slice] = {}
-        self.missing: dict[str, str] = {}
-        """Why the list may lack some."""
+    def __init__(self, caller: Caller, gpu_index: int, use_counters: bool) -> None:
+        self.failure: Unknown | None = None
+        """Why the latest search may have missed some."""
+        self._caller = caller
+        self._gpu_index = gpu_index
+        self._use_counters = use_counters
+        self._present: list[_Present] = []
+        self._readers: dict[str, _SliceReader] = {}
+        """By UUID."""
 
-    def enabled(self, parent: object) -> bool:
-        """Whether to look for slices, which is worth a try also where the mode can't be read."""
-        self.missing = {}
-        return self._ask("mig mode", lambda: nv.nvmlDeviceGetMigMode(parent)[0], 4.5) not in (0, "unsupported")
+    def refresh(self, gpu_handle: object) -> None:
+        """Search for the slices that there are now."""
+        self.failure = None
+        self._present = []
+        if not self._may_have_slices(gpu_handle):
+            return
+        for index in range(self._count_places(gpu_handle)):
+            handle = self._caller.call(f"mig {index}", partial(_handle_or_none, gpu_handle, index))
+            if isinstance(handle, Unknown):
+                self.failure = handle
+            elif handle is not None:
+                uuid = self._uuid_of(index, handle)
+                reader = self._readers.pop(uuid, None) or self._new_reader(uuid, handle, gpu_handle)
+                self._present.append(_Present(index, handle, reader))
+        for removed in self._readers.values():
+            removed.counters.close()
+        self._readers = {present.reader.uuid: present.reader for present in self._present}
 
-    def find(self, parent: object) -> list[tuple[int, object, _Slice]]:
-        found = []
-        room = self._ask("mig count", lambda: nv.nvmlDeviceGetMaxMigDeviceCount(parent), FOREVER)
-        for index in range(8 if isinstance(room, str) else min(room, 64)):
-            handle = self._ask(f"mig {index}", partial(_look_up, parent, index))
-            if isinstance(handle, str):
-                self.missing = {"mig": handle}
-            if handle is None or isinstance(handle, str):
-                continue
-            answer = self._ask(f"mig {index} uuid", partial(_uuid, handle))
-            uuid = f"MIG-{self._ask.label}-{index}".replace(" ", "") if isinstance(answer, str) else answer[0]
-            known = self._slices.pop(uuid, None)
-            found.append((index, handle, known or _Slice(uuid, handle, parent, self._counters)))
-        for gone in self._slices.values():
-            if gone.counters:
-                gone.counters.free()
-        self._slices = {piece.uuid: piece for _, _, piece in found}
-        return found
+    def read(self, gpu_handle: object) -> tuple[tuple[MigSlice, ...], Listings]:
+        """The slices that `refresh` found, and the processes on each."""
+        slices = []
+        listings: Listings = {}
+        for index, handle, reader in self._present:
+            slices.append(reader.read(index, handle, gpu_handle))
+            listings[index] = reader.lister.read(handle)
+        return tuple(slices), listings
+
+    def _may_have_slices(self, gpu_handle: object) -> bool:
+        """A search is worth a try also where the mode can't be read."""
+        mode = self._caller.call("mig mode", lambda: _current_mode(gpu_handle), EVERY_FIVE_S)
+        return mode not in (_MIG_DISABLED, Unknown.UNSUPPORTED)
+
+    def _count_places(self, gpu_handle: object) -> int:
+        count: int | Unknown = self._caller.call(
+            "mig count", lambda: nv.nvmlDeviceGetMaxMigDeviceCount(gpu_handle), FOREVER
+        )
+        if isinstance(count, Unknown):
+            return _USUAL_PLACES
+        return min(count, _MAX_PLACES)
+
+    def _uuid_of(self, index: int, handle: object) -> str:
+        uuid = self._caller.call_for_text(f"mig {index} uuid", lambda: nv.nvmlDeviceGetUUID(handle))
+        if isinstance(uuid, Unknown):
+            return f"MIG-GPU{self._gpu_index}-{index}"
+        return uuid
+
+    def _new_reader(self, uuid: str, handle: object, gpu_handle: object) -> _SliceReader:
+        caller = Caller(uuid)
+        instance = caller.call("instance", lambda: nv.nvmlDeviceGetGpuInstanceId(handle))
+        if isinstance(instance, Unknown):
+            return _SliceReader(uuid, caller, NoCounters())
+        target = Target(uuid, self._gpu_index, gpu_handle, mig_instance=instance)
+        counter_source = counters.choose_source(target, caller, self._use_counters)
+        counter_source.start(gpu_handle)
+        return _SliceReader(uuid, caller, counter_source)
 
 
-def _look_up(parent: object, index: int) -> object:
+def _current_mode(gpu_handle: object) -> int:
+    current, _pending = nv.nvmlDeviceGetMigMode(gpu_handle)
+    return int(current)
+
+
+def _handle_or_none(gpu_handle: object, index: int) -> object:
+    """None where that place is empty."""
     try:
-        return nv.nvmlDeviceGetMigDeviceHandleByIndex(parent, index)
+        return nv.nvmlDeviceGetMigDeviceHandleByIndex(gpu_handle, index)
     except nv.NVMLError as error:
-        if error.value == NOT_FOUND:
+        if error.value == status.NOT_FOUND:
             return None
         raise
-
-
-def _uuid(handle: object) -> list[str]:
-    return [storable(nv.nvmlDeviceGetUUID(handle))]

@@ -1,68 +1,131 @@
-"""Utilization as a mean over the interval. The plain call is a glimpse: a job steadily 25% busy reads 0, 68, 34, 0."""
+"""Works out utilization as a mean over the interval, from the samples that the driver keeps.
+
+NVML's plain call is a point sample: a job that is steadily 25% busy reads 0, 68, 34, 0.
+"""
 
 import ctypes
+import math
 import struct
 import time
+from typing import NamedTuple
 
-from gputop.backends.nvml.library import NOT_FOUND, Asker, raw
+from gputop.backends.nvml import status
+from gputop.backends.nvml.calls import Caller, call_directly
+from gputop.backends.nvml.library import nv
+from gputop.backends.readings import Readings
+from gputop.model import Unknown
 
-_SAMPLE = struct.Struct("=QI4x")
-_ROOM = 1024
-FIRST_WINDOW_S = 2.0
+_GPU_UTILIZATION_SAMPLES = 1  # nvmlSamplingType_t
+_SAMPLE = struct.Struct("=QI4x")  # nvmlSample_t
+_MAX_SAMPLES = 1024
+_FIRST_WINDOW_S = 2.0
 _SAMPLE_GAP_S = 0.5  # the driver takes 5 or 6 a second, so a shorter interval may see none
 _WORKING_PCT = 20
-_PINNED_PCT = 96
+_MIN_WORKING_SAMPLES = 5  # a second of work, rather than a context being made
+_FULL_LOAD_PCT = 96
+
+
+class _Sample(NamedTuple):
+    time_us: int
+    """By the wall clock."""
+    percent: int
 
 
 class Utilization:
-    def __init__(self, ask: Asker) -> None:
+    def __init__(self, caller: Caller) -> None:
         self.rested_s: float | None = None
-        self._ask = ask
-        self._buffer = ctypes.create_string_buffer(_SAMPLE.size * _ROOM)
+        """How long before the first reading the GPU last worked, if the driver's samples reach back to that."""
+        self._caller = caller
+        self._buffer = ctypes.create_string_buffer(_SAMPLE.size * _MAX_SAMPLES)
+        self._started_at = time.monotonic()
+        self._point_sample: int | Unknown = Unknown.WARMING_UP
         self._newest_us = 0
-        self._started = time.monotonic()
-        self._sum = self._count = 0
+        """The time up to which samples have been used. It is 0 before the first ones."""
+        self._sum = 0
+        self._count = 0
         self._garbled = False
-        self._last: tuple[float, float] | None = None
+        self._mean = 0.0
+        self._mean_at = -math.inf
 
-    def _fetch(self, handle: object) -> list[tuple[int, int]]:
-        kind, count = ctypes.c_int(), ctypes.c_uint(_ROOM)
-        # The stamps follow the wall clock. Asking from a stamp that a clock step left in the future finds nothing.
-        since = min(self._newest_us, time.time_ns() // 1000)
-        arguments = (handle, 1, ctypes.c_ulonglong(since), ctypes.byref(kind), ctypes.byref(count), self._buffer)
-        if raw("nvmlDeviceGetSamples", *arguments, allow=(NOT_FOUND,)):
-            return []
-        samples = _SAMPLE.iter_unpack(memoryview(self._buffer)[: count.value * _SAMPLE.size])
-        return sorted(sample for sample in samples if sample[0] > since)
+    def take_point_sample(self, handle: object, readings: Readings) -> None:
+        """The plain call, for `read` to fall back on. It also gives the memory controller's load."""
+        rates = self._caller.call("utilization", lambda: nv.nvmlDeviceGetUtilizationRates(handle))
+        if isinstance(rates, Unknown):
+            self._point_sample = rates
+            readings.set("memory_controller_pct", rates)
+        else:
+            self._point_sample = int(rates.gpu)
+            readings.set("memory_controller_pct", rates.memory)
 
-    def collect(self, handle: object) -> None:
-        samples = self._ask("samples", lambda: self._fetch(handle))
-        if isinstance(samples, str) or not samples:
-            return
-        newest = samples[-1][0]
-        if not self._newest_us:
-            worked = [stamp for stamp, value in samples if _WORKING_PCT <= value <= 100]
-            if len(worked) >= 5:  # a second of work, rather than a context being made
-                self.rested_s = (newest - worked[-1]) / 1e6
-            window_s = max(FIRST_WINDOW_S, time.monotonic() - self._started)
-            samples = [sample for sample in samples if sample[0] > newest - window_s * 1e6]
-        self._newest_us = newest
-        values = [value for _, value in samples if value <= 100]
-        self._garbled = not values
-        self._sum += sum(values)
-        self._count += len(values)
-
-    def read(self, handle: object, glimpse: float | str, kernel_pct: float | None) -> float | str:
-        """The mean since the last read, or the glimpse where the driver keeps no samples."""
-        # Utilization lies between the time in kernels and 100%. Where that pins it down, the dear call is saved.
-        pinned = kernel_pct is not None and kernel_pct >= _PINNED_PCT and self._newest_us
-        if pinned and kernel_pct and not isinstance(glimpse, str) and _PINNED_PCT <= glimpse <= 100:
-            self._newest_us, self._sum, self._count = time.time_ns() // 1000, 0, 0
-            self._last = (time.monotonic(), kernel_pct)
+    def read(self, handle: object, kernel_pct: float | None) -> float | Unknown:
+        """The mean since the last read, or the point sample where the driver keeps no samples."""
+        if kernel_pct is not None and self._is_fully_loaded(kernel_pct):
+            self._newest_us = _wall_clock_us()
+            self._end_interval(kernel_pct)
             return kernel_pct
         self.collect(handle)
-        now = time.monotonic()
         if self._count:
-            self._last = (now, round(self._sum / self._count, 1))
-            self._sum = self._count = 0
-        return self._last[1] if self._last and now - self._last[0] < _SAMPLE_GAP_S and not self._garbled else glimpse
+            self._end_interval(round(self._sum / self._count, 1))
+        if self._garbled or time.monotonic() - self._mean_at >= _SAMPLE_GAP_S:
+            return self._point_sample
+        return self._mean
+
+    def collect(self, handle: object) -> None:
+        """Add the driver's new samples to the interval."""
+        samples = self._caller.call("samples", lambda: self._fetch(handle))
+        if isinstance(samples, Unknown) or not samples:
+            return
+        newest_us = samples[-1].time_us
+        if not self._newest_us:  # the first ones reach back to before gputop started
+            self.rested_s = _seconds_since_work(samples)
+            window_s = max(_FIRST_WINDOW_S, time.monotonic() - self._started_at)
+            samples = [sample for sample in samples if sample.time_us > newest_us - window_s * 1e6]
+        self._newest_us = newest_us
+        percents = [sample.percent for sample in samples if sample.percent <= 100]
+        self._garbled = not percents
+        self._sum += sum(percents)
+        self._count += len(percents)
+
+    def _is_fully_loaded(self, kernel_pct: float) -> bool:
+        """Utilization lies between the time in kernels and 100%. Where those meet, the expensive call can be saved."""
+        if not self._newest_us or isinstance(self._point_sample, Unknown):
+            return False
+        return kernel_pct >= _FULL_LOAD_PCT and _FULL_LOAD_PCT <= self._point_sample <= 100
+
+    def _end_interval(self, mean: float) -> None:
+        self._mean = mean
+        self._mean_at = time.monotonic()
+        self._sum = 0
+        self._count = 0
+
+    def _fetch(self, handle: object) -> list[_Sample]:
+        """The new samples, oldest first."""
+        # Asking from a time that a step of the clock has left in the future would find nothing.
+        since_us = min(self._newest_us, _wall_clock_us())
+        value_type = ctypes.c_int()
+        count = ctypes.c_uint(_MAX_SAMPLES)
+        code = call_directly(
+            "nvmlDeviceGetSamples",
+            handle,
+            _GPU_UTILIZATION_SAMPLES,
+            ctypes.c_ulonglong(since_us),
+            ctypes.byref(value_type),
+            ctypes.byref(count),
+            self._buffer,
+            allow=(status.NOT_FOUND,),
+        )
+        if code == status.NOT_FOUND:
+            return []
+        records = _SAMPLE.iter_unpack(memoryview(self._buffer)[: count.value * _SAMPLE.size])
+        return sorted(_Sample(time_us, percent) for time_us, percent in records if time_us > since_us)
+
+
+def _seconds_since_work(samples: list[_Sample]) -> float | None:
+    working = [sample for sample in samples if _WORKING_PCT <= sample.percent <= 100]
+    if len(working) < _MIN_WORKING_SAMPLES:
+        return None
+    return (samples[-1].time_us - working[-1].time_us) / 1e6
+
+
+def _wall_clock_us() -> int:
+    return time.time_ns() // 1000

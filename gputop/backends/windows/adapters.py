@@ -1,4 +1,4 @@
-"""The graphics kernel's list of adapters (D3DKMT): what ties a counter's LUID to a name and a PCI address."""
+"""Asks the graphics kernel (D3DKMT) for its adapters, which tie a counter's LUID to a name and a PCI address."""
 
 import ctypes
 import logging
@@ -8,28 +8,45 @@ from functools import cache
 from typing import Any, NamedTuple
 
 from gputop.backends.windows import system_library
+from gputop.model import Unknown
 from gputop.text import storable
 
 logger = logging.getLogger(__name__)
 
-# By KMTQUERYADAPTERINFOTYPE, the fields of its answer that matter here.
-_SEGMENTS = (3, struct.Struct("=QQ8x"))
-_ADDRESS = (6, struct.Struct("=III"))
-_REGISTRY = (8, struct.Struct("=520s1560x"))
-_TYPE = (15, struct.Struct("=I"))
-_IDS = (31, struct.Struct("=4xII16x"))
-_PERFORMANCE = (62, struct.Struct("=56xI4x"))
-_DESCRIPTION = (65, struct.Struct("=8192s"))
-_LISTED = struct.Struct("=IQ8x")  # D3DKMT_ADAPTERINFO: a 32-bit handle, then the LUID, low half first
-_RENDERS, _SOFTWARE, _INTEGRATED, _INDIRECT, _COMPUTES = 1, 1 << 2, 1 << 5, 1 << 6, 1 << 11
+
+class _Query(NamedTuple):
+    kind: int
+    """Its KMTQUERYADAPTERINFOTYPE."""
+    answer: struct.Struct
+    """Unpacks only the fields that matter here."""
+
+
+_SEGMENT_SIZES = _Query(3, struct.Struct("=QQ8x"))  # dedicated video memory, dedicated system memory
+_ADDRESS = _Query(6, struct.Struct("=III"))  # bus, device, function
+_REGISTRY_NAME = _Query(8, struct.Struct("=520s1560x"))
+_TYPE_FLAGS = _Query(15, struct.Struct("=I"))
+_VENDOR_ID = _Query(31, struct.Struct("=4xI20x"))
+_TEMPERATURE = _Query(62, struct.Struct("=56xI4x"))  # in tenths of a degree
+_DESCRIPTION = _Query(65, struct.Struct("=8192s"))
+
+_ADAPTER_INFO = struct.Struct("=IQ8x")  # D3DKMT_ADAPTERINFO: a 32-bit handle, then the LUID, low half first
+_OPEN_FROM_LUID = struct.Struct("=QI")  # D3DKMT_OPENADAPTERFROMLUID: the LUID goes in, and the handle comes out
+
+# The bits of D3DKMT_ADAPTERTYPE.
+_RENDERS = 1 << 0
+_SOFTWARE = 1 << 2
+_INTEGRATED = 1 << 5
+_INDIRECT = 1 << 6
+_COMPUTES = 1 << 11
+
 _VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x4D4F4351: "qualcomm", 0x1414: "microsoft"}
 
 
-class _Enumeration(ctypes.Structure):
+class _EnumAdapters(ctypes.Structure):
     _fields_ = (("count", c_uint32), ("adapters", c_void_p))
 
 
-class _Question(ctypes.Structure):
+class _QueryAdapterInfo(ctypes.Structure):
     _fields_ = (("handle", c_uint32), ("kind", c_uint32), ("data", c_void_p), ("size", c_uint32))
 
 
@@ -44,12 +61,95 @@ class Adapter(NamedTuple):
     integrated: bool
 
 
-@cache
-def _gdi() -> ctypes.CDLL:
-    return system_library("gdi32.dll")
+def list_adapters() -> list[Adapter]:
+    """The real GPUs, in the order of their addresses. Those without one come last."""
+    request = _EnumAdapters()
+    if not _call("D3DKMTEnumAdapters2", byref(request)):  # without a buffer, it gives the most there can be
+        return []
+    buffer = create_string_buffer(request.count * _ADAPTER_INFO.size)
+    request.adapters = addressof(buffer)
+    if not _call("D3DKMTEnumAdapters2", byref(request)):
+        return []
+    adapters = []
+    for handle, luid in _ADAPTER_INFO.iter_unpack(buffer.raw[: request.count * _ADAPTER_INFO.size]):
+        if adapter := _describe(handle, luid):
+            adapters.append(adapter)
+        _close(handle)
+    return sorted(adapters, key=lambda adapter: (adapter.address is None, adapter.address))
+
+
+def celsius(luid: int) -> float | Unknown:
+    """The temperature that Task Manager shows."""
+    request = create_string_buffer(_OPEN_FROM_LUID.pack(luid, 0), _OPEN_FROM_LUID.size)
+    if not _call("D3DKMTOpenAdapterFromLuid", request):
+        return Unknown.UNSUPPORTED
+    _luid, handle = _OPEN_FROM_LUID.unpack(request.raw)
+    (tenths,) = _query(handle, _TEMPERATURE) or (0,)
+    _close(handle)
+    return tenths / 10 if tenths else Unknown.UNSUPPORTED
+
+
+def _describe(handle: int, luid: int) -> Adapter | None:
+    """None for what is no real GPU."""
+    (flags,) = _query(handle, _TYPE_FLAGS) or (_RENDERS,)
+    if flags & (_SOFTWARE | _INDIRECT):  # a remote desktop's or a dock's display repeats the GPU that draws for it
+        return None
+    if not flags & (_RENDERS | _COMPUTES):  # a server's management chip only displays
+        return None
+    name = _query_text(handle, _REGISTRY_NAME) or _query_text(handle, _DESCRIPTION)
+    vendor = _vendor_of(handle, name)
+    address = _address_of(handle)
+    sizes = _query(handle, _SEGMENT_SIZES)
+    if vendor == "microsoft":  # its Basic Render Driver
+        return None
+    return Adapter(
+        luid,
+        name,
+        vendor=vendor,
+        address=address,
+        dedicated_bytes=sum(sizes) if sizes else None,
+        integrated=bool(flags & _INTEGRATED),
+    )
+
+
+def _vendor_of(handle: int, name: str | None) -> str:
+    if answer := _query(handle, _VENDOR_ID):
+        (vendor_id,) = answer
+        return _VENDORS.get(vendor_id, "other")
+    for vendor in _VENDORS.values():
+        if name and name.lower().startswith(vendor):
+            return vendor
+    return "other"
+
+
+def _address_of(handle: int) -> str | None:
+    answer = _query(handle, _ADDRESS)
+    if not answer or max(answer) > 0xFF:  # an adapter that isn't on a PCI bus has no such numbers
+        return None
+    bus, device, function = answer
+    return f"{bus:02x}:{device:02x}.{function:x}"
+
+
+def _query_text(handle: int, query: _Query) -> str | None:
+    (data,) = _query(handle, query) or (b"",)
+    text, _, _padding = data.decode("utf-16-le", "replace").partition("\0")
+    return storable(text.strip()) or None
+
+
+def _query(handle: int, query: _Query) -> tuple[Any, ...] | None:
+    data = create_string_buffer(query.answer.size)
+    request = _QueryAdapterInfo(handle, query.kind, data=addressof(data), size=query.answer.size)
+    if not _call("D3DKMTQueryAdapterInfo", byref(request)):
+        return None
+    return query.answer.unpack(data.raw)
+
+
+def _close(handle: int) -> None:
+    _call("D3DKMTCloseAdapter", byref(c_uint32(handle)))
 
 
 def _call(function: str, argument: object) -> bool:
+    """Whether it succeeded."""
     try:
         status = getattr(_gdi(), function)(argument)
     except (OSError, AttributeError) as error:
@@ -60,60 +160,6 @@ def _call(function: str, argument: object) -> bool:
     return not status
 
 
-def _ask(handle: int, question: tuple[int, struct.Struct]) -> tuple[Any, ...]:
-    """Empty where there is no answer."""
-    kind, layout = question
-    data = create_string_buffer(layout.size)
-    answered = _call("D3DKMTQueryAdapterInfo", byref(_Question(handle, kind, addressof(data), layout.size)))
-    return layout.unpack(data.raw) if answered else ()
-
-
-def _close(handle: int) -> None:
-    _call("D3DKMTCloseAdapter", byref(c_uint32(handle)))
-
-
-def list_adapters() -> list[Adapter]:
-    """The real GPUs, in the order of their addresses."""
-    listing = _Enumeration()
-    if not _call("D3DKMTEnumAdapters2", byref(listing)):  # this gives the most there can be
-        return []
-    room = create_string_buffer(listing.count * _LISTED.size)
-    listing.adapters = addressof(room)
-    if not _call("D3DKMTEnumAdapters2", byref(listing)):
-        return []
-    found = []
-    for handle, luid in _LISTED.iter_unpack(room.raw[: listing.count * _LISTED.size]):
-        found.append(_describe(handle, luid))
-        _close(handle)
-    return sorted(filter(None, found), key=lambda adapter: adapter.address or "~")
-
-
-def _describe(handle: int, luid: int) -> Adapter | None:
-    (flags,) = _ask(handle, _TYPE) or (_RENDERS,)
-    # A remote desktop's or a dock's indirect display repeats the GPU that draws for it. A server's management chip
-    # only displays.
-    if flags & (_SOFTWARE | _INDIRECT) or not flags & (_RENDERS | _COMPUTES):
-        return None
-    name = _text(_ask(handle, _REGISTRY)) or _text(_ask(handle, _DESCRIPTION))
-    ids, place, sizes = _ask(handle, _IDS), _ask(handle, _ADDRESS), _ask(handle, _SEGMENTS)
-    named = (vendor for vendor in _VENDORS.values() if (name or "").lower().startswith(vendor))
-    vendor = _VENDORS.get(ids[0], "other") if ids else next(named, "other")
-    if vendor == "microsoft":  # its Basic Render Driver
-        return None
-    address = "{:02x}:{:02x}.{:x}".format(*place) if place and max(place) < 256 else None
-    return Adapter(luid, name, vendor, address, sum(sizes) if sizes else None, bool(flags & _INTEGRATED))
-
-
-def _text(answer: tuple[bytes, ...]) -> str | None:
-    return storable(b"".join(answer).decode("utf-16-le", "replace").partition("\0")[0].strip()) or None
-
-
-def celsius(luid: int) -> float | str:
-    """The temperature that Task Manager shows, or the reason why there is none."""
-    opening = create_string_buffer(struct.pack("=QI", luid, 0), 12)
-    if not _call("D3DKMTOpenAdapterFromLuid", opening):
-        return "unsupported"
-    (handle,) = struct.unpack("=8xI", opening.raw)
-    (tenths,) = _ask(handle, _PERFORMANCE) or (0,)
-    _close(handle)
-    return tenths / 10 if tenths else "unsupported"
+@cache
+def _gdi() -> ctypes.CDLL:
+    return system_library("gdi32.dll")

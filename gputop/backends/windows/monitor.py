@@ -1,4 +1,4 @@
-"""One collection of the counters for all GPUs of a tick, on a thread of its own, so that it can't stall NVML."""
+"""Collects the counters once a tick for all GPUs, on a thread of its own, so that they can't stall NVML."""
 
 import logging
 import threading
@@ -7,30 +7,68 @@ import time
 from gputop.backends.windows.adapters import Adapter, list_adapters
 from gputop.backends.windows.pdh import Query, Sample
 from gputop.call_thread import Call, CallThread
+from gputop.model import Unknown
 
 logger = logging.getLogger(__name__)
 
-_FIRST_PATIENCE_S, _PATIENCE_S = 2.0, 1.0  # the first query loads every provider of counters
+_OPEN_TIMEOUT_S = 2.0  # the first query loads every provider of counters
+_COLLECT_TIMEOUT_S = 1.0
 _MIN_WINDOW_S = 0.1
-_SHARED_S = 0.5
-RENEW_S = 10.0
+_REUSE_SAMPLE_S = 0.5
+_RENEW_QUERY_S = 10.0
 
 
 class Monitor:
     def __init__(self) -> None:
         self.adapters: list[Adapter] = []
-        self._luids: set[int] | None = None
-        self._thread, self._lock = CallThread(), threading.Lock()
+        self._counted_luids: set[int] | None = None
+        """The adapters that the counters last knew."""
+        self._lock = threading.Lock()
+        self._thread = CallThread()
         self._opening = self._thread.submit(self._open)
-        self._collecting: Call[Sample] | None = None
+        self._collection: Call[Sample] | None = None
         self._served: set[object] = set()
+        """The readers that have had the latest collection."""
+
+    def adapters_at(self, vendor: str, address: str | None) -> list[Adapter]:
+        return [adapter for adapter in self.adapters if (adapter.vendor, adapter.address) == (vendor, address)]
+
+    def sample(self, reader: object) -> Sample:
+        """The counters since this reader's last call."""
+        with self._lock:
+            now = time.monotonic()
+            collection = self._collection_for(reader, now)
+            deadline = max(collection.asked_at + _COLLECT_TIMEOUT_S, self._opening.asked_at + _OPEN_TIMEOUT_S)
+            if not collection.wait(deadline - now):
+                return Sample.failed(Unknown.TIMEOUT if self._opening.ended_at else Unknown.WARMING_UP)
+        try:
+            return collection.result()
+        except Exception as error:  # ctypes turns a fault inside the library into an OSError
+            logger.debug("GPU counters: %r", error)
+            return Sample.failed(Unknown.ERROR)
+
+    def _collection_for(self, reader: object, now: float) -> Call[Sample]:
+        if self._collection is None or self._is_stale(self._collection, reader, now):
+            self._collection = self._thread.submit(self._collect)
+            self._thread.submit(self._renew)
+            self._served = set()
+        self._served.add(reader)
+        return self._collection
+
+    def _is_stale(self, collection: Call[Sample], reader: object, now: float) -> bool:
+        if collection.ended_at is None:
+            return False
+        return reader in self._served or now - collection.ended_at > _REUSE_SAMPLE_S
+
+    # The methods from here on run on the monitor's own thread.
 
     def _open(self) -> None:
-        self._query, self._opened_at = Query(), time.monotonic()
+        self._query = Query()
+        self._opened_at = time.monotonic()
 
     def _renew(self) -> None:
         """A new query now and then finds counters that have come back, and instances that an old one may miss."""
-        if time.monotonic() - self._opened_at >= RENEW_S:
+        if time.monotonic() - self._opened_at >= _RENEW_QUERY_S:
             old = self._query
             self._open()
             old.close()
@@ -38,26 +76,14 @@ class Monitor:
     def _collect(self) -> Sample:
         time.sleep(max(self._opened_at + _MIN_WINDOW_S - time.monotonic(), 0))
         sample = self._query.collect()
-        luids = {luid for by_adapter in sample.values.values() for luid in by_adapter}
-        unknown = self._luids is None and not luids.issuperset(adapter.luid for adapter in self.adapters)
-        if luids and (unknown or self._luids not in (None, luids)):  # a driver restarted, or a GPU came or went
-            self.adapters = list_adapters() or self.adapters
-        self._luids = luids or self._luids
+        if luids := sample.luids():
+            if self._have_adapters_changed(luids):
+                self.adapters = list_adapters() or self.adapters
+            self._counted_luids = luids
         return sample
 
-    def sample(self, reader: object) -> Sample:
-        """The counters since this reader's last call."""
-        with self._lock:
-            call, now = self._collecting, time.monotonic()
-            if call is None or (call.ended_at and (reader in self._served or now - call.ended_at > _SHARED_S)):
-                call = self._collecting = self._thread.submit(self._collect)
-                self._thread.submit(self._renew)
-                self._served = set()
-            self._served.add(reader)
-            if not call.wait(max(call.asked_at + _PATIENCE_S, self._opening.asked_at + _FIRST_PATIENCE_S) - now):
-                return Sample.failed("timeout" if self._opening.ended_at else "warming_up")
-        try:
-            return call.result()
-        except Exception as error:  # ctypes turns a fault inside the library into an OSError
-            logger.debug("GPU counters: %r", error)
-            return Sample.failed("error")
+    def _have_adapters_changed(self, luids: set[int]) -> bool:
+        """They do when a driver restarts, or a GPU comes or goes."""
+        if self._counted_luids is None:
+            return any(adapter.luid not in luids for adapter in self.adapters)
+        return luids != self._counted_luids

@@ -1,82 +1,141 @@
-"""One adapter's counters, added up as Task Manager does."""
+"""Adds up one adapter's counters as Task Manager does.
+
+An engine's load is the sum over processes. The load of a GPU or of a process is that of its busiest engine.
+"""
 
 import re
 from collections import defaultdict
 
-from gputop.backends.windows.pdh import Sample
+from gputop.backends.readings import build_process
+from gputop.backends.windows import pdh
+from gputop.model import Process, Unknown
 
-_VIDEO = {"encoder_pct": re.compile("video.?(encode|codec)"), "decoder_pct": re.compile("video.?(decode|codec)")}
+# By reading, the types of the engines that count towards it.
+_VIDEO_ENGINES = {
+    "encoder_pct": re.compile("video.?(encode|codec)"),
+    "decoder_pct": re.compile("video.?(decode|codec)"),
+}
+_COMPUTE_ENGINES = ("cuda", "compute")
+
+_BytesByPid = dict[int, int | Unknown]
 
 
 class Usage:
-    """Every figure is a number, or as a string the reason why there is none."""
+    def __init__(self, sample: pdh.Sample, luid: int) -> None:
+        # These are not the sums over processes, each of which also counts what it shares with others.
+        self.dedicated_bytes = _bytes_of_adapter(sample.of(pdh.ADAPTER_DEDICATED, luid))
+        self.shared_bytes = _bytes_of_adapter(sample.of(pdh.ADAPTER_SHARED, luid))
+        self._dedicated_by_pid = _bytes_by_pid(sample.of(pdh.PROCESS_DEDICATED, luid))
+        self._shared_by_pid = _bytes_by_pid(sample.of(pdh.PROCESS_SHARED, luid))
 
-    def __init__(self, sample: Sample, luid: int) -> None:
-        self._sample, self._luid = sample, luid
-        self.dedicated_bytes, self.shared_bytes = self._whole("dedicated"), self._whole("shared")
-        self._memory = {"memory_bytes": self._by_pid("process_dedicated"),
-                        "shared_memory_bytes": self._by_pid("process_shared")}  # fmt: skip
-        self._shares: dict[int, float | str] = {}
-        self.computing: set[int] = set()
-        """The PIDs with work on an engine for computing."""
-        self.loads = self._loads()
-        """Of the whole GPU, by the name of the field."""
-        tables = [table for table in self._memory.values() if not isinstance(table, str)]
-        active = {pid for pid, share in self._shares.items() if share and not isinstance(share, str)}
-        self.pids: set[int] | str = (active | {pid for table in tables for pid, size in table.items() if size}) - {0}
+        load_items = sample.of(pdh.ENGINE_LOAD, luid)
+        self.loads = self._loads_of_adapter(load_items)
+        """Of the whole GPU, by the reading's path."""
+        self._load_by_pid: dict[int, float | Unknown] = {}
+        self._computing_pids: set[int] = set()
+        if not isinstance(load_items, Unknown):
+            self._note_process_loads(load_items)
+        self.pids = self._active_pids()
         """Those that hold memory or work."""
-        if not tables and isinstance(self.loads["util_pct"], str):
-            self.pids = self.loads["util_pct"]
 
-    def _by_pid(self, counter: str) -> dict[int, int | str] | str:
-        items = self._sample.of(counter, self._luid)
-        if isinstance(items, str):
-            return items
-        sizes: dict[int, int | str] = {}
-        for instance, value in items:  # a linked adapter has one for each chip
-            so_far = sizes.get(instance.pid, 0)
-            sizes[instance.pid] = "invalid" if value is None or isinstance(so_far, str) else so_far + int(value)
-        return sizes
+    def process(self, pid: int, unified: bool = False) -> Process:
+        """`unified` says that the GPU has no memory of its own, so that the shared memory is what counts."""
+        values = self.values_of(pid)
+        if unified:
+            values["memory_bytes"] = values["shared_memory_bytes"]
+            values["shared_memory_bytes"] = Unknown.UNSUPPORTED
+        kinds = ("compute", "graphics") if pid in self._computing_pids else ("graphics",)
+        return build_process(pid, kinds, values)
 
-    def _whole(self, counter: str) -> int | str:
-        """Not the sum over processes, each of which also counts what it shares with others."""
-        sizes = self._by_pid(counter)
-        return sizes if isinstance(sizes, str) else sizes.get(0, "unsupported")
-
-    def _loads(self) -> dict[str, float | str]:
-        """An engine's load is the sum over processes. That of a GPU or a process is its busiest engine's."""
-        items = self._sample.of("load", self._luid)
-        if isinstance(items, str):
-            return dict.fromkeys(("util_pct", *_VIDEO), items)
-        if not items:  # nobody has it open, or the counters don't know it
-            return {"util_pct": "unsupported" if isinstance(self.dedicated_bytes, str) else 0.0}
-        engines: defaultdict[tuple[str, str], float] = defaultdict(float)
-        types = {}
-        for instance, value in items:
-            before = self._shares.setdefault(instance.pid, "warming_up")
-            if value is None:
-                continue
-            engines[instance.engine] += value
-            types[instance.engine] = instance.engine_type
-            self._shares[instance.pid] = value if isinstance(before, str) else max(before, value)
-            if value and instance.engine_type.startswith(("cuda", "compute")):
-                self.computing.add(instance.pid)
-        loads: dict[str, float | str] = {"util_pct": _percent(max(engines.values(), default="warming_up"))}
-        for path, pattern in _VIDEO.items():
-            of_its_kind = (load for engine, load in engines.items() if pattern.match(types[engine]))
-            loads[path] = _percent(max(of_its_kind, default="unsupported"))
-        return loads
-
-    def of(self, pid: int) -> dict[str, float | str]:
-        """A process's figures, by the name of the field."""
-        figures: dict[str, float | str] = {
-            field: sizes if isinstance(sizes, str) else sizes.get(pid, "warming_up")
-            for field, sizes in self._memory.items()
+    def values_of(self, pid: int) -> dict[str, float | Unknown]:
+        """A process's readings, by field."""
+        memory_bytes = _bytes_of_process(self._dedicated_by_pid, pid)
+        return {
+            "memory_bytes": memory_bytes,
+            "shared_memory_bytes": _bytes_of_process(self._shared_by_pid, pid),
+            "util_pct": _as_percent(self._load_of(pid, memory_bytes)),
         }
-        whole = self.loads["util_pct"]
-        unlisted = whole if isinstance(whole, str) else "warming_up" if isinstance(figures["memory_bytes"], str) else 0
-        return figures | {"util_pct": _percent(self._shares.get(pid, unlisted))}
+
+    def _load_of(self, pid: int, memory_bytes: int | Unknown) -> float | Unknown:
+        if pid in self._load_by_pid:
+            return self._load_by_pid[pid]
+        if isinstance(self.loads["util_pct"], Unknown):
+            return self.loads["util_pct"]
+        if isinstance(memory_bytes, Unknown):  # the counters don't know this process yet
+            return Unknown.WARMING_UP
+        return 0
+
+    def _loads_of_adapter(self, items: pdh.Items | Unknown) -> dict[str, float | Unknown]:
+        if isinstance(items, Unknown):
+            return dict.fromkeys(("util_pct", *_VIDEO_ENGINES), items)
+        if items:
+            return _busiest_engines(items)
+        if isinstance(self.dedicated_bytes, Unknown):  # the counters don't know this adapter
+            return {"util_pct": Unknown.UNSUPPORTED}
+        return {"util_pct": 0.0}  # nobody has it open
+
+    def _note_process_loads(self, items: pdh.Items) -> None:
+        for instance, load in items:
+            highest = self._load_by_pid.setdefault(instance.pid, Unknown.WARMING_UP)
+            if load is None:
+                continue
+            if isinstance(highest, Unknown) or load > highest:
+                self._load_by_pid[instance.pid] = load
+            if load > 0 and instance.engine_type.startswith(_COMPUTE_ENGINES):
+                self._computing_pids.add(instance.pid)
+
+    def _active_pids(self) -> set[int] | Unknown:
+        tables = [table for table in (self._dedicated_by_pid, self._shared_by_pid) if not isinstance(table, Unknown)]
+        if not tables and isinstance(self.loads["util_pct"], Unknown):
+            return self.loads["util_pct"]
+        pids = {pid for pid, load in self._load_by_pid.items() if load not in (0, Unknown.WARMING_UP)}
+        for table in tables:
+            pids.update(pid for pid, size in table.items() if size != 0)  # an invalid size may be a real one
+        return pids - {pdh.WHOLE_ADAPTER}
 
 
-def _percent(value: float | str) -> float | str:
-    return value if isinstance(value, str) else round(min(float(value), 100.0), 1)
+def _bytes_by_pid(items: pdh.Items | Unknown) -> _BytesByPid | Unknown:
+    if isinstance(items, Unknown):
+        return items
+    sizes: _BytesByPid = {}
+    for instance, size in items:  # a linked adapter has one for each chip
+        so_far = sizes.get(instance.pid, 0)
+        if size is None or isinstance(so_far, Unknown):
+            sizes[instance.pid] = Unknown.INVALID
+        else:
+            sizes[instance.pid] = so_far + int(size)
+    return sizes
+
+
+def _bytes_of_adapter(items: pdh.Items | Unknown) -> int | Unknown:
+    sizes = _bytes_by_pid(items)
+    if isinstance(sizes, Unknown):
+        return sizes
+    return sizes.get(pdh.WHOLE_ADAPTER, Unknown.UNSUPPORTED)
+
+
+def _bytes_of_process(sizes: _BytesByPid | Unknown, pid: int) -> int | Unknown:
+    if isinstance(sizes, Unknown):
+        return sizes
+    return sizes.get(pid, Unknown.WARMING_UP)
+
+
+def _busiest_engines(items: pdh.Items) -> dict[str, float | Unknown]:
+    """By the reading's path, the load of the busiest engine that counts towards it."""
+    load_by_engine: defaultdict[str, float] = defaultdict(float)
+    type_by_engine = {}
+    for instance, load in items:
+        if load is not None:
+            load_by_engine[instance.engine] += load
+            type_by_engine[instance.engine] = instance.engine_type
+    loads = {"util_pct": _as_percent(max(load_by_engine.values(), default=Unknown.WARMING_UP))}
+    for path, pattern in _VIDEO_ENGINES.items():
+        matching = [load for engine, load in load_by_engine.items() if pattern.match(type_by_engine[engine])]
+        loads[path] = _as_percent(max(matching, default=Unknown.UNSUPPORTED))
+    return loads
+
+
+def _as_percent(load: float | Unknown) -> float | Unknown:
+    if isinstance(load, Unknown):
+        return load
+    return round(min(float(load), 100.0), 1)

@@ -12,7 +12,8 @@ from msgspec.structs import replace
 
 from gputop.analysis.analyst import Analyst
 from gputop.analysis.silence import errors_of
-from gputop.backends.nvml import counters, device
+from gputop.backends.nvml import device
+from gputop.backends.nvml.counters import gpm
 from gputop.errors import GputopError
 from gputop.model import SCHEMA, Error, Host, Snapshot, encode, format_time
 from tests.rig import SOURCE
@@ -44,7 +45,7 @@ def sample(scenario):
 
 
 def main():
-    counters.MIN_WINDOW_S = 0
+    gpm.MIN_WINDOW_S = 0
     seen, waiting = set(), []
 
     def note_calls(scenario):

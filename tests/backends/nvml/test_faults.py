@@ -231,10 +231,10 @@ def test_a_suspended_gpu_is_asleep_and_left_so(machine):
     (power / "control").write_text("auto\n")
     program = f"""
 from pathlib import Path
-from gputop.backends.nvml import device
+from gputop.backends.nvml import sleep
 from gputop.model import encode
 from gputop.sampler import config, sampler
-device.PCI_DEVICES = {str(rig.dir)!r}
+sleep.PCI_DEVICES = {str(rig.dir)!r}
 made, counts = sampler.Sampler(config.SamplerConfig(interval_s=20)), Path({str(rig.dir / "counts")!r})
 for state in ("active", "suspended", "active"):
     Path({str(power / "runtime_status")!r}).write_text(state)

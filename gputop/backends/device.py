@@ -1,0 +1,52 @@
+"""What a backend provides for each GPU, and the entry of a GPU that gave no readings."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+
+from gputop.backends.readings import MEASURED_FIELDS
+from gputop.model import Gpu, Unknown
+
+
+class Device(ABC):
+    """One GPU. Its methods may block for ever: the sampler calls them on the device's own thread, one at a time."""
+
+    identity: Gpu
+    """Index, UUID, name, vendor, address and driver, as far as they are known yet."""
+
+    rested_s: float | None = None
+    """How long before the first reading it last worked, where the driver remembers."""
+
+    def prepare(self) -> Iterable[int]:
+        """Take the baselines for rates, shortly before the first `read`. Returns the PIDs seen on the way."""
+        return ()
+
+    def settle(self) -> None:  # noqa: B027 - most devices have nothing slow to learn
+        """Called after `prepare`, while the first window passes anyway: the time to ask for constants."""
+
+    def collect(self) -> None:  # noqa: B027 - most devices have nothing that runs out
+        """Called every few seconds of a long interval, to save what the driver would forget."""
+
+    @abstractmethod
+    def read(self) -> Gpu:
+        """The readings since the last call. Processes carry what the driver knows; the sampler adds the rest."""
+
+    def read_energy(self) -> float | None:
+        """The running total in joules."""
+        return None
+
+
+def blank(gpu: Gpu, status: str, reason: Unknown, age_s: float = 0.0) -> Gpu:
+    """The entry of a GPU that gave no readings: which GPU it is, and nothing that could pass for fresh."""
+    unknown_names = [field for field in ("name", "pci_bus_id", "driver_version") if getattr(gpu, field) is None]
+    return Gpu(
+        gpu.index,
+        gpu.uuid,
+        name=gpu.name,
+        vendor=gpu.vendor,
+        pci_bus_id=gpu.pci_bus_id,
+        driver_version=gpu.driver_version,
+        status=status,
+        age_s=round(age_s, 1),
+        events=gpu.events,
+        missing=dict.fromkeys([*MEASURED_FIELDS, "processes", *unknown_names], reason.value),
+    )

@@ -1,0 +1,81 @@
+"""Reads the files that only AMD's cards have."""
+
+import re
+from typing import NamedTuple
+
+from gputop.backends.drm.sensors import MICRO, Sensors, pcie_generation
+from gputop.backends.readings import Readings
+from gputop.model import Unknown
+
+_HZ_PER_MHZ = 1e6
+# A pp_dpm_* file has a line for each level, in no order, and a star on the current one.
+_CLOCK_LEVEL = re.compile(rb"^\s*\w+:\s*(\d{1,9})\s*mhz *(\*?)", re.IGNORECASE | re.MULTILINE)
+_CURRENT_LINK_LEVEL = re.compile(rb"(?P<speed>\d+\.\d)GT/s, x(?P<width>\d+).*\*")
+
+
+class _ClockLevels(NamedTuple):
+    highest_mhz: int | Unknown
+    current_mhz: int | None
+
+
+class AmdSensors(Sensors):
+    def read(self, readings: Readings) -> None:
+        super().read(readings)
+        self._read_loads(readings)
+        self._read_memory(readings)
+        self._read_power(readings)
+        self._read_clock("sm", f"{self._hwmon}/freq1_input", f"{self._card.device}/pp_dpm_sclk", readings)
+        self._read_clock("memory", f"{self._hwmon}/freq2_input", f"{self._card.device}/pp_dpm_mclk", readings)
+        self._read_slot_link(readings)
+
+    def _read_loads(self, readings: Readings) -> None:
+        device = self._card.device
+        readings.set("util_pct", self._files.number(f"{device}/gpu_busy_percent"))
+        readings.set("memory_controller_pct", self._files.number(f"{device}/mem_busy_percent"))
+        video_pct = self._files.number(f"{device}/vcn_busy_percent")  # one engine does both
+        readings.set("encoder_pct", video_pct)
+        readings.set("decoder_pct", video_pct)
+
+    def _read_memory(self, readings: Readings) -> None:
+        device = self._card.device
+        used = self._files.number(f"{device}/mem_info_vram_used")
+        total = self._constant(f"{device}/mem_info_vram_total")
+        readings.set_memory(used, total)
+        readings.set("memory.shared_bytes", self._files.number(f"{device}/mem_info_gtt_used"))
+
+    def _read_power(self, readings: Readings) -> None:
+        draw = self._files.number(f"{self._hwmon}/power1_average", f"{self._hwmon}/power1_input", per=MICRO, digits=1)
+        readings.set("power.draw_w", draw)
+        limit = self._files.number(f"{self._hwmon}/power1_cap", per=MICRO, digits=1)
+        readings.set("power.limit_w", Unknown.UNSUPPORTED if limit == 0 else limit)
+
+    def _read_clock(self, name: str, sensor: str, table: str, readings: Readings) -> None:
+        """The table of levels is read once for the maximum, and on every tick only where the sensor gives nothing."""
+        mhz = self._files.number(sensor, per=_HZ_PER_MHZ)
+        if isinstance(mhz, Unknown) or not self._is_settled(table):
+            levels = _parse_levels(self._files.read(table))
+            self._constants[table] = levels.highest_mhz
+            if isinstance(mhz, Unknown) and levels.current_mhz is not None:
+                mhz = levels.current_mhz
+        readings.set(f"clocks.{name}_mhz", mhz)
+        readings.set(f"clocks.{name}_max_mhz", self._constants[table])
+
+    def _read_slot_link(self, readings: Readings) -> None:
+        """Since Vega the chip sits behind a switch on the card, so its own link is not the slot's."""
+        table = self._files.read(f"{self._card.device}/pp_dpm_pcie")
+        level = None if isinstance(table, Unknown) else _CURRENT_LINK_LEVEL.search(table)
+        if level:
+            readings.set("pcie.generation", pcie_generation(level["speed"]))
+            readings.set("pcie.width", int(level["width"]))
+        else:
+            self._read_link(self._card.device, readings)
+
+
+def _parse_levels(table: bytes | Unknown) -> _ClockLevels:
+    if isinstance(table, Unknown):
+        return _ClockLevels(table, None)
+    levels = _CLOCK_LEVEL.findall(table)
+    if not levels:
+        return _ClockLevels(Unknown.INVALID, None)
+    starred = (int(mhz) for mhz, star in levels if star)
+    return _ClockLevels(highest_mhz=max(int(mhz) for mhz, _star in levels), current_mhz=next(starred, None))

@@ -1,0 +1,132 @@
+"""Calls NVML so that a failure becomes an Unknown, and so that constants and refusals aren't asked for every tick."""
+
+import logging
+import math
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+from gputop.backends.nvml import status
+from gputop.backends.nvml.library import binding, describe, nv
+from gputop.model import Unknown
+from gputop.text import storable
+
+logger = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+FOREVER = math.inf
+EVERY_FIVE_S = 4.5  # just under 5, so that it falls on every fifth tick of a second
+_RETRY_REFUSED_S = 30.0  # what has never worked stays so, unless MIG mode or permissions change
+_RETRY_FAILED_S = 5.0
+
+_REASONS: dict[int | None, Unknown] = {
+    status.NOT_SUPPORTED: Unknown.UNSUPPORTED,
+    status.FUNCTION_NOT_FOUND: Unknown.UNSUPPORTED,
+    status.ARGUMENT_VERSION_MISMATCH: Unknown.UNSUPPORTED,
+    status.DEPRECATED: Unknown.UNSUPPORTED,
+    status.NO_PERMISSION: Unknown.DENIED,
+    status.OPERATING_SYSTEM: Unknown.DENIED,
+    status.TIMEOUT: Unknown.TIMEOUT,
+}
+# The members of the union nvmlValue_t, in the order of nvmlValueType_t.
+_VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+
+
+def reason_for(code: int | None) -> Unknown:
+    return _REASONS.get(code, Unknown.ERROR)
+
+
+class _Cached(NamedTuple):
+    answer: Any
+    expires_at: float
+
+
+class Caller:
+    """Makes the calls of one GPU or MIG slice. Each call has a key, which names it in the cache and in the log."""
+
+    def __init__(self, label: str) -> None:
+        self.label = label
+        self.answered = False
+        """Set by every call that succeeds. The owner clears it, as it does `failure`."""
+        self.failure: Exception | None = None
+        """The latest error, other than that something is unsupported."""
+        self._cache: dict[str, _Cached] = {}
+        self._has_worked: set[str] = set()
+
+    def call(self, key: str, function: Callable[[], T], keep_s: float = 0.0) -> T | Unknown:
+        """`keep_s` is how long the answer may be used again."""
+        now = time.monotonic()
+        cached = self._cache.get(key)
+        if cached and now < cached.expires_at:
+            return cached.answer  # type: ignore[no-any-return]
+        answer: T | Unknown
+        try:
+            answer = function()
+            self.answered = True
+            self._has_worked.add(key)
+        except Exception as error:
+            answer = self._note_failure(key, error)
+            if answer in (Unknown.UNSUPPORTED, Unknown.DENIED) and key not in self._has_worked:
+                keep_s = _RETRY_REFUSED_S
+            else:
+                keep_s = min(keep_s, _RETRY_FAILED_S)
+        if keep_s:
+            self._cache[key] = _Cached(answer, now + keep_s)
+        return answer
+
+    def call_first(self, key: str, *versions: Callable[[], T]) -> T | Unknown:
+        """The first answer from several versions of one call. A real failure outranks `unsupported`."""
+        reason = Unknown.UNSUPPORTED
+        for number, function in enumerate(versions):
+            answer = self.call(f"{key} {number}", function)
+            if not isinstance(answer, Unknown):
+                return answer
+            if reason is Unknown.UNSUPPORTED:
+                reason = answer
+        return reason
+
+    def call_for_text(self, key: str, function: Callable[[], str | bytes], keep_s: float = 0.0) -> str | Unknown:
+        """For a name or an ID. Old bindings give bytes, and an empty answer is an error."""
+
+        def checked() -> str:
+            text = storable(function())
+            if not text:
+                raise ValueError("empty text")
+            return text
+
+        return self.call(key, checked, keep_s)
+
+    def clear_cache(self) -> None:
+        self._cache.clear()
+
+    def _note_failure(self, key: str, error: Exception) -> Unknown:
+        logger.debug("%s %s: %s", self.label, key, describe(error))
+        if isinstance(error, AttributeError):  # the binding is too old to have the function
+            return Unknown.UNSUPPORTED
+        reason = reason_for(status.of(error))
+        if reason is not Unknown.UNSUPPORTED:
+            self.failure = error
+        return reason
+
+
+def call_directly(name: str, *arguments: object, allow: tuple[int, ...] = ()) -> int:
+    """Call the library itself, where the binding would ask twice (once for the size) or lacks a version.
+
+    Like the binding, it raises NVMLError, except for the statuses in `allow`, which it returns.
+    """
+    function = getattr(binding().nvmlLib, name, None)
+    code: int = function(*arguments) if function else status.FUNCTION_NOT_FOUND
+    if code != status.SUCCESS and code not in allow:
+        raise nv.NVMLError(code)
+    return code
+
+
+def read_fields(handle: object, *fields: int | tuple[int, int]) -> list[float]:
+    """Each field is an NVML_FI_* number, alone or with its scope. Raises NVMLError if any of them fails."""
+    values = []
+    for field in nv.nvmlDeviceGetFieldValues(handle, fields):
+        if field.nvmlReturn != status.SUCCESS:
+            raise nv.NVMLError(field.nvmlReturn)
+        values.append(getattr(field.value, _VALUE_MEMBERS[field.valueType]))
+    return values

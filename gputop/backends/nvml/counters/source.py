@@ -1,0 +1,53 @@
+"""What a source of hardware counters provides."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from gputop.backends.readings import Readings
+
+
+class Target(NamedTuple):
+    """The GPU or MIG slice whose counters are wanted."""
+
+    uuid: str
+    """The GPU's, or the slice's own."""
+    gpu_index: int
+    gpu_handle: object
+    """For asking NVML what the GPU supports. Later calls bring their own, since a lost GPU is looked up anew."""
+    mig_instance: int | None = None
+    """The ID of the slice's GPU instance. None stands for the whole GPU."""
+
+
+class CounterSource(ABC):
+    """Measures one target over windows of time, each of which begins where the last one ended.
+
+    Its methods may block, but must not raise: a failure is an Unknown in the readings.
+    """
+
+    @abstractmethod
+    def start(self, gpu_handle: object) -> None:
+        """Open the first window. For a GPU that was lost at start-up, `read` comes without this call."""
+
+    @abstractmethod
+    def read(self, gpu_handle: object, readings: Readings, has_nvlink: bool) -> None:
+        """End the window, and set its `activity.*` readings, or an Unknown for the whole of `activity`.
+
+        A source may also set the PCIe rates and, with `has_nvlink`, the NVLink rates. NVML supplies those it doesn't.
+        """
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release what it holds. Called when a slice is removed; the sampler's process ends without it."""
+
+
+class NoCounters(CounterSource):
+    """Reads nothing, so that `activity` comes out as unsupported."""
+
+    def start(self, gpu_handle: object) -> None:
+        pass
+
+    def read(self, gpu_handle: object, readings: Readings, has_nvlink: bool) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

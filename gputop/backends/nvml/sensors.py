@@ -1,0 +1,108 @@
+"""The readings that each take one plain call: clocks, power, temperatures, the fan, video engines and ECC."""
+
+from collections.abc import Callable
+
+from gputop.backends.nvml.calls import FOREVER, Caller, read_fields
+from gputop.backends.nvml.library import nv
+from gputop.backends.readings import Readings
+from gputop.model import Unknown
+
+# NVML's numbers for what a call is to read.
+_SM_CLOCK = 1
+_MEMORY_CLOCK = 2
+_CHIP_SENSOR = 0
+_SLOWDOWN_THRESHOLD = 1
+_MEMORY_TEMPERATURE_FIELD = 82
+_CORRECTED = 0
+_UNCORRECTED = 1
+_SINCE_DRIVER_LOAD = 0
+
+_KEEP_ECC_COUNTS_S = 9.5
+
+# The bits of NVML's clock events. 0x1 only means idle. 0x8 is also set beside its two named causes, 0x40 and 0x80.
+_CLOCK_LIMITS = {
+    "power_cap": 0x4,
+    "thermal": 0x20 | 0x40,
+    "hardware_slowdown": 0x8,
+    "power_brake": 0x80,
+    "clock_setting": 0x2 | 0x100,
+    "sync_boost": 0x10,
+}
+_MAX_CLOCK_EVENT_BITS = 2**31 - 1
+_MAX_MILLIJOULES = 10**18 - 1
+
+_Calls = dict[str, Callable[[], object]]
+
+
+def read_sensors(caller: Caller, handle: object, readings: Readings) -> None:
+    """What is read on every tick."""
+    calls: _Calls = {
+        "clocks.sm_mhz": lambda: nv.nvmlDeviceGetClockInfo(handle, _SM_CLOCK),
+        "clocks.memory_mhz": lambda: nv.nvmlDeviceGetClockInfo(handle, _MEMORY_CLOCK),
+        "power.draw_w": lambda: _watts(nv.nvmlDeviceGetPowerUsage(handle)),
+        "power.limit_w": lambda: _watts(nv.nvmlDeviceGetEnforcedPowerLimit(handle)),
+        "temperature.memory_c": lambda: read_fields(handle, _MEMORY_TEMPERATURE_FIELD)[0],
+        "fan_pct": lambda: nv.nvmlDeviceGetFanSpeed(handle),
+        # These two also return their sampling period.
+        "encoder_pct": lambda: nv.nvmlDeviceGetEncoderUtilization(handle)[0],
+        "decoder_pct": lambda: nv.nvmlDeviceGetDecoderUtilization(handle)[0],
+    }
+    for path, function in calls.items():
+        readings.set(path, caller.call(path, function))
+    readings.set("temperature.gpu_c", _temperature(caller, handle))
+    readings.set("clocks.limited_by", _clock_limits(caller, handle))
+
+
+def read_constants(caller: Caller, handle: object, readings: Readings) -> None:
+    """What never or seldom changes, and so mostly comes from the caller's cache."""
+    constants: _Calls = {
+        "clocks.sm_max_mhz": lambda: nv.nvmlDeviceGetMaxClockInfo(handle, _SM_CLOCK),
+        "clocks.memory_max_mhz": lambda: nv.nvmlDeviceGetMaxClockInfo(handle, _MEMORY_CLOCK),
+        "temperature.slowdown_c": lambda: nv.nvmlDeviceGetTemperatureThreshold(handle, _SLOWDOWN_THRESHOLD),
+        "ecc.enabled": lambda: _is_ecc_enabled(handle),
+    }
+    for path, function in constants.items():
+        readings.set(path, caller.call(path, function, FOREVER))
+    ecc_counts: _Calls = {
+        "ecc.corrected_errors": lambda: nv.nvmlDeviceGetTotalEccErrors(handle, _CORRECTED, _SINCE_DRIVER_LOAD),
+        "ecc.uncorrected_errors": lambda: nv.nvmlDeviceGetTotalEccErrors(handle, _UNCORRECTED, _SINCE_DRIVER_LOAD),
+    }
+    for path, function in ecc_counts.items():
+        readings.set(path, caller.call(path, function, _KEEP_ECC_COUNTS_S))
+
+
+def read_joules(caller: Caller, handle: object) -> float | None:
+    millijoules: int | Unknown = caller.call("energy", lambda: nv.nvmlDeviceGetTotalEnergyConsumption(handle))
+    if isinstance(millijoules, Unknown) or millijoules > _MAX_MILLIJOULES:
+        return None
+    return millijoules / 1000
+
+
+def _watts(milliwatts: int) -> float:
+    return round(milliwatts / 1000, 1)
+
+
+def _is_ecc_enabled(handle: object) -> bool:
+    current, _pending = nv.nvmlDeviceGetEccMode(handle)
+    return bool(current)
+
+
+def _temperature(caller: Caller, handle: object) -> int | Unknown:
+    return caller.call_first(
+        "temperature",
+        lambda: nv.nvmlDeviceGetTemperature(handle, _CHIP_SENSOR),
+        lambda: nv.nvmlDeviceGetTemperatureV(handle, _CHIP_SENSOR),
+    )
+
+
+def _clock_limits(caller: Caller, handle: object) -> tuple[str, ...] | Unknown:
+    bits = caller.call_first(
+        "clock events",
+        lambda: nv.nvmlDeviceGetCurrentClocksEventReasons(handle),
+        lambda: nv.nvmlDeviceGetCurrentClocksThrottleReasons(handle),
+    )
+    if isinstance(bits, Unknown):
+        return bits
+    if bits > _MAX_CLOCK_EVENT_BITS:
+        return Unknown.INVALID
+    return tuple(name for name, mask in _CLOCK_LIMITS.items() if bits & mask)
