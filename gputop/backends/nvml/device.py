@@ -105,7 +105,7 @@ class NvidiaGpu(Device):
         # One call that fails costs one reading. When they all do, the GPU is lost.
         if self._caller.failure and not self._caller.answered:
             return self._give_up()
-        return self._read_the_rest(readings)
+        return self._read_responsive(readings)
 
     def read_energy(self) -> float | None:
         return read_joules(self._caller, self._handle)
@@ -132,8 +132,8 @@ class NvidiaGpu(Device):
             self._counters = counters.choose_source(target, self._caller, self._use_counters)
         return self._counters
 
-    def _read_the_rest(self, readings: Readings) -> Gpu:
-        """What is worth asking only of a GPU that answers."""
+    def _read_responsive(self, readings: Readings) -> Gpu:
+        """The remaining calls, which are worth making only of a GPU that answers."""
         read_constants(self._caller, self._handle, readings)
         self._slices.refresh(self._handle)
         slices, listings = self._slices.read(self._handle)

@@ -55,8 +55,19 @@ def watch(tree, monkeypatch):
 
 @pytest.fixture
 def opened(monkeypatch):
-    paths, real = [], os.open
-    monkeypatch.setattr(os, "open", lambda path, *rest, **more: (paths.append(str(path)), real(path, *rest, **more))[1])
+    return record_paths(monkeypatch, "open")
+
+
+def record_paths(monkeypatch, function):
+    """The list to which each path is added that this function of `os` is called with."""
+    paths = []
+    real = getattr(os, function)
+
+    def recording(path, *rest, **more):
+        paths.append(str(path))
+        return real(path, *rest, **more)
+
+    monkeypatch.setattr(os, function, recording)
     return paths
 
 
@@ -129,22 +140,30 @@ def test_a_refusal_costs_one_field(tree, watch, monkeypatch, number, reason):
 
 def test_a_slow_file_is_left_to_another_thread_until_it_is_quick(tree, watch, monkeypatch):
     tree.card("amdgpu")
-    tick, real, stuck = watch(), files._read, threading.Event()
+    tick = watch()
+    real = files._read
+    released = threading.Event()
 
     def slow(path):
-        if path.endswith("power1_average") and not stuck.is_set():
+        if path.endswith("power1_average") and not released.is_set():
             if threading.current_thread() is threading.main_thread():
                 tick.now[0] += 1
             else:
-                stuck.wait()
+                released.wait()
         return real(path)
 
     monkeypatch.setattr(files, "_read", slow)
     tick()
-    before, gpu = tick.now[0], tick(0)
+    before = tick.now[0]
+    gpu = tick(0)
     assert (gpu.missing["power.draw_w"], gpu.util_pct, tick.now[0]) == ("timeout", 87, before)
-    stuck.set()
-    assert any(time.sleep(0.01) or tick(0).power.draw_w == 281 for _ in range(3000))
+    released.set()
+    for _ in range(3000):
+        time.sleep(0.01)
+        gpu = tick(0)
+        if gpu.power.draw_w is not None:
+            break
+    assert gpu.power.draw_w == 281
 
 
 def test_names_come_from_the_lists_that_are_there(tree, watch, tmp_path, monkeypatch):
@@ -189,7 +208,8 @@ def test_a_shared_client_counts_once_and_for_its_real_user(tree, watch):
 def test_a_counter_that_steps_back_is_waited_for(tree, watch):
     card = tree.card("amdgpu")
     card.client(50, 1, f"engine-gfx: {SECOND} ns")
-    tick, loads = watch(), []
+    tick = watch()
+    loads = []
     for seconds in (0.5, 1.2, 2.3):
         card.client(50, 1, f"engine-gfx: {int(seconds * SECOND)} ns")
         loads.append(tick().processes[0].util_pct)
@@ -211,8 +231,8 @@ def test_processes_come_and_go(tree, watch):
 def test_unchanged_processes_are_searched_seldom_but_not_never(tree, watch, monkeypatch):
     card = tree.card("amdgpu")
     tree.open_file(50, 1, "/dev/null")
-    tick, links, real = watch(), [], os.readlink
-    monkeypatch.setattr(os, "readlink", lambda path: (links.append(path), real(path))[1])
+    tick = watch()
+    links = record_paths(monkeypatch, "readlink")
     card.client(50, 1, "memory-vram: 1 MiB")
     os.utime(tree.proc / "50/fd", ns=(1, 1))  # as when it has closed another file meanwhile
     assert [tick() for _ in range(125)][-1].processes
@@ -289,17 +309,17 @@ def test_an_integrated_intel_gpu_uses_the_hosts_memory(tree, watch):
 
 
 @pytest.mark.parametrize(
-    ("idle_ms", "mhz", "util", "warned"),
-    [(1000, 0, 0, False), (200, 2000, 80, True), (0, 2000, 100, True), (0, 600, None, False)],
+    ("idle_ms", "mhz", "util", "warnings"),
+    [(1000, 0, 0, []), (200, 2000, 80, ["util_estimated"]), (0, 2000, 100, ["util_estimated"]), (0, 600, None, [])],
 )
-def test_hidden_work_on_intel_is_estimated_or_unknown(tree, watch, monkeypatch, idle_ms, mhz, util, warned):
+def test_hidden_work_on_intel_is_estimated_or_unknown(tree, watch, monkeypatch, idle_ms, mhz, util, warnings):
     card = tree.card("i915")
     card.client(50, 1, "engine-render: 0 ns", "resident-local0: 1 GiB")
     refuse(monkeypatch, "listdir", "50/fd", errno.EACCES)
     tick = watch()
     card.set({"gt/gt0/rc6_residency_ms": 5000 + idle_ms, "gt_act_freq_mhz": mhz})
     gpu = tick()
-    assert (gpu.util_pct, [each.code for each in gpu.warnings]) == (util, ["util_estimated"] * warned)
+    assert (gpu.util_pct, [each.code for each in gpu.warnings]) == (util, warnings)
     assert gpu.why_missing("memory.used_bytes") == "denied"
     assert gpu.missing.get("util_pct") == ("denied" if util is None else None)
 
@@ -328,20 +348,24 @@ def test_a_sleeping_card_is_not_touched(tree, watch, opened, driver, state):
     assert tick()[0].processes[0].memory_bytes == MIB
 
 
-DOZY = {"device/gpu_busy_percent": 0, "device/power/control": "auto", "device/power/runtime_suspended_time": 9,
-        "device/power/autosuspend_delay_ms": 5000}  # fmt: skip
+ABLE_TO_SLEEP = {
+    "device/gpu_busy_percent": 0,
+    "device/power/control": "auto",
+    "device/power/runtime_suspended_time": 9,
+    "device/power/autosuspend_delay_ms": 5000,
+}
 
 
 def test_an_idle_card_gets_its_chance_to_sleep(tree, watch, opened):
-    tree.card("amdgpu", files=AMD | DOZY)
+    tree.card("amdgpu", files=AMD | ABLE_TO_SLEEP)
     tick = watch()
     ages = [tick().age_s for _ in range(20)]
     assert ages == [0, 0, 0, 1, 2, 3, 4, 5, 6, *[0] * 11]  # it stayed awake even so, and is watched again
     assert sum(path.endswith("gpu_busy_percent") for path in opened) == 1 + ages.count(0)
 
 
-def test_a_new_job_ends_the_rest(tree, watch):
-    card = tree.card("amdgpu", files=AMD | DOZY)
+def test_a_new_job_ends_the_pause(tree, watch):
+    card = tree.card("amdgpu", files=AMD | ABLE_TO_SLEEP)
     tick = watch()
     assert [tick() for _ in range(4)][-1].age_s == 1
     card.set({"device/mem_info_vram_used": 7 * GIB, "device/gpu_busy_percent": 99})
@@ -354,7 +378,7 @@ def test_a_new_job_ends_the_rest(tree, watch):
     ids=str,
 )
 def test_a_card_that_would_not_sleep_is_read_on_every_tick(tree, watch, cause):
-    tree.card("amdgpu", files=AMD | DOZY | cause)
+    tree.card("amdgpu", files=AMD | ABLE_TO_SLEEP | cause)
     tick = watch()
     assert {tick().age_s for _ in range(8)} == {0}
 

@@ -20,7 +20,9 @@ from tests.rig import SOURCE
 from tests.support.faults import set_scenario
 
 CODES = re.findall(r'X\((\w+), [1-9]\d*, "', SOURCE.read_text())
-CODES.sort(key="NOT_SUPPORTED".__ne__)  # first, so that older calls are swept as an old driver would need them
+# This one comes first, so that older calls are swept as an old driver would need them.
+CODES.remove("NOT_SUPPORTED")
+CODES.insert(0, "NOT_SUPPORTED")
 
 
 def _read(gpu):
@@ -37,16 +39,19 @@ def sample(scenario):
     """With new devices each time, since what never changes is asked only once."""
     set_scenario(scenario)
     try:
-        gpus = tuple(Analyst().annotate([*map(_read, device.discover(True, lambda: None))], 0, time.time()))
+        devices = device.discover(True, lambda: None)
+        gpus = tuple(Analyst().annotate([_read(gpu) for gpu in devices], 0, time.time()))
         errors = tuple(errors_of(gpus))
     except GputopError as error:
-        gpus, errors = (), (Error(error.code, str(error)),)
+        gpus = ()
+        errors = (Error(error.code, str(error)),)
     return encode(Snapshot(schema=SCHEMA, time=format_time(0), host=Host("sweep"), gpus=gpus, errors=errors)).decode()
 
 
 def main():
     gpm.MIN_WINDOW_S = 0
-    seen, waiting = set(), []
+    seen = set()
+    waiting = []
 
     def note_calls(scenario):
         """A function first called under some failure, such as an older version, is swept under that failure."""

@@ -235,7 +235,8 @@ from gputop.backends.nvml import sleep
 from gputop.model import encode
 from gputop.sampler import config, sampler
 sleep.PCI_DEVICES = {str(rig.dir)!r}
-made, counts = sampler.Sampler(config.SamplerConfig(interval_s=20)), Path({str(rig.dir / "counts")!r})
+made = sampler.Sampler(config.SamplerConfig(interval_s=20))
+counts = Path({str(rig.dir / "counts")!r})
 for state in ("active", "suspended", "active"):
     Path({str(power / "runtime_status")!r}).write_text(state)
     before = counts.read_text()

@@ -50,8 +50,10 @@ def readings(snapshot):
     """Value and reason, by GPU and path."""
     found = {}
     for gpu in snapshot["gpus"]:
-        parts = [("", gpu), *(("mig.", each) for each in gpu["mig"])]
-        for prefix, entry in parts + [("process.", each) for each in gpu["processes"] or ()]:
+        parts = [("", gpu)]
+        parts += [("mig.", mig_slice) for mig_slice in gpu["mig"]]
+        parts += [("process.", process) for process in gpu["processes"] or ()]
+        for prefix, entry in parts:
             for path, value in leaves(entry).items():
                 found[gpu["index"], prefix + path] = value, reason(entry, path)
         found[gpu["index"], "xid"] = next((event["xid"] for event in gpu["events"]), None), None
@@ -78,7 +80,7 @@ def test_every_function_times_every_error(machine):
                 wrong[function, f"loses {path}"].append(code)
             elif value == 0 and before != 0 and not path.endswith("window_s"):  # it waits for none
                 wrong[function, f"makes {path} a false 0"].append(code)
-            elif why and allowed == [path] != ["power.energy_j"] and why != REASON_OF.get(code, why):
+            elif why and allowed == [path] and path != "power.energy_j" and why != REASON_OF.get(code, why):
                 wrong[function, f"gives {path} the reason {why}"].append(code)
     assert not wrong
     swept = {function for function, _, _ in cases[1:]}

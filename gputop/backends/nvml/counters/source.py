@@ -37,7 +37,7 @@ class CounterSource(ABC):
 
     @abstractmethod
     def close(self) -> None:
-        """Release what it holds. Called when a slice is removed; the sampler's process ends without it."""
+        """Release what it holds. Called when a search no longer finds a slice, and never at the sampler's exit."""
 
 
 class NoCounters(CounterSource):
