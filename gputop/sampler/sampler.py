@@ -5,7 +5,7 @@ import time
 
 from msgspec.structs import replace
 
-from gputop.backends.base import Device
+from gputop.backends.device import Device
 from gputop.backends.discovery import discover
 from gputop.call_thread import CallThread
 from gputop.errors import SYSTEM_LOG, GputopError

@@ -7,9 +7,9 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from gputop.backends.base import Device, blank
+from gputop.backends.device import Device, blank
 from gputop.call_thread import Call, CallThread
-from gputop.model import Gpu, GpuWarning
+from gputop.model import Gpu, GpuWarning, Unknown
 
 logger = logging.getLogger(__name__)
 
@@ -82,7 +82,7 @@ class Watcher:
         overdue = self._pending is not None and now - self._busy_since >= self._timeout_s
         if self._last is None or overdue:
             events = self._last.events if self._last else ()
-            return blank(replace(self.device.identity, events=events), "unresponsive", "timeout", age_s)
+            return blank(replace(self.device.identity, events=events), "unresponsive", Unknown.TIMEOUT, age_s)
         return replace(self._last, age_s=age_s) if age_s else self._last
 
     def _read(self, energy: bool) -> Gpu:
@@ -109,6 +109,6 @@ class Watcher:
         except Exception as error:
             logger.debug("reading GPU %s: %r", self.device.identity.index, error)
             warning = GpuWarning("gpu_lost", f"Reading this GPU failed: {ascii(error)[:_MAX_ERROR_TEXT]}.")
-            self._last = replace(blank(self.device.identity, "lost", "error"), warnings=(warning,))
+            self._last = replace(blank(self.device.identity, "lost", Unknown.ERROR), warnings=(warning,))
         if self._last.status != "lost":
             self._answered_at = call.ended_at

@@ -7,9 +7,9 @@ from msgspec.structs import replace
 
 from gputop.analysis.silence import errors_of, silent_verdict
 from gputop.analysis.usage import usage_of
-from gputop.backends.base import blank
+from gputop.backends.device import blank
 from gputop.errors import GputopError
-from gputop.model import Error, Gpu, Host, Snapshot
+from gputop.model import Error, Gpu, Host, Snapshot, Unknown
 from gputop.sources.placeholder import placeholder
 from gputop.text import MAX_MESSAGE, storable
 
@@ -60,7 +60,7 @@ class Outage:
         known = self._known.get(gpu.index) or _Known(gpu, now - gpu.age_s)
         identity = known.gpu if known.gpu.name and not gpu.name else gpu
         age_s = max(gpu.age_s, now - known.answered_at)
-        silent = blank(identity, gpu.status, gpu.missing["processes"], age_s)
+        silent = blank(identity, gpu.status, Unknown(gpu.missing["processes"]), age_s)
         return replace(
             silent,
             verdict=silent_verdict(silent),
@@ -73,7 +73,7 @@ class Outage:
     def _absent(self, index: int, status: str) -> Gpu:
         """The entry of a known GPU that no sampler reports now."""
         known = self._known[index]
-        reason = "error" if status == "lost" else "timeout"
+        reason = Unknown.ERROR if status == "lost" else Unknown.TIMEOUT
         gpu = blank(known.gpu, status, reason, time.monotonic() - known.answered_at)
         return replace(gpu, verdict=silent_verdict(gpu))
 
