@@ -10,7 +10,7 @@ import pytest
 
 from gputop.catalog.codes import WARNINGS
 from gputop.cli import serve
-from gputop.model import Clocks, Ecc, Error, Gpu, GpuWarning, Verdict
+from gputop.model import Clocks, Error, Gpu, GpuWarning, Verdict
 from tests.conftest import GPUTOP, ROOT
 from tests.support import streams
 from tests.support.streams import snapshot, wait_until
@@ -182,13 +182,19 @@ def warning_series(gpu):
 
 @pytest.mark.parametrize("code", WARNINGS)
 def test_every_warning_has_a_series(code):
-    gpu = Gpu(0, "a", clocks=Clocks(limited_by=()), ecc=Ecc(True, 0, 0), warnings=(GpuWarning(code, ""),))
-    assert warning_series(gpu) == dict.fromkeys(WARNINGS, 0) | {code: 1}
+    gpu = Gpu(0, "a", warnings=(GpuWarning(code, ""),))
+    assert {name for name, value in warning_series(gpu).items() if value} == {code}
 
 
-def test_a_warning_that_cannot_be_ruled_out_has_no_series():
-    absent = WARNINGS.keys() - warning_series(Gpu(0, "a")).keys()
-    assert absent == {"thermal", "hardware_slowdown", "power_brake", "ecc_errors"}
+def test_a_healthy_gpu_denies_every_warning(machine):
+    with serving(machine()) as url:
+        text = get(url)
+    assert [values(text, "gputop_gpu_warning", warning=code) for code in WARNINGS] == [[0]] * len(WARNINGS)
+
+
+@pytest.mark.parametrize("code", ["thermal", "hardware_slowdown", "power_brake", "ecc_errors"])
+def test_a_warning_that_cannot_be_ruled_out_has_no_series(code):
+    assert code not in warning_series(Gpu(0, "a"))
 
 
 def test_a_lost_gpu_exports_the_warnings_that_it_has_and_denies_none():
