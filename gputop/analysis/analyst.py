@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gputop.analysis import thresholds
 from gputop.analysis.idleness import IdleTracker
 from gputop.analysis.levels import Levels, latest, levels_of, mean
-from gputop.analysis.silence import silent_verdict
+from gputop.analysis.no_readings import silent_verdict
 from gputop.analysis.teams import Team, find_teams
 from gputop.analysis.verdicts.evidence import Evidence, gather_evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker

@@ -1,4 +1,4 @@
-"""Every threshold behind a verdict or a warning, with its reason. The figures quoted are from an H200."""
+"""The thresholds that readings are compared with, each with its reason. The figures quoted are from an H200."""
 
 from gputop.units import GIB, MIB
 

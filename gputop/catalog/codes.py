@@ -30,7 +30,7 @@ class WarningCode(NamedTuple):
     remedy: str | None = None
     """With one, `gputop doctor` counts the warning as a problem of the machine, and prints this."""
     needs: str | None = None
-    """The path of the reading without which nobody can say that all is well."""
+    """The path of the GPU's field without which nobody can say that all is well."""
 
 
 WARNINGS = {
@@ -49,7 +49,10 @@ WARNINGS = {
         remedy="Check the power supply.",
         needs="clocks.limited_by",
     ),
-    "possibly_hung": WarningCode("The GPU has been busy for a minute or more at flat power, and moves almost no data."),
+    "possibly_hung": WarningCode(
+        "The GPU has been busy for a minute or more at flat power, and moves almost no data.",
+        needs="util_pct",
+    ),
     "job_outlier": WarningCode("The GPU differs from the other GPUs of its job, and may hold the job up."),
     "xid": WarningCode(
         "The driver reported a fault (an Xid) in the last 10 minutes.",
@@ -66,6 +69,7 @@ WARNINGS = {
     "process_list_suspect": WarningCode(
         "The driver's list of processes is incomplete or holds impossible entries.",
         remedy="`gputop doctor --debug` shows why. A newer driver may fix it.",
+        needs="processes",
     ),
 }
 

@@ -6,7 +6,7 @@ from typing import Any, get_args
 from msgspec import Struct
 from msgspec.structs import fields
 
-from gputop.catalog.reading import Reading
+from gputop.catalog.columns import Reading
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS, SLICE_READINGS
 from gputop.model import Error, Gpu, Host
 
@@ -28,7 +28,7 @@ _DESCRIPTIONS = {
     "index": "The GPU's number, as in nvidia-smi.",
     "uuid": "A name for the GPU that never changes.",
     "name": "The GPU's model.",
-    "vendor": "nvidia, amd or intel.",
+    "vendor": "The GPU's maker, such as nvidia, amd or intel.",
     "pci_bus_id": "The GPU's PCI address.",
     "driver_version": "The version of its driver.",
     "status": "Whether the GPU answers.",
@@ -60,7 +60,7 @@ _DESCRIPTIONS = {
     "processes.idle_is_lower_bound": "Whether it was idle already when gputop began to watch.",
     "processes.owner.kind": "What it runs in: docker, podman, kubernetes, slurm or container.",
     "processes.owner.id": "The ID of that container or Slurm job.",
-    "processes.owner.name": "The name of that container or Slurm job.",
+    "processes.owner.name": "The name of that container or pod.",
     "processes.job.id": "The same for all processes that work together.",
     "processes.job.kind": "launcher or slurm.",
     "processes.job.name": "The job's name.",

@@ -1,6 +1,6 @@
 """One row for each thing that gputop measures. The screen and the manual list them in this order."""
 
-from gputop.catalog.reading import (
+from gputop.catalog.columns import (
     BYTES,
     BYTES_PER_SECOND,
     CELSIUS,

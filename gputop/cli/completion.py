@@ -13,11 +13,16 @@ _EXAMPLES = """examples:
   gputop completion zsh > ~/.zfunc/_gputop    # a folder in $fpath"""
 
 # shtab knows neither a list with commas nor a command after `--`, so each shell gets a function for them.
+# In bash, shtab takes what a function gives for file names if the function's name has `_file` in it.
 _FUNCTIONS = {
     "bash": """
 _gputop_fields() { compgen -P "${1%"${1##*,}"}" -W "@FIELDS@" -- "${1##*,}"; }
 _gputop_command_or_file() {
-    if [[ ${COMP_WORDS[COMP_CWORD-1]} == -- ]]; then compgen -c -- "$1"; else compgen -f -- "$1"; fi
+    local word=${COMP_WORDS[COMP_CWORD]}
+    if [[ ${COMP_WORDS[COMP_CWORD-1]} == -- ]]; then compgen -c -- "$word"; else compgen -f -- "$word"; fi
+}
+_gputop_after_count_file() {
+    if [[ " ${COMP_WORDS[*]:0:COMP_CWORD} " == *" -- "* ]]; then _gputop_command_or_file; fi
 }""",
     "zsh": """
 _gputop_fields() { _sequence compadd - @FIELDS@ }
@@ -40,7 +45,7 @@ _BY_METAVAR = {
     "CMD": {"bash": "_gputop_command_or_file", "zsh": "_gputop_command"},
 }
 # pick's count may be left out, and more flags may follow it, so only `--` tells where the command begins.
-_PICKS_POSITIONALS = {"bash": "_gputop_command_or_file", "zsh": "_gputop_after_count"}
+_PICKS_POSITIONALS = {"bash": "_gputop_after_count_file", "zsh": "_gputop_after_count"}
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -57,7 +62,9 @@ def run(args: argparse.Namespace) -> int:
     functions = _FUNCTIONS[args.shell].replace("@FIELDS@", " ".join(FIELDS))
     pick_flags = [flag for action in _parser_of("pick")._actions for flag in action.option_strings]
     functions = functions.replace("@PICK_FLAGS@", " ".join(pick_flags))
-    print(shtab.complete(root, args.shell, preamble=functions))
+    script = shtab.complete(root, args.shell, preamble=functions)
+    # shtab's script for zsh registers itself only under `eval`, and people load ours with `source`.
+    print(script.replace("$zsh_eval_context[-1] == eval", "$zsh_eval_context[-1] == (eval|file)"))
     return 0
 
 

@@ -49,7 +49,7 @@ def _first_snapshot(source: Live) -> Snapshot:
         notice.cancel()
 
 
-def _print_section(title: str, findings: Iterable[report.Finding]) -> int:
+def _print_section(title: str, findings: Iterable[report.Diagnosis]) -> int:
     """It is flushed at once, since what follows may be slow. Returns the number of problems."""
     found = list(findings)
     if found:

@@ -45,20 +45,22 @@ class _Outcome:
             raise GputopError(self._why_not)
 
 
-def run(args: argparse.Namespace, source: Source) -> int:
+def run(args: argparse.Namespace, source: Source, only_records: bool) -> int:
+    """With `only_records` it prints nothing, and goes on until it is stopped."""
     wanted = options.filter_of(args)
     render = _renderer(args, several_hosts=source.hosts_count > 1)
     notices = Notices(args.query, name_hosts=bool(args.ssh))
     outcome = _Outcome(args.check)
-    count = _tick_count(args)
-    if count != 1 and not args.only_record:
+    count = None if only_records else _tick_count(args)
+    if count != 1 and not only_records:
         _close_when_nobody_reads(source)
 
     for number, unfiltered in enumerate(_ticks(source), 1):
         if number == 1:
             _check_first_tick(unfiltered, wanted, is_this_machine=not (args.ssh or args.replay))
         tick = [wanted.apply(snapshot) for snapshot in unfiltered]
-        print(render(tick), end="", flush=True)
+        if not only_records:
+            print(render(tick), end="", flush=True)
         for notice in notices.new_in(tick):
             complain(notice)
         outcome.add(tick)
@@ -74,7 +76,7 @@ def _tick_count(args: argparse.Namespace) -> int | None:
     """None is for no end."""
     if args.count:
         return int(args.count)
-    return None if args.stream or args.only_record else 1
+    return None if args.stream else 1
 
 
 def _ticks(source: Source) -> Iterator[Tick]:
@@ -99,8 +101,6 @@ def _check_first_tick(tick: Tick, wanted: Filter, is_this_machine: bool) -> None
 
 def _renderer(args: argparse.Namespace, several_hosts: bool) -> Callable[[Tick], str]:
     """Only the output that was asked for is imported."""
-    if args.only_record:
-        return lambda tick: ""
     if args.json:
         return lambda tick: "".join(encode(snapshot).decode() + "\n" for snapshot in tick)
     if args.csv or args.query:

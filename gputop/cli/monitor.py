@@ -10,6 +10,10 @@ from gputop.errors import UsageError
 from gputop.settings import file as settings_file
 from gputop.sources.source import Source
 
+# How long the first output waits for every host. A stream brings late ones soon enough, and the screen doesn't wait.
+_HOSTS_WAIT_S = 15.0
+_HOSTS_WAIT_IN_A_STREAM_S = 5.0
+
 
 def _pids(text: str) -> list[int]:
     return [options.whole(1)(word) for word in options.comma_list(text)]
@@ -68,20 +72,22 @@ def run(args: argparse.Namespace) -> int:
     prints = any((args.once, args.stream, args.count, args.json, args.csv, args.line, args.query, args.check))
     copies_a_recording = args.replay and args.record  # seeking on the screen would jumble the copy
     on_screen = not prints and not copies_a_recording and terminal.is_there()
-    args.only_record = bool(args.record) and not prints and not on_screen
     if on_screen:
         from gputop.cli import screen
 
         return screen.run(args, _open_source(args, on_screen))
 
+    only_records = bool(args.record) and not prints
     # An interval on the command line lengthens a one-shot's window. One from the settings would only slow it down.
-    is_a_one_shot = not (args.stream or args.count or args.only_record)
-    with _open_source(args, on_screen, first_window_s=typed_interval_s if is_a_one_shot else 0.0) as source:
+    is_a_one_shot = not (args.stream or args.count or only_records)
+    first_window_s = typed_interval_s if is_a_one_shot else 0.0
+    hosts_wait_s = _HOSTS_WAIT_IN_A_STREAM_S if args.stream or only_records else _HOSTS_WAIT_S
+    with _open_source(args, on_screen, first_window_s, hosts_wait_s) as source:
         from gputop.cli import headless  # imported while the sampler starts
 
-        if args.only_record and not args.replay:
+        if only_records and not args.replay:
             complain(f"recording to {args.record} until stopped")
-        return headless.run(args, source)
+        return headless.run(args, source, only_records)
 
 
 def fill_in_settings(args: argparse.Namespace) -> None:
@@ -106,8 +112,10 @@ def _check_usage(args: argparse.Namespace) -> None:
         query.check(args.query)
 
 
-def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: float = 0.0) -> Source:
-    source = _open_origin(args, on_screen, first_window_s)
+def _open_source(
+    args: argparse.Namespace, on_screen: bool, first_window_s: float = 0.0, hosts_wait_s: float = 0.0
+) -> Source:
+    source = _open_origin(args, on_screen, first_window_s, hosts_wait_s)
     if not args.record:
         return source
     from gputop.recording.writer import Recording
@@ -120,7 +128,7 @@ def _open_source(args: argparse.Namespace, on_screen: bool, first_window_s: floa
         raise
 
 
-def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float) -> Source:
+def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float, hosts_wait_s: float) -> Source:
     """Only the source that was asked for is imported."""
     if args.demo or args.replay:
         from gputop.sources.replay import Replay, open_demo
@@ -130,14 +138,7 @@ def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: floa
     if args.ssh:
         from gputop.sources.ssh import Ssh
 
-        return Ssh(args.ssh, args.remote_command or "gputop", config, _patience_for_hosts_s(args, on_screen))
+        return Ssh(args.ssh, args.remote_command or "gputop", config, hosts_wait_s)
     from gputop.sources.live import Live
 
     return Live(config._replace(first_window_s=first_window_s))
-
-
-def _patience_for_hosts_s(args: argparse.Namespace, on_screen: bool) -> float:
-    """How long the first output waits for every host. The screen and a stream will bring late ones soon enough."""
-    if on_screen:
-        return 0.0
-    return 5.0 if args.stream or args.only_record else 15.0

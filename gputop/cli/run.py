@@ -34,7 +34,7 @@ class _Tracing(NamedTuple):
     """For the job's environment."""
 
 
-class _Mishaps:
+class _OwnFailures:
     """Failures of gputop's own, which are told and then passed over."""
 
     def __init__(self, with_tracebacks: bool) -> None:
@@ -72,9 +72,9 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give the job to run, as in: gputop run -- python train.py")
     if args.report is not None:
         report_file.check_writable(args.report)
-    mishaps = _Mishaps(with_tracebacks=args.debug)
+    failures = _OwnFailures(with_tracebacks=args.debug)
     with ExitStack() as cleanup:
-        tracing = _prepare_tracing(command[0], cleanup, mishaps) if args.kernels else None
+        tracing = _prepare_tracing(command[0], cleanup, failures) if args.kernels else None
         watch = cleanup.enter_context(JobWatch(options.sampler_config(args)._replace(energy=True)))
         watch.wait_for_baseline(args.gpu)
         try:
@@ -82,22 +82,22 @@ def run(args: argparse.Namespace) -> int:
         except NotStarted as error:
             complain(str(error))
             return error.exit_code
-        with mishaps.may_cause("the job is not watched"):
+        with failures.may_cause("the job is not watched"):
             watch.begin(job)
         status = job.wait()
-        with mishaps.may_cause("no report"):
+        with failures.may_cause("no report"):
             watch.end()
-            trace = _read_trace(tracing, watch, mishaps) if tracing else None
+            trace = _read_trace(tracing, watch, failures) if tracing else None
             report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
             if args.report:
-                with mishaps.may_cause(f"can't save {args.report}"):
-                    report_file.save(args.report, report, trace, mishaps.notes)
+                with failures.may_cause(f"can't save {args.report}"):
+                    report_file.save(args.report, report, trace, failures.notes)
             _show(report, trace, options.wants_ascii(args))
     return end_as(status)
 
 
-def _prepare_tracing(program: str, cleanup: ExitStack, mishaps: _Mishaps) -> _Tracing | None:
-    with mishaps.may_cause("kernels are not traced"):
+def _prepare_tracing(program: str, cleanup: ExitStack, failures: _OwnFailures) -> _Tracing | None:
+    with failures.may_cause("kernels are not traced"):
         from gputop.cuda.trace import injection
 
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True)))
@@ -105,8 +105,8 @@ def _prepare_tracing(program: str, cleanup: ExitStack, mishaps: _Mishaps) -> _Tr
     return None
 
 
-def _read_trace(tracing: _Tracing, watch: JobWatch, mishaps: _Mishaps) -> Trace | None:
-    with mishaps.may_cause("the kernel trace can't be read"):
+def _read_trace(tracing: _Tracing, watch: JobWatch, failures: _OwnFailures) -> Trace | None:
+    with failures.may_cause("the kernel trace can't be read"):
         from gputop.cuda.trace import records, summary
 
         return summary.summarize(records.read(tracing.folder), watch.busy_alone_s())

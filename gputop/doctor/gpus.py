@@ -3,10 +3,10 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from gputop.analysis.silence import why_silent
+from gputop.analysis.no_readings import why_silent
 from gputop.catalog.codes import REASONS, STATUSES, UNIDENTIFIED, WARNINGS
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
-from gputop.doctor.report import Finding
+from gputop.doctor.report import Diagnosis
 from gputop.model import Gpu, Unknown
 from gputop.outputs import phrases
 
@@ -21,29 +21,29 @@ def title(gpu: Gpu) -> str:
     return "  ".join(fact for fact in facts if fact)
 
 
-def findings(gpu: Gpu) -> Iterator[Finding]:
+def findings(gpu: Gpu) -> Iterator[Diagnosis]:
     if gpu.status == "ok":
         yield from _readings(gpu)
-        yield from _peculiarities(gpu)
+        yield from _special_cases(gpu)
     else:
         yield _silence(gpu)
     for warning in gpu.warnings:
         if remedy := WARNINGS[warning.code].remedy:
-            yield Finding("Warning", warning.text, remedy, is_problem=True)
+            yield Diagnosis("Warning", warning.text, remedy, is_problem=True)
     for code, count in Counter(process.unidentified for process in gpu.processes or ()).items():
         if code in UNIDENTIFIED:
             why = UNIDENTIFIED[code]
-            yield Finding("Unnamed", f"{count} of its processes: {why.text}", why.remedy)
+            yield Diagnosis("Unnamed", f"{count} of its processes: {why.text}", why.remedy)
 
 
-def _silence(gpu: Gpu) -> Finding:
+def _silence(gpu: Gpu) -> Diagnosis:
     remedy = STATUSES[gpu.status].remedy
     if gpu.why_missing("util_pct") == Unknown.DENIED.value:
         remedy = REASONS[Unknown.DENIED.value].remedy
-    return Finding(gpu.status.capitalize(), why_silent(gpu), remedy, is_problem=gpu.status != "asleep")
+    return Diagnosis(gpu.status.capitalize(), why_silent(gpu), remedy, is_problem=gpu.status != "asleep")
 
 
-def _readings(gpu: Gpu) -> Iterator[Finding]:
+def _readings(gpu: Gpu) -> Iterator[Diagnosis]:
     names_by_reason: defaultdict[str, list[str]] = defaultdict(list)
     readable = []
     for name, reason in _why_missing(gpu).items():
@@ -51,10 +51,10 @@ def _readings(gpu: Gpu) -> Iterator[Finding]:
             readable.append(name)
         else:
             names_by_reason[reason].append(name)
-    yield Finding("Reads", ", ".join(readable) or "nothing")
+    yield Diagnosis("Reads", ", ".join(readable) or "nothing")
     for reason, names in names_by_reason.items():
         why = REASONS[reason]
-        yield Finding("Lacks", f"{', '.join(names)}: {why.text}", why.remedy, is_problem=reason in _PROBLEMS)
+        yield Diagnosis("Lacks", f"{', '.join(names)}: {why.text}", why.remedy, is_problem=reason in _PROBLEMS)
 
 
 def _why_missing(gpu: Gpu) -> dict[str, str | None]:
@@ -74,11 +74,11 @@ def _why_missing(gpu: Gpu) -> dict[str, str | None]:
     return reasons
 
 
-def _peculiarities(gpu: Gpu) -> Iterator[Finding]:
+def _special_cases(gpu: Gpu) -> Iterator[Diagnosis]:
     if gpu.memory.unified:
-        yield Finding("Memory", "shared with the host, so it has no figure of its own")
+        yield Diagnosis("Memory", "shared with the host, so it has no figure of its own")
     if gpu.mig:
         names = [phrases.slice_name(mig_slice).removeprefix("MIG ") for mig_slice in gpu.mig]
-        yield Finding("MIG", f"{', '.join(names)}; the readings of work are each slice's, not the whole GPU's")
+        yield Diagnosis("MIG", f"{', '.join(names)}; the readings of work are each slice's, not the whole GPU's")
     elif gpu.why_missing("activity.sm_pct") == Unknown.UNSUPPORTED.value:
-        yield Finding("Verdicts", "estimates, for lack of counters, which need an NVIDIA GPU from Hopper on")
+        yield Diagnosis("Verdicts", "estimates, for lack of counters, which need an NVIDIA GPU from Hopper on")

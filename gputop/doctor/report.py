@@ -13,14 +13,14 @@ _WIDTH = 100
 _USER_VARIABLES = ("USER", "LOGNAME", "USERNAME", "SUDO_USER")
 
 
-class Finding(NamedTuple):
+class Diagnosis(NamedTuple):
     label: str
     text: str
     remedy: str = ""
     is_problem: bool = False
 
 
-def section(title: str, findings: Sequence[Finding]) -> str:
+def section(title: str, findings: Sequence[Diagnosis]) -> str:
     lines = [shareable(title)]
     for finding in findings:
         mark = "!" if finding.is_problem else " "

@@ -7,7 +7,7 @@ from typing import Any
 
 import psutil
 
-from gputop.host import jobs, namespace
+from gputop.host import job_finder, namespace
 from gputop.host.owners import owner_of
 from gputop.host.vitals import Vitals
 from gputop.model import Unknown, format_time
@@ -38,7 +38,7 @@ class Description:
         """False once the PID has been reused, or the process has a new title, as after an exec."""
         return vitals.start_id == self._start_id and vitals.title == self._title
 
-    def fill(self, finder: jobs.JobFinder) -> None:
+    def fill(self, finder: job_finder.JobFinder) -> None:
         self.begun_at = time.monotonic()
         try:
             self.is_ours = namespace.is_ours(self.pid)
@@ -67,16 +67,16 @@ class Description:
         self.fields = self.fields | {field: value}
         self.missing = {name: why for name, why in self.missing.items() if name != field}
 
-    def _read_job(self, process: psutil.Process, finder: jobs.JobFinder) -> None:
+    def _read_job(self, process: psutil.Process, finder: job_finder.JobFinder) -> None:
         try:
-            variables = jobs.job_variables(process.environ())
+            variables = job_finder.job_variables(process.environ())
         except Exception as error:
             logger.debug("environment of PID %s: %r", self.pid, error)
             variables = {}
             self._set_unknown(_reason_for(error), "rank", "local_rank")
         owner = owner_of(self.pid, self.fields.get("user"))
         job = finder.find(self.pid, self.fields.get("command", ()), variables, owner)
-        ranks = jobs.ranks_in(variables)
+        ranks = job_finder.ranks_in(variables)
         self.fields = self.fields | {"owner": owner, "job": job, "rank": ranks.rank, "local_rank": ranks.local_rank}
 
     def _set_unknown(self, reason: Unknown, *fields: str) -> None:

@@ -21,7 +21,9 @@ class _Worker:
     """A thread that fills descriptions from the queue until that is empty."""
 
     def __init__(self, queue: deque[Description]) -> None:
-        from gputop.host.jobs import JobFinder  # it imports psutil, which a machine with no GPU process never needs
+        from gputop.host.job_finder import (
+            JobFinder,  # it imports psutil, which a machine with no GPU process never needs
+        )
 
         self._queue = queue
         self._finder = JobFinder()

@@ -42,7 +42,7 @@ class _Energy(NamedTuple):
 
 
 class GpuTally:
-    """Where a method takes `job_is_identified`, False means that uncertain processes are taken for the job's."""
+    """The methods that give results take `ours`, which says which processes count as the job's."""
 
     def __init__(self, gpu: Gpu, is_before_the_job: bool) -> None:
         self.latest = gpu
@@ -62,7 +62,7 @@ class GpuTally:
         self._others: dict[int, Sharer] = {}
         self._uncertain_sightings: Counter[int] = Counter()
         """By PID, the number of snapshots that listed it."""
-        self._places: defaultdict[Belongs, set[int | None]] = defaultdict(set)
+        self._seen_on: defaultdict[Belongs, set[int | None]] = defaultdict(set)
         """The MIG slices on which processes were seen. None is the whole GPU."""
 
     def add_readings(self, gpu: Gpu, seconds: float, teams: Iterable[Team]) -> None:
@@ -108,7 +108,7 @@ class GpuTally:
         return held
 
     def _note(self, process: Process, belongs: Belongs) -> None:
-        self._places[belongs].add(process.mig_index)
+        self._seen_on[belongs].add(process.mig_index)
         if belongs is Belongs.TO_ANOTHER and len(self._others) < _MOST_OTHER_PROCESSES:
             self._others.setdefault(process.pid, Sharer(process.pid, process.user, process.name))
         elif belongs is Belongs.UNCERTAIN:
@@ -126,34 +126,30 @@ class GpuTally:
         """Whether the counter was read before the job, but not in the latest snapshot."""
         return bool(self._before.power.energy_j) and self.latest.power.energy_j is None
 
-    def _jobs_places(self, job_is_identified: bool) -> set[int | None]:
-        return self._places[Belongs.TO_THE_JOB if job_is_identified else Belongs.UNCERTAIN]
+    def saw_a_process(self, belongs: Belongs) -> bool:
+        return bool(self._seen_on[belongs])
 
-    def had_the_job(self, job_is_identified: bool) -> bool:
-        return bool(self._jobs_places(job_is_identified))
-
-    def _jobs_slices(self, job_is_identified: bool) -> list[Phases]:
+    def _jobs_slices(self, ours: Belongs) -> list[Phases]:
         """Those on which the job was seen, or else all of them."""
-        places = self._jobs_places(job_is_identified)
-        used = [phases for index, phases in self._slice_phases.items() if index in places]
+        used = [phases for index, phases in self._slice_phases.items() if index in self._seen_on[ours]]
         return used or list(self._slice_phases.values())
 
-    def verdicts_s(self, job_is_identified: bool) -> dict[str, float]:
+    def verdicts_s(self, ours: Belongs) -> dict[str, float]:
         """Several slices share the time equally, so that it still adds up to the job's."""
         total = defaultdict(float, self._phases.seconds())
-        slices = self._jobs_slices(job_is_identified)
+        slices = self._jobs_slices(ours)
         for phases in slices:
             for code, seconds in phases.seconds().items():
                 total[code] += seconds / len(slices)
         return total
 
-    def explain(self, code: str, job_is_identified: bool) -> Finding:
-        candidates = [self._phases, *self._jobs_slices(job_is_identified)]
+    def explain(self, code: str, ours: Belongs) -> Finding:
+        candidates = [self._phases, *self._jobs_slices(ours)]
         return max(candidates, key=lambda phases: phases.seconds().get(code, 0)).explain(code)
 
-    def report(self, wall_s: float, job_is_identified: bool, job_has_ended: bool) -> GpuReport:
-        peak = self._peak.peak(job_is_identified)
-        if job_is_identified and not self.had_the_job(job_is_identified):
+    def report(self, wall_s: float, ours: Belongs, job_has_ended: bool) -> GpuReport:
+        peak = self._peak.peak(ours)
+        if ours is Belongs.TO_THE_JOB and not self.saw_a_process(ours):
             peak = Peak()
         energy = self._energy(wall_s, job_has_ended)
         return GpuReport(
@@ -168,9 +164,9 @@ class GpuTally:
             energy_j=energy.joules,
             energy_basis=energy.basis,
             power_w=self._power_w.value,
-            verdicts_s=_longest_first(self.verdicts_s(job_is_identified)),
+            verdicts_s=_longest_first(self.verdicts_s(ours)),
             throttled_s=_longest_first(self._throttled_s) if self._read_clock_limits else None,
-            shared_with=self._sharers(job_is_identified),
+            shared_with=self._sharers(ours),
         )
 
     def _energy(self, wall_s: float, job_has_ended: bool) -> _Energy:
@@ -184,9 +180,9 @@ class GpuTally:
             return _Energy(round(self._power_w.value * wall_s, 1), "estimate")
         return _Energy()
 
-    def _sharers(self, job_is_identified: bool) -> list[Sharer] | None:
+    def _sharers(self, ours: Belongs) -> list[Sharer] | None:
         sharers = list(self._others.values())
-        if job_is_identified:
+        if ours is Belongs.TO_THE_JOB:
             # A single sighting may have been a process of the job that had just ended.
             sharers += [Sharer(pid, None, None) for pid, count in self._uncertain_sightings.items() if count > 1]
         return sharers if sharers or self._listed_processes else None

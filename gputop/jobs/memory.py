@@ -4,6 +4,8 @@ from collections import Counter
 from enum import Enum, auto
 from typing import NamedTuple
 
+from gputop.jobs.ownership import Belongs
+
 
 class Measure(Enum):
     JOBS_PROCESSES = auto()
@@ -29,10 +31,11 @@ class PeakTracker:
         for measure, size_bytes in held.items():
             self._most[measure] = max(size_bytes, self._most.get(measure, 0))
 
-    def peak(self, job_is_identified: bool) -> Peak:
-        if job_is_identified and Measure.JOBS_PROCESSES in self._most:
+    def peak(self, ours: Belongs) -> Peak:
+        """`ours` says which processes count as the job's."""
+        if ours is Belongs.TO_THE_JOB and Measure.JOBS_PROCESSES in self._most:
             return Peak(self._most[Measure.JOBS_PROCESSES], "processes")
-        if not job_is_identified and Measure.UNCERTAIN_PROCESSES in self._most:
+        if ours is Belongs.UNCERTAIN and Measure.UNCERTAIN_PROCESSES in self._most:
             return Peak(self._most[Measure.UNCERTAIN_PROCESSES], "estimate")
         if Measure.GROWTH in self._most:
             return Peak(self._most[Measure.GROWTH], "estimate")

@@ -8,7 +8,7 @@ from gputop.analysis.teams import find_teams
 from gputop.analysis.verdicts.case import STILL_VERDICTS
 from gputop.jobs.gpu_tally import GpuTally
 from gputop.jobs.memory import Held, PeakTracker
-from gputop.jobs.ownership import Ownership, Owns
+from gputop.jobs.ownership import Belongs, Ownership, Owns
 from gputop.jobs.report import GpuReport, Limit
 from gputop.model import Snapshot
 from gputop.units import precise_duration
@@ -35,7 +35,7 @@ class Tally:
 
     def begin(self, start_time: float, owns: Owns) -> None:
         self._start_time = start_time
-        self._ownership = self._ownership or Ownership(owns)
+        self._ownership = Ownership(owns)
 
     def end(self, end_time: float) -> None:
         self._end_time = end_time
@@ -61,7 +61,9 @@ class Tally:
 
     def _span_s(self, time: float) -> float:
         """How much of the job lies between the latest snapshot and this time."""
-        return min(min(time, self._end_time) - max(self._latest_time, self._start_time), self._longest_span_s)
+        start = max(self._latest_time, self._start_time)
+        end = min(time, self._end_time)
+        return min(end - start, self._longest_span_s)
 
     def _add_during_the_job(self, snapshot: Snapshot, span_s: float, ownership: Ownership) -> None:
         teams = find_teams(snapshot.gpus)
@@ -77,46 +79,48 @@ class Tally:
         self._peak.add(on_all_gpus)
 
     @property
-    def _job_is_identified(self) -> bool:
-        """If it is not, as in a container, the processes that appeared while it ran are taken for its own."""
-        return any(tally.had_the_job(job_is_identified=True) for tally in self._gpus.values())
+    def _ours(self) -> Belongs:
+        """Which processes count as the job's. If none was identified, as in a container, the uncertain ones do."""
+        if any(tally.saw_a_process(Belongs.TO_THE_JOB) for tally in self._gpus.values()):
+            return Belongs.TO_THE_JOB
+        return Belongs.UNCERTAIN
 
     def _tallies(self, uuids: Collection[str]) -> list[GpuTally]:
         return [tally for uuid, tally in self._gpus.items() if uuid in uuids]
 
     def used_gpus(self) -> list[str]:
-        identified = self._job_is_identified
-        return [uuid for uuid, tally in self._gpus.items() if tally.had_the_job(identified)]
+        ours = self._ours
+        return [uuid for uuid, tally in self._gpus.items() if tally.saw_a_process(ours)]
 
     def visible_gpus(self) -> list[str]:
         return [uuid for uuid, tally in self._gpus.items() if tally.latest.cuda_visible is not False]
 
     def gpu_reports(self, uuids: Collection[str], wall_s: float) -> list[GpuReport]:
-        return [tally.report(wall_s, self._job_is_identified, self.complete) for tally in self._tallies(uuids)]
+        return [tally.report(wall_s, self._ours, self.complete) for tally in self._tallies(uuids)]
 
     def peak_memory(self, gpus: list[GpuReport]) -> int | None:
         """The most that was held at one moment, which can be less than the sum of each GPU's peak."""
         peaks = [gpu.peak_memory_bytes for gpu in gpus if gpu.peak_memory_bytes is not None]
         if not peaks:
             return None
-        at_one_moment = self._peak.peak(self._job_is_identified).size_bytes
+        at_one_moment = self._peak.peak(self._ours).size_bytes
         return min(sum(peaks), at_one_moment) if at_one_moment else sum(peaks)
 
     def limit(self, uuids: Collection[str], working: bool) -> Limit | None:
         """The verdict with the most time on these GPUs. With `working`, only verdicts that mean work count."""
-        identified = self._job_is_identified
+        ours = self._ours
         tallies = self._tallies(uuids)
         total_s: defaultdict[str, float] = defaultdict(float)
         for tally in tallies:
-            for code, seconds in tally.verdicts_s(identified).items():
+            for code, seconds in tally.verdicts_s(ours).items():
                 total_s[code] += seconds
         left_out = ("unknown", *STILL_VERDICTS) if working else ("unknown",)
         codes = [code for code in total_s if code not in left_out]
         if not codes:
             return None
         code = max(codes, key=total_s.__getitem__)
-        most_affected = max(tallies, key=lambda tally: tally.verdicts_s(identified).get(code, 0))
-        finding = most_affected.explain(code, identified)
+        most_affected = max(tallies, key=lambda tally: tally.verdicts_s(ours).get(code, 0))
+        finding = most_affected.explain(code, ours)
         time_pct = round(100 * total_s[code] / sum(total_s.values()), 1)
         return Limit(code, finding.basis, time_pct, finding.text)
 

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from operator import attrgetter
 from typing import NamedTuple
 
 from prometheus_client import CollectorRegistry, start_http_server
@@ -9,7 +10,7 @@ from prometheus_client.metrics_core import Metric
 
 from gputop import __version__
 from gputop.catalog.codes import CLOCK_LIMITS, STATUSES, VERDICTS, WARNINGS
-from gputop.catalog.reading import Reading
+from gputop.catalog.columns import Reading
 from gputop.catalog.readings import GPU_READINGS
 from gputop.errors import GputopError
 from gputop.model import Gpu, MigSlice, Snapshot
@@ -133,7 +134,7 @@ def _has_warning(gpu: Gpu, code: str) -> bool | None:
     if any(warning.code == code for warning in gpu.warnings):
         return True
     needed = WARNINGS[code].needs
-    if gpu.status != "ok" or (needed and GPU_READINGS[needed].value(gpu) is None):
+    if gpu.status != "ok" or (needed and attrgetter(needed)(gpu) is None):
         return None
     return False
 

@@ -1,5 +1,6 @@
 """Which GPUs are free, and taking enough of them."""
 
+import math
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -90,7 +91,8 @@ def _obstacle(gpu: Gpu, free_bytes: int | None) -> str | None:
 
 def _best_first(gpu: Gpu) -> tuple[bool, int]:
     """Sharing a GPU slows both jobs, so idle ones come first, and then those with the most GiB free."""
-    return gpu.verdict.code != "idle", -(gpu.memory.free_bytes or 0) // units.GIB
+    free_gib = math.ceil((gpu.memory.free_bytes or 0) / units.GIB)
+    return gpu.verdict.code != "idle", -free_gib
 
 
 def _claim_all_or_none(

@@ -5,7 +5,7 @@ import os
 from msgspec.structs import replace
 
 from gputop.analysis.analyst import Analyst
-from gputop.analysis.silence import errors_of
+from gputop.analysis.no_readings import errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import CudaView, cuda_view
 from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gputop.analysis.silence import errors_of, silent_verdict
+from gputop.analysis.no_readings import errors_of, silent_verdict
 from gputop.analysis.usage import usage_of
 from gputop.backends.device import blank
 from gputop.errors import GputopError

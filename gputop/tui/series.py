@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from operator import attrgetter
 from typing import Any, NamedTuple
 
-from gputop.catalog.reading import Reading
+from gputop.catalog.columns import Reading
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Gpu
 from gputop.tui.styles import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW

@@ -276,6 +276,18 @@ def test_lacking_some_counters_is_never_worse_than_lacking_all(case):
             assert ("probably" in verdict.text.lower()) == (verdict.basis == "estimate"), lacking
 
 
+@pytest.mark.parametrize(
+    ("activity", "watts"),
+    [
+        (Activity(1.0, 99.0, 98.0, None, 0.0, 0.0, 50.0, 0.0, 0.0, 5.0), 217.0),
+        (Activity(1.0, 99.0, 98.0, 40.0, 45.0, None, 5.0, 0.0, 0.0, 20.0), 650.0),
+    ],
+    ids=["FP32 at low power, without occupancy", "training at full power, without FP64"],
+)
+def test_a_guess_from_power_does_not_overrule_a_counter(activity, watts):
+    assert codes(follow([gpu(activity=activity, watts=watts, dram=activity.dram_pct)])) == ["busy"]
+
+
 def test_few_warps_are_no_fault_while_the_memory_controller_is_busy():
     streaming = gpu(activity=Activity(1.0, 99.0, 95.0, 5.0, 0.0, 0.0, 0.0, 0.0, 0.0, None), dram=60.0)
     assert codes(follow([streaming])) == ["busy"]

@@ -46,7 +46,7 @@ def test_every_reason_has_a_row():
 
 def test_rows_refer_to_readings_that_exist():
     paths = {reading.share_of for reading in GPU_READINGS.values()} | {code.needs for code in WARNINGS.values()}
-    assert paths - {None} <= GPU_READINGS.keys()
+    assert paths - {None} <= {*GPU_READINGS, "processes"}
 
 
 def test_no_two_readings_share_a_metric_or_a_label():

@@ -24,20 +24,24 @@ CASES = {
     "gputop load ten": "gputop load tensor",
     "gputop occupancy nig": "gputop occupancy night.gz",
     "gputop pick 2 --wa": "gputop pick 2 --wait",
+    "gputop pick nig": "gputop pick nig",
+    "gputop run -- cat --nig": "gputop run -- cat --nig",
     "gputop run --ker": "gputop run --kernels",
     "gputop run --report nig": "gputop run --report night.gz",
 }
 SHELLS = {
     "bash": (["bash", "--norc", "-i"], "source ./script"),
     "zsh": (["zsh", "-f", "-i"], "fpath=($PWD $fpath); autoload compinit; compinit -uD"),
+    "zsh, sourced": (["zsh", "-f", "-i"], "autoload compinit; compinit -uD; source <(cat _gputop)"),
 }
 
 
-@pytest.mark.parametrize("shell", SHELLS)
-def test_tab_completes_in_a_real_shell(cli, tmp_path, shell):
+@pytest.mark.parametrize("way", SHELLS)
+def test_tab_completes_in_a_real_shell(cli, tmp_path, way):
+    command, setup = SHELLS[way]
+    shell = command[0]
     if sys.platform == "win32" or not shutil.which(shell):
         pytest.skip(f"needs {shell}; .ci/install-servers installs zsh")
-    command, setup = SHELLS[shell]
     (tmp_path / ("script" if shell == "bash" else "_gputop")).write_text(cli("completion", shell).out)
     (tmp_path / "night.gz").touch()
     typed = tmp_path / "typed"

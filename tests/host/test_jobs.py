@@ -8,7 +8,7 @@ import threading
 
 import pytest
 
-from gputop.host.jobs import ranks_in
+from gputop.host.job_finder import ranks_in
 from tests.conftest import GPUTOP, ROOT
 from tests.support.faults import names_processes, once
 

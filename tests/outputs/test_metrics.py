@@ -192,7 +192,9 @@ def test_a_healthy_gpu_denies_every_warning(machine):
     assert [values(text, "gputop_gpu_warning", warning=code) for code in WARNINGS] == [[0]] * len(WARNINGS)
 
 
-@pytest.mark.parametrize("code", ["thermal", "hardware_slowdown", "power_brake", "ecc_errors"])
+@pytest.mark.parametrize(
+    "code", ["thermal", "hardware_slowdown", "power_brake", "ecc_errors", "possibly_hung", "process_list_suspect"]
+)
 def test_a_warning_that_cannot_be_ruled_out_has_no_series(code):
     assert code not in warning_series(Gpu(0, "a"))
 

@@ -183,6 +183,8 @@ def _probably_underfilled(case: Case) -> Finding | None:
     levels = case.levels
     if not case.lacks_a_fill_counter or levels.power_pct is None:
         return None
+    if levels.sm_pct is not None and case.busiest_unit_pct >= thresholds.QUIET_UNIT_PCT:
+        return None  # the SMs have work, and however few their warps are, they keep a unit busy
     memory_pct = levels.memory_controller_pct or 0
     threshold = thresholds.LOW_POWER_PCT
     if _is_a_small_card(case) and memory_pct < thresholds.MEMORY_SILENT_PCT:
@@ -200,6 +202,8 @@ def _probably_compute_bound(case: Case) -> Finding | None:
     memory_pct = _first_known(case.levels.memory_controller_pct, case.levels.dram_pct)
     if not case.lacks_a_pipe_counter or power_pct is None or memory_pct is None:
         return None
+    if case.of_kernel_time(case.pipes_pct[case.busiest_pipe]) >= thresholds.QUIET_UNIT_PCT:
+        return None  # a pipe that was read explains the power, and it is not near its peak
     margin = case.margin("compute_bound")
     if power_pct >= thresholds.FULL_POWER_PCT - margin and memory_pct < thresholds.MEMORY_QUIET_PCT + margin:
         text = f"Probably limited by arithmetic: {_power_draw(case)}, with memory {memory_pct:.0f}% busy."

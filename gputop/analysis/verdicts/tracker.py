@@ -55,7 +55,7 @@ class VerdictTracker:
     # --- When to start afresh
 
     def _follow_processes(self, evidence: Evidence) -> bool:
-        """Returns whether a new workload has replaced the old one."""
+        """If all of the processes are new, earlier work is forgotten. Returns whether they are a new workload."""
         pids = frozenset(process.pid for process in evidence.processes)
         previous = self._pids
         self._pids = pids
@@ -127,7 +127,8 @@ class VerdictTracker:
         if cycles:
             overall = self._judge(evidence, cycles, current)
             length = units.duration(sum(levels.seconds for levels in cycles))
-            overall = recent = overall._replace(text=f"{overall.text.removesuffix('.')} (over {length}).")
+            overall = overall._replace(text=f"{overall.text.removesuffix('.')} (over {length}).")
+            recent = overall
         else:
             overall = self._judge(evidence, self._window(thresholds.WINDOW_S, tick), current)
             recent = self._judge(evidence, self._window(thresholds.SHORT_WINDOW_S, tick), current)

@@ -16,7 +16,7 @@ class HangTracker:
         self._spinning_s = 0.0
         self._spinning_ticks = 0
         self._usual_power_w = power_w
-        self._stirred_last_tick = False
+        self._was_active_last_tick = False
 
     def update(self, levels: Levels) -> GpuWarning | None:
         usual_w = self._usual_power_w or levels.power_w
@@ -25,16 +25,16 @@ class HangTracker:
             swing = abs(levels.power_w / usual_w - 1)
             usual_w += (levels.power_w - usual_w) * _SMOOTHING
 
-        # One tick that stirs a little is noise, such as another monitor starting. Two in a row are signs of life.
-        stirs = _traffic(levels) > thresholds.HUNG_BYTES_PER_S or swing > thresholds.HUNG_POWER_SWING
-        shows_life = swing > 2 * thresholds.HUNG_POWER_SWING or (stirs and self._stirred_last_tick)
+        # One tick with a little activity is noise, such as another monitor starting. Two in a row are signs of life.
+        is_active = _traffic(levels) > thresholds.HUNG_BYTES_PER_S or swing > thresholds.HUNG_POWER_SWING
+        shows_life = swing > 2 * thresholds.HUNG_POWER_SWING or (is_active and self._was_active_last_tick)
         if shows_life or not _spins(levels):
             self._start_again(levels.power_w)
             return None
         self._spinning_s += levels.seconds
         self._spinning_ticks += 1
         self._usual_power_w = usual_w
-        self._stirred_last_tick = stirs
+        self._was_active_last_tick = is_active
         if self._spinning_s < thresholds.HUNG_S or self._spinning_ticks < thresholds.HUNG_TICKS:
             return None
         return GpuWarning("possibly_hung", _sentence(levels, self._spinning_s))

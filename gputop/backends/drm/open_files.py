@@ -133,8 +133,9 @@ class OpenFiles:
 def _wait_s(pid: str, process: _Tracked, now: float, longest_s: float) -> float:
     """Young processes wait less, since they are the likeliest to open a GPU."""
     age_s = now - process.first_seen_at
-    stagger = 1 - int(pid) % 16 / 32  # between a half and 1, or all would fall due in the same tick
-    return min(age_s * _SHARE_OF_AGE, longest_s) * stagger
+    # Each process's wait is cut by up to a half, or all would fall due in the same tick.
+    cut = (int(pid) % 16) / 32
+    return min(age_s * _SHARE_OF_AGE, longest_s) * (1 - cut)
 
 
 def _list_nodes(folder: str) -> dict[str, int]:

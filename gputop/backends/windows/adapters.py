@@ -84,14 +84,14 @@ def celsius(luid: int) -> float | Unknown:
     if not _call("D3DKMTOpenAdapterFromLuid", request):
         return Unknown.UNSUPPORTED
     _luid, handle = _OPEN_FROM_LUID.unpack(request.raw)
-    (tenths,) = _query(handle, _TEMPERATURE) or (0,)
+    tenths: int = _query_one(handle, _TEMPERATURE, default=0)
     _close(handle)
     return tenths / 10 if tenths else Unknown.UNSUPPORTED
 
 
 def _describe(handle: int, luid: int) -> Adapter | None:
     """None for what is no real GPU."""
-    (flags,) = _query(handle, _TYPE_FLAGS) or (_RENDERS,)
+    flags = _query_one(handle, _TYPE_FLAGS, default=_RENDERS)
     if flags & (_SOFTWARE | _INDIRECT):  # a remote desktop's or a dock's display repeats the GPU that draws for it
         return None
     if not flags & (_RENDERS | _COMPUTES):  # a server's management chip only displays
@@ -131,9 +131,15 @@ def _address_of(handle: int) -> str | None:
 
 
 def _query_text(handle: int, query: _Query) -> str | None:
-    (data,) = _query(handle, query) or (b"",)
+    data = _query_one(handle, query, default=b"")
     text, _, _padding = data.decode("utf-16-le", "replace").partition("\0")
     return storable(text.strip()) or None
+
+
+def _query_one(handle: int, query: _Query, default: Any) -> Any:
+    """For a query whose answer is a single value."""
+    answer = _query(handle, query)
+    return answer[0] if answer else default
 
 
 def _query(handle: int, query: _Query) -> tuple[Any, ...] | None:

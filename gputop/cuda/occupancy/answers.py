@@ -111,6 +111,5 @@ def _answer_kernel(kernel: CompiledKernel, arch: Arch, launch: Launch, sms: int 
         raise CannotLaunch(f"it was compiled for exactly {kernel.required_threads} threads a block, not {threads}")
     if kernel.max_threads and threads > max_threads:
         raise CannotLaunch(f"its launch bounds allow {max_threads} threads a block, not {threads}")
-    if kernel.required_threads:
-        max_threads = 0  # no other block size may be suggested
-    return answer_launch(arch, replace(unsized, threads=threads), launch.grid_blocks, sms, max_threads)
+    largest_suggestion = 0 if kernel.required_threads else max_threads  # a required size leaves none to suggest
+    return answer_launch(arch, replace(unsized, threads=threads), launch.grid_blocks, sms, largest_suggestion)

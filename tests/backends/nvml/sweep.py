@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from gputop.analysis.analyst import Analyst
-from gputop.analysis.silence import errors_of
+from gputop.analysis.no_readings import errors_of
 from gputop.backends.nvml import device
 from gputop.backends.nvml.counters import gpm
 from gputop.errors import GputopError
