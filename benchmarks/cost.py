@@ -23,7 +23,7 @@ SCREENS = {
     "nvtop": ["nvtop", "-d", "10"],
 }
 ONE_SHOTS = {"gputop": ["gputop", "--once", "--json"], "gpustat": ["gpustat", "--json"]}
-DEAR_CALLS = ("GetSamples", "GetProcessUtilization", "GetTotalEnergyConsumption", "GetMaxClockInfo")
+EXPENSIVE_CALLS = ("GetSamples", "GetProcessUtilization", "GetTotalEnergyConsumption", "GetMaxClockInfo")
 
 
 class RealMachine(Rig):
@@ -79,11 +79,11 @@ def simulated(args):
     with Rig(8, 64) as usual, Rig(8, 640) as crowded, Rig(8, 64, moving=False, count_calls=True) as still:
         rigs = {"usual": usual, "crowded": crowded, "still": still}
         results = steady({name: rig.tui(["gputop"]) for name, rig in rigs.items()}, args.seconds)
-    dear = sum(rate for name, rate in results["still"].calls_per_s.items() if name.endswith(DEAR_CALLS))
+    expensive = sum(rate for name, rate in results["still"].calls_per_s.items() if name.endswith(EXPENSIVE_CALLS))
     print("\nSimulated: 8 GPUs, gputop alone")
     print(f"  640 processes against 64: {results['crowded'].cpu / results['usual'].cpu:.2f}x the CPU")
     print(f"  with no value moving: {results['still'].bytes_per_s:.0f} B/s")
-    print(f"  driver calls of 2 ms and more: {dear / 8:.2f} a GPU a second")
+    print(f"  driver calls of 2 ms and more: {expensive / 8:.2f} a GPU a second")
 
 
 if __name__ == "__main__":

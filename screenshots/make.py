@@ -61,7 +61,7 @@ def real():
     with screen({"LANG": "C.UTF-8"}) as capture:
         for job, seconds, name in (("hang", 63, "hung"), ("starved", 24, None), ("train", 30, "training")):
             with subprocess.Popen(
-                [sys.executable, "real_jobs.py", job], cwd=HERE.parent / "tests", stdout=subprocess.PIPE
+                [sys.executable, "real_jobs.py", job], cwd=HERE.parent / "tests" / "gpu_jobs", stdout=subprocess.PIPE
             ) as run:
                 run.stdout.readline()
                 time.sleep(seconds)

@@ -184,7 +184,7 @@ def test_full_utilization_at_idle_power_is_remarked_on_small_cards_too(watts, li
     assert codes(follow([gpu(**ONE_THREAD | {"sm": None}, power=Power(watts, limit))])) == ["underfilled"]
 
 
-def test_a_glimpse_that_catches_one_batch_is_no_copying():
+def test_a_point_sample_that_catches_one_batch_is_no_copying():
     ticks = [
         gpu(util=25.0, sm=None, dram=9.0, watts=280.0, pcie=Pcie(rate * GIB, 0, 4, 16)) for rate in [0, 0, 0, 22, 0] * 9
     ]

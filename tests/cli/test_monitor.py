@@ -45,8 +45,8 @@ def test_every_reading_arrives_in_its_unit(machine):
     assert listed.items() <= gpu["processes"][0].items()
 
 
-def test_utilization_is_a_mean_and_not_a_glimpse(machine):
-    # Five samples span one period, so their mean is 50 while a glimpse is anywhere from 0 to 100.
+def test_utilization_is_a_mean_and_not_a_point_sample(machine):
+    # Five samples span one period, so their mean is 50 while a point sample is anywhere from 0 to 100.
     rig = machine("0 util wave:0:100:1", "0 gpm_supported 0")
     lines = rig.run([*GPUTOP, "--once", "--json", "--count", "3"]).stdout.splitlines()
     gpus = [sound(line)["gpus"][0] for line in lines]
@@ -56,7 +56,7 @@ def test_utilization_is_a_mean_and_not_a_glimpse(machine):
     assert gpus[-1]["pcie"]["rx_bytes_per_s"] == 409_600_000
 
 
-def test_the_dear_samples_are_skipped_only_where_the_counters_pin_utilization_down(machine):
+def test_the_expensive_samples_are_skipped_only_where_the_counters_pin_utilization_down(machine):
     def samples_and_utilization(*lines):
         rig = machine("0 util 99", *lines, count_calls=True)
         last = rig.run([*GPUTOP, "--json", "--count", "4", "--interval", "0.25"]).stdout.splitlines()[-1]
