@@ -2,6 +2,8 @@
 
 import signal
 
+_KILLED_BY_SIGNAL = 128  # the shell adds the signal's number to this
+
 
 def fatal_signal(status: int) -> str | None:
     """The name of the signal that killed it, if one did: its status is then minus the signal's number."""
@@ -11,3 +13,11 @@ def fatal_signal(status: int) -> str | None:
         return signal.Signals(-status).name
     except ValueError:
         return f"signal {-status}"
+
+
+def shell_exit_code(status: int) -> int:
+    """What a shell would give as `$?`."""
+    if status >= 0:
+        return status
+    signal_number = -status
+    return _KILLED_BY_SIGNAL + signal_number

@@ -17,6 +17,7 @@ from queue import Empty, SimpleQueue
 import psutil
 
 from gputop.errors import GputopError
+from gputop.host.exit_status import shell_exit_code
 from gputop.host.witness import Witness
 
 _SIGNAL_NAMES = ("HUP", "INT", "QUIT", "ABRT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "PWR", "BREAK")
@@ -25,7 +26,6 @@ _WAKE_EVERY_S = 0.5  # lets the handlers run for signals that another thread too
 # The shell's exit codes.
 _CANNOT_EXECUTE = 126
 _NOT_FOUND = 127
-_KILLED_BY_SIGNAL = 128  # plus the signal's number
 
 
 class NotStarted(GputopError):
@@ -169,4 +169,4 @@ def end_as(status: int) -> int:
     with suppress(OSError):  # SIGKILL has no handler to reset
         signal.signal(number, signal.SIG_DFL)
     os.kill(os.getpid(), number)
-    return _KILLED_BY_SIGNAL + number
+    return shell_exit_code(status)

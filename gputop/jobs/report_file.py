@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from msgspec.structs import asdict
 
 from gputop.errors import UsageError
+from gputop.host.private_files import open_privately
 from gputop.jobs.report import Report
 from gputop.model import encode
 from gputop.text import MAX_MESSAGE, storable
@@ -29,6 +30,5 @@ def save(path: str, report: Report, trace: object, more_notes: Sequence[str]) ->
     document = asdict(report)
     document["notes"] = report.notes + [storable(note, MAX_MESSAGE) for note in more_notes]
     document["trace"] = trace
-    # Only its owner may read it, like a recording: the command line can hold secrets.
-    with open(path, "wb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+    with open(path, "wb", opener=open_privately) as file:
         file.write(encode(document) + b"\n")

@@ -8,7 +8,7 @@ from collections.abc import Collection
 from contextlib import suppress
 
 from gputop.errors import GputopError
-from gputop.host.exit_status import fatal_signal
+from gputop.host.exit_status import fatal_signal, shell_exit_code
 from gputop.host.launch import Launch
 from gputop.jobs.report import REPORT_SCHEMA, GpuReport, Report
 from gputop.jobs.tally import Tally
@@ -106,14 +106,13 @@ class JobWatch:
         if self._failure or self._gpus is None:
             notes.append(f"The GPUs could not be read: {self._failure or 'the driver had not answered yet'}")
         gpus = tally.gpu_reports(uuids, job.wall_s)
-        killed_by = fatal_signal(status)
         return Report(
             schema=REPORT_SCHEMA,
             command=storable_command(command),
             start_time=format_time(job.start_time),
             wall_s=round(job.wall_s, 4),
-            exit_code=128 - status if killed_by else status,
-            signal=killed_by,
+            exit_code=shell_exit_code(status),
+            signal=fatal_signal(status),
             gpus=gpus,
             peak_memory_bytes=tally.peak_memory(gpus),
             energy_j=_total_energy(gpus),

@@ -9,6 +9,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from gputop.errors import GputopError
+from gputop.host.private_files import open_privately
 from gputop.model import Snapshot, encode
 from gputop.recording import GZIP_WBITS
 
@@ -27,7 +28,7 @@ class Recording:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._file = open(path, "xb", buffering=0, opener=_open_privately)  # noqa: SIM115 - open until `close`
+            self._file = open(path, "xb", buffering=0, opener=open_privately)  # noqa: SIM115 - open until `close`
         except FileExistsError:
             raise GputopError(f"{path} exists, and --record never overwrites: choose another name", "exists") from None
         except OSError as error:
@@ -84,8 +85,3 @@ class Recording:
         with suppress(OSError):
             self._file.truncate(self._size + len(self._trailer))
             self._write_at_end(self._trailer)
-
-
-def _open_privately(path: str, flags: int) -> int:
-    """Only the owner may read a recording, since command lines can hold secrets."""
-    return os.open(path, flags, 0o600)
