@@ -1,6 +1,7 @@
 """What the terminal on stdout can do."""
 
 import os
+import shutil
 import sys
 
 _ASCII_LOCALES = ("C", "POSIX")
@@ -16,6 +17,11 @@ def is_there() -> bool:
         except OSError:
             return False
     return True
+
+
+def width() -> int | None:
+    """`COLUMNS`, which `watch` sets for its pipe, or else the terminal's own. A plain pipe or a file has none."""
+    return shutil.get_terminal_size(fallback=(0, 0)).columns or None
 
 
 def shows_only_ascii() -> bool:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 MAX_TEXT = 256
 MAX_MESSAGE = 1000
@@ -96,6 +96,14 @@ def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[st
             padded.append(gap + cell if number in flush_right else cell + gap)
         lines.append("  ".join(padded).rstrip())
     return lines
+
+
+def columns_that_fit(widths: Mapping[int, int], ranks: Sequence[int], cells: int, gap: int) -> dict[int, int]:
+    """The widths, by position, of the columns that stay. Those of the highest rank go first, and one always stays."""
+    kept = dict(widths)
+    while len(kept) > 1 and sum(kept.values()) + gap * (len(kept) - 1) > cells:
+        del kept[max(kept, key=lambda position: (ranks[position], position))]
+    return kept
 
 
 def labelled_lines(rows: Iterable[tuple[str, str]], cells: int) -> list[str]:

@@ -10,22 +10,52 @@ class VerdictCode(NamedTuple):
     use: Literal["none", "wasteful", "good"]
     """What use is being made of the GPU."""
     help: str
+    rests_on: tuple[str, ...] = ()
+    """The paths of the readings that show it, apart from utilization and memory. A small pane keeps the highest."""
+    estimated_from: str | None = None
+    """The path of the reading that stands in for those in an estimate."""
 
+
+PIPES = tuple(f"activity.{pipe}_pct" for pipe in ("tensor", "fp32", "fp16", "fp64", "integer"))
 
 VERDICTS = {
     "idle": VerdictCode("idle", "none", "Nothing runs, and no more memory is held than a desktop needs."),
     "holding": VerdictCode("holding", "wasteful", "Memory is held and nothing runs."),
     "waiting": VerdictCode("waiting", "wasteful", "The GPU stops between bursts of work."),
-    "copying": VerdictCode("copying", "wasteful", "The time goes to transfers between host and GPU."),
-    "underfilled": VerdictCode("underfilled", "wasteful", "Always running kernels, but on few SMs or with few warps."),
-    "bandwidth_bound": VerdictCode("bandwidth-bound", "good", "DRAM bandwidth is near its limit."),
-    "compute_bound": VerdictCode("compute-bound", "good", "Tensor or arithmetic pipes are near their limit."),
+    "copying": VerdictCode(
+        "copying",
+        "wasteful",
+        "The time goes to transfers between host and GPU.",
+        rests_on=("pcie.rx_bytes_per_s", "pcie.tx_bytes_per_s"),
+    ),
+    "underfilled": VerdictCode(
+        "underfilled",
+        "wasteful",
+        "Always running kernels, but on few SMs or with few warps.",
+        rests_on=("activity.sm_pct",),
+        estimated_from="power.draw_w",
+    ),
+    "bandwidth_bound": VerdictCode(
+        "bandwidth-bound",
+        "good",
+        "DRAM bandwidth is near its limit.",
+        rests_on=("activity.dram_pct",),
+        estimated_from="memory_controller_pct",
+    ),
+    "compute_bound": VerdictCode(
+        "compute-bound",
+        "good",
+        "Tensor or arithmetic pipes are near their limit.",
+        rests_on=PIPES,
+        estimated_from="power.draw_w",
+    ),
     "busy": VerdictCode("busy", "good", "The GPU works, and no single limit can be seen."),
     "unknown": VerdictCode("unknown", "none", "The readings say too little, or the work has just started."),
 }
 
 
 class WarningCode(NamedTuple):
+    label: str
     help: str
     remedy: str | None = None
     """With one, `gputop doctor` counts the warning as a problem of the machine, and prints this."""
@@ -33,43 +63,53 @@ class WarningCode(NamedTuple):
     """The path of the GPU's field without which nobody can say that all is well."""
 
 
+# The gravest come first, and the screen shows them first.
 WARNINGS = {
-    "thermal": WarningCode(
-        "Heat holds the clocks down.",
-        remedy="Check the fans and the airflow.",
-        needs="clocks.limited_by",
+    "gpu_lost": WarningCode("lost", "The GPU has stopped giving readings, or has gone from the machine."),
+    "xid": WarningCode(
+        "Xid",
+        "The driver reported a fault (an Xid) in the last 10 minutes.",
+        remedy="The kernel's log names the process. If it recurs with other programs, suspect the GPU.",
+    ),
+    "ecc_errors": WarningCode(
+        "ECC",
+        "The memory has had uncorrected errors since the driver was loaded.",
+        remedy="Reset the GPU, so that the bad memory is retired. If it recurs, have the card replaced.",
+        needs="ecc.uncorrected_errors",
+    ),
+    "possibly_hung": WarningCode(
+        "hung?",
+        "The GPU has been busy for a minute or more at flat power, and moves almost no data.",
+        needs="util_pct",
     ),
     "hardware_slowdown": WarningCode(
+        "slowed",
         "The hardware's protection against heat or a power fault holds the clocks down.",
         remedy="Check the cooling and the power cables.",
         needs="clocks.limited_by",
     ),
     "power_brake": WarningCode(
+        "braked",
         "The power supply's brake holds the clocks down.",
         remedy="Check the power supply.",
         needs="clocks.limited_by",
     ),
-    "possibly_hung": WarningCode(
-        "The GPU has been busy for a minute or more at flat power, and moves almost no data.",
-        needs="util_pct",
+    "thermal": WarningCode(
+        "hot",
+        "Heat holds the clocks down.",
+        remedy="Check the fans and the airflow.",
+        needs="clocks.limited_by",
     ),
-    "job_outlier": WarningCode("The GPU differs from the other GPUs of its job, and may hold the job up."),
-    "xid": WarningCode(
-        "The driver reported a fault (an Xid) in the last 10 minutes.",
-        remedy="The kernel's log names the process. If it recurs with other programs, suspect the GPU.",
-    ),
-    "ecc_errors": WarningCode(
-        "The memory has had uncorrected errors since the driver was loaded.",
-        remedy="Reset the GPU, so that the bad memory is retired. If it recurs, have the card replaced.",
-        needs="ecc.uncorrected_errors",
-    ),
-    "memory_spill": WarningCode("On Windows, a full card has spilled into system RAM."),
-    "util_estimated": WarningCode("An Intel GPU's utilization is an upper bound, taken from the time it was awake."),
-    "gpu_lost": WarningCode("The GPU has stopped giving readings, or has gone from the machine."),
+    "memory_spill": WarningCode("spilled", "On Windows, a full card has spilled into system RAM."),
+    "job_outlier": WarningCode("outlier", "The GPU differs from the other GPUs of its job, and may hold the job up."),
     "process_list_suspect": WarningCode(
+        "PIDs?",
         "The driver's list of processes is incomplete or holds impossible entries.",
         remedy="`gputop doctor --debug` shows why. A newer driver may fix it.",
         needs="processes",
+    ),
+    "util_estimated": WarningCode(
+        "Util?", "An Intel GPU's utilization is an upper bound, taken from the time it was awake."
     ),
 }
 

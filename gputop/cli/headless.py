@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from itertools import islice
 
+from gputop import terminal
 from gputop.cli import complain, options
 from gputop.errors import GputopError, UsageError
 from gputop.model import Snapshot, encode
@@ -116,7 +117,7 @@ def _renderer(args: argparse.Namespace, several_hosts: bool) -> Callable[[Tick],
         if args.line:
             text = status_line.render(tick, ascii_only) + "\n"
         else:
-            text = "\n\n".join(text_table.render(snapshot) for snapshot in tick) + end_of_table
+            text = "\n\n".join(text_table.render(snapshot, terminal.width()) for snapshot in tick) + end_of_table
         return to_ascii(text) if ascii_only else text
 
     return render

@@ -53,7 +53,7 @@ def build_parser() -> argparse.ArgumentParser:
 
     options.add_sampling(parser)
     options.add_style(parser)
-    parser.add_argument("--mouse", action="store_true", help="scroll with the wheel, instead of selecting text")
+    parser.add_argument("--mouse", action="store_true", help="click and scroll, instead of selecting text")
     parser.add_argument("--readonly", action="store_true", help="never offer to signal a process")
     parser.set_defaults(only_mine=False, layout=None, sort=None, graph=None, span=None)  # only settings give these
     return parser

@@ -6,12 +6,14 @@ from collections.abc import Iterable
 
 from gputop import units
 from gputop.analysis import thresholds
+from gputop.analysis.holders import is_job
 from gputop.catalog.codes import REASONS, UNIDENTIFIED, VERDICTS
 from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage
 from gputop.text import printable, short_command
 
 _MAKER_AND_BRAND = re.compile(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?")
 _IDLE_STEP_S = 10
+_LITTLE_FREE_SHARE = 0.05
 
 
 def reason(code: str | None) -> str:
@@ -59,8 +61,21 @@ def state(gpu: Gpu | MigSlice) -> str:
     return VERDICTS[code].label if code in VERDICTS else printable(code)
 
 
+def is_estimated(gpu: Gpu | MigSlice) -> bool:
+    """Whether its verdict is an estimate that counters could overturn. Utilization alone settles the others."""
+    verdict = VERDICTS.get(gpu.verdict.code)
+    needs_counters = verdict is not None and (verdict.use == "good" or bool(verdict.rests_on))
+    return needs_counters and gpu.verdict.basis == "estimate"
+
+
 def memory(gpu: Gpu | MigSlice) -> str:
     return "host-shared" if gpu.memory.unified else units.size_of(gpu.memory.used_bytes, gpu.memory.total_bytes)
+
+
+def has_little_free(gpu: Gpu | MigSlice) -> bool:
+    """Then `23/24 GiB` would hide whether the next allocation can fit."""
+    free_bytes, total_bytes = gpu.memory.free_bytes, gpu.memory.total_bytes
+    return free_bytes is not None and total_bytes is not None and free_bytes < total_bytes * _LITTLE_FREE_SHARE
 
 
 def power(gpu: Gpu) -> str:
@@ -132,8 +147,8 @@ def rank(process: Process) -> str:
 
 
 def idleness(process: Process) -> str:
-    """It is empty until it has lasted long enough to mean something, and then grows in steps."""
-    if process.idle_s is None or process.idle_s < _IDLE_STEP_S:
+    """It is empty until it has lasted long enough to mean something, and then grows in steps. A desktop may rest."""
+    if process.idle_s is None or process.idle_s < _IDLE_STEP_S or not is_job(process):
         return ""
     if process.idle_s < 60:
         length = f"{process.idle_s // _IDLE_STEP_S * _IDLE_STEP_S:.0f}s"

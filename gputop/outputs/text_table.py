@@ -1,60 +1,120 @@
-"""A snapshot as plain text."""
+"""A snapshot as plain text, within a given width."""
 
+import textwrap
 import time
+from collections.abc import Sequence
+from typing import NamedTuple
 
-from gputop import units
+from gputop import text, units
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Gpu, MigSlice, Process, Snapshot
 from gputop.outputs import phrases
-from gputop.text import columns, crop, printable
+from gputop.text import crop, printable
 
+_NO_LIMIT = 10**6
+_GAP = 2
 _COMMAND_CELLS = 200
+_LEAST_COMMAND_CELLS = 24
+_NAME_CELLS = 16
 _NOTABLE_SHARED_BYTES = 256 * units.MIB  # any desktop has a little
 
+
+class _Column(NamedTuple):
+    heading: str
+    rank: int
+    """In a narrow terminal, the highest goes first."""
+    is_text: bool = False
+    """Text is set flush left, and figures flush right."""
+
+
 _UTIL = GPU_READINGS["util_pct"]
-_COUNTERS = [GPU_READINGS[path] for path in ("activity.sm_pct", "activity.tensor_pct", "activity.dram_pct")]
-_MEMORY = GPU_READINGS["memory.used_bytes"]
+_SMS, _TENSOR, _DRAM = (GPU_READINGS[f"activity.{unit}_pct"] for unit in ("sm", "tensor", "dram"))
 _TEMPERATURE = GPU_READINGS["temperature.gpu_c"]
-_POWER = GPU_READINGS["power.draw_w"]
-_OF_A_PROCESS = [PROCESS_READINGS[path] for path in ("memory_bytes", "util_pct", "cpu_pct", "host_memory_bytes")]
-_RUN_TIME = PROCESS_READINGS["run_time_s"]
+_GPU_COLUMNS = (
+    _Column("GPU", 0),
+    _Column("NAME", 2, is_text=True),
+    _Column(_UTIL.heading, 0),
+    _Column(_SMS.heading, 1),
+    _Column(_TENSOR.heading, 6),
+    _Column(_DRAM.heading, 5),
+    _Column(GPU_READINGS["memory.used_bytes"].heading, 0),
+    _Column(_TEMPERATURE.heading, 3),
+    _Column(GPU_READINGS["power.draw_w"].heading, 4),
+    _Column("STATE", 0, is_text=True),
+)
+
+_RANKS_OF_A_PROCESS = {"memory_bytes": 0, "util_pct": 2, "cpu_pct": 3, "host_memory_bytes": 5}
+_PROCESS_COLUMNS = (
+    _Column("GPU", 0),
+    _Column("PID", 0),
+    _Column("USER", 1, is_text=True),
+    *(_Column(PROCESS_READINGS[path].heading, rank) for path, rank in _RANKS_OF_A_PROCESS.items()),
+    _Column(PROCESS_READINGS["run_time_s"].heading, 4),
+)
 
 
-def render(snapshot: Snapshot) -> str:
-    blocks = [[_heading(snapshot)]]
+def render(snapshot: Snapshot, width: int | None = None) -> str:
+    width = width or _NO_LIMIT
+    blocks = [_heading(snapshot, width)]
     if snapshot.gpus:
-        remarks = [f"GPU {gpu.index}: {printable(text)}" for gpu in snapshot.gpus for text in _remarks(gpu)]
-        blocks += [_gpu_table(snapshot), remarks, _process_table(snapshot)]
-    blocks.append([f"Error: {printable(error.message)}" for error in snapshot.errors if error.gpu is None])
-    return "\n\n".join("\n".join(block) for block in blocks if block)
+        remarks = [f"GPU {gpu.index}: {remark}" for gpu in snapshot.gpus for remark in _remarks(gpu)]
+        blocks += [_gpu_table(snapshot, width), _wrapped(remarks, width), _process_table(snapshot, width)]
+    blocks.append(_wrapped([f"Error: {error.message}" for error in snapshot.errors if error.gpu is None], width))
+    return "\n\n".join("\n".join(crop(line, width) for line in block) for block in blocks if block)
 
 
-def _heading(snapshot: Snapshot) -> str:
+def _wrapped(sentences: Sequence[str], width: int) -> list[str]:
+    wrapper = textwrap.TextWrapper(max(width, 8), subsequent_indent="  ", break_on_hyphens=False)
+    return [line for sentence in sentences for line in wrapper.wrap(printable(sentence))]
+
+
+def _table(columns: Sequence[_Column], rows: Sequence[Sequence[str]], width: int) -> list[str]:
+    """Without the columns that say nothing, and then without those that don't fit."""
+    widths = {}
+    for position, cells in enumerate(zip(*rows, strict=True)):
+        if any(cell not in ("", units.UNKNOWN) for cell in cells):
+            widths[position] = max(map(text.width, (columns[position].heading, *cells)))
+    kept = text.columns_that_fit(widths, [column.rank for column in columns], width, _GAP)
+    headings = [column.heading for column in columns]
+    figures = [number for number, position in enumerate(kept) if not columns[position].is_text]
+    return text.columns([[row[position] for position in kept] for row in (headings, *rows)], right=figures)
+
+
+def _heading(snapshot: Snapshot, width: int) -> list[str]:
     local_time = time.strftime("%Y-%m-%d %H:%M:%S", time.localtime(snapshot.timestamp))
     parts = [printable(snapshot.host.name), *phrases.host_facts(snapshot), local_time]
     if mark := phrases.source_mark(snapshot):
         parts.insert(0, f"{mark} (recorded, not live)")
-    return "  ".join(part for part in parts if part)
+    lines: list[str] = []
+    for part in filter(None, map(str.rstrip, parts)):
+        if lines and text.width(f"{lines[-1]}  {part}") <= width:
+            lines[-1] += f"  {part}"
+        else:
+            lines.append(part)
+    return lines
 
 
-def _gpu_table(snapshot: Snapshot) -> list[str]:
-    figures = [reading.heading for reading in (_UTIL, *_COUNTERS, _MEMORY, _TEMPERATURE, _POWER)]
-    rows = [["GPU", "NAME", *figures, "STATE"]]
+def _gpu_table(snapshot: Snapshot, width: int) -> list[str]:
+    name_cells = _NAME_CELLS if width < 100 else _NO_LIMIT
+    rows = []
     for gpu in snapshot.gpus:
-        rows.append(_gpu_row(gpu))
+        rows.append(_gpu_row(gpu, name_cells))
         rows += [_slice_row(gpu, mig_slice) for mig_slice in gpu.mig]
-    return columns(rows, right=[rows[0].index(heading) for heading in ("GPU", *figures)])
+    return _table(_GPU_COLUMNS, rows, width)
 
 
-def _gpu_row(gpu: Gpu) -> list[str]:
-    state = phrases.state(gpu)
+def _state(gpu: Gpu | MigSlice) -> str:
+    return f"{phrases.state(gpu)} (estimate)" if phrases.is_estimated(gpu) else phrases.state(gpu)
+
+
+def _gpu_row(gpu: Gpu, name_cells: int) -> list[str]:
+    state = _state(gpu)
     if gpu.age_s and gpu.status == "ok":
         state += f" ({gpu.age_s:.1f} s old)"
     return [
         str(gpu.index),
-        f"{phrases.gpu_name(gpu)} {phrases.cuda_mark(gpu)}".strip(),
-        _UTIL.text(gpu),
-        *(reading.text(gpu) for reading in _COUNTERS),
+        f"{crop(phrases.gpu_name(gpu), name_cells)} {phrases.cuda_mark(gpu)}".strip(),
+        *(reading.text(gpu) for reading in (_UTIL, _SMS, _TENSOR, _DRAM)),
         phrases.memory(gpu),
         _TEMPERATURE.text(gpu),
         phrases.power(gpu),
@@ -68,16 +128,18 @@ def _slice_row(gpu: Gpu, mig_slice: MigSlice) -> list[str]:
         f"{gpu.index}.{mig_slice.index}",
         phrases.slice_name(mig_slice),
         units.UNKNOWN,
-        *(reading.text(mig_slice) for reading in _COUNTERS),
+        *(reading.text(mig_slice) for reading in (_SMS, _TENSOR, _DRAM)),
         phrases.memory(mig_slice),
         "",
         "",
-        phrases.state(mig_slice),
+        _state(mig_slice),
     ]
 
 
 def _remarks(gpu: Gpu) -> list[str]:
     remarks = [gpu.verdict.text, *(f"Warning: {warning.text}" for warning in gpu.warnings)]
+    if phrases.has_little_free(gpu):
+        remarks.append(f"Only {units.size(gpu.memory.free_bytes)} of its memory is free.")
     if gpu.memory.unified:
         remarks.append("Its memory is shared with the host.")
     elif (gpu.memory.shared_bytes or 0) >= _NOTABLE_SHARED_BYTES:
@@ -87,16 +149,17 @@ def _remarks(gpu: Gpu) -> list[str]:
     return remarks
 
 
-def _process_table(snapshot: Snapshot) -> list[str]:
-    rows = [_process_row(gpu, process) for gpu in snapshot.gpus for process in gpu.processes or ()]
-    if not rows:
+def _process_table(snapshot: Snapshot, width: int) -> list[str]:
+    listed = [(gpu, process) for gpu in snapshot.gpus for process in gpu.processes or ()]
+    if not listed:
         all_were_listed = all(gpu.processes is not None for gpu in snapshot.gpus)
-        return [phrases.no_processes(snapshot.gpus)] if all_were_listed else []
-    figures = [reading.heading for reading in (*_OF_A_PROCESS, _RUN_TIME)]
-    headings = ["GPU", "PID", "USER", *figures, "COMMAND"]
-    lines = columns([headings, *rows], right=[headings.index(heading) for heading in ("GPU", "PID", *figures)])
+        return _wrapped([phrases.no_processes(snapshot.gpus)], width) if all_were_listed else []
+    commands = [phrases.rank(process) + crop(phrases.command(process), _COMMAND_CELLS) for _, process in listed]
+    command_cells = min(max(map(text.width, commands)), _LEAST_COMMAND_CELLS, width // 3)
+    figures = _table(_PROCESS_COLUMNS, [_process_row(*each) for each in listed], width - command_cells - _GAP)
+    lines = text.columns(list(zip(figures, ["COMMAND", *commands], strict=True)))
     if len(snapshot.usage) > 1:
-        lines.append(f"Memory held: {', '.join(phrases.total(usage) for usage in snapshot.usage)}")
+        lines += _wrapped([f"Memory held: {', '.join(phrases.total(usage) for usage in snapshot.usage)}"], width)
     return lines
 
 
@@ -105,7 +168,6 @@ def _process_row(gpu: Gpu, process: Process) -> list[str]:
         phrases.place(gpu, process),
         str(process.pid),
         phrases.who(process),
-        *(reading.text(process) for reading in _OF_A_PROCESS),
+        *(PROCESS_READINGS[path].text(process) for path in _RANKS_OF_A_PROCESS),
         units.run_time(process.run_time_s),
-        phrases.rank(process) + crop(phrases.command(process), _COMMAND_CELLS),
     ]

@@ -46,6 +46,7 @@ def test_every_reason_has_a_row():
 
 def test_rows_refer_to_readings_that_exist():
     paths = {reading.share_of for reading in GPU_READINGS.values()} | {code.needs for code in WARNINGS.values()}
+    paths |= {path for verdict in VERDICTS.values() for path in (*verdict.rests_on, verdict.estimated_from)}
     assert paths - {None} <= {*GPU_READINGS, "processes"}
 
 
