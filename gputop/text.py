@@ -99,10 +99,12 @@ def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[st
 
 
 def columns_that_fit(widths: Mapping[int, int], ranks: Sequence[int], cells: int, gap: int) -> dict[int, int]:
-    """The widths, by position, of the columns that stay. Those of the highest rank go first, and one always stays."""
+    """The widths, by position, of the columns that stay. Those of the highest rank go first, and rank 0 never goes."""
     kept = dict(widths)
-    while len(kept) > 1 and sum(kept.values()) + gap * (len(kept) - 1) > cells:
-        del kept[max(kept, key=lambda position: (ranks[position], position))]
+    for position in sorted(widths, key=lambda position: (ranks[position], position), reverse=True):
+        if ranks[position] == 0 or sum(kept.values()) + gap * (len(kept) - 1) <= cells:
+            break
+        del kept[position]
     return kept
 
 

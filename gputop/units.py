@@ -91,9 +91,9 @@ def precise_duration(seconds: float) -> str:
     return f"{minutes // 60} h {minutes % 60} min"
 
 
-def plural(count: int, noun: str) -> str:
+def plural(count: int, noun: str, irregular: str | None = None) -> str:
     """`1 GPU`, `2 GPUs`."""
-    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
+    return f"{count} {noun}" if count == 1 else f"{count} {irregular or noun + 's'}"
 
 
 def run_time(seconds: float | None) -> str:

@@ -11,7 +11,7 @@ THEMES = {
     "dark": ("#14161b", "#d8dee9", "#f07178", "#8fd18a", "#ebcb7b", "#6fa8f5", "#c792ea", "#6fd0dd"),
     "light": ("#fdfdfb", "#24292f", "#cf222e", "#1a7f37", "#9a6700", "#0969da", "#8250df", "#1b7c93"),
 }
-DOTS = ((0, 0), (0, 1), (0, 2), (1, 0), (1, 1), (1, 2), (0, 3), (1, 3))
+SHADES = {"▒": lambda x, y: (x + y) % 2 == 0, "░": lambda x, y: x % 2 == y % 2 == 0}
 
 
 def styled_cells(capture):
@@ -30,14 +30,13 @@ def styled_cells(capture):
 
 
 def draw_cell(draw, x, y, character, ink, font):
-    """Terminals draw dots and blocks themselves, since fonts leave gaps."""
+    """Terminals draw blocks and shades themselves, since fonts leave gaps."""
     code = ord(character)
-    if 0x2800 <= code <= 0x28FF:
-        for bit, (across, down) in enumerate(DOTS):
-            if code >> bit & 1:
-                draw.rectangle([x + 1 + across * 5, y + 1 + down * 5, x + 3 + across * 5, y + 3 + down * 5], ink)
-    elif 0x2581 <= code <= 0x2588:
+    if 0x2581 <= code <= 0x2588:
         draw.rectangle([x, y + CELL_H - (code - 0x2580) * CELL_H // 8, x + CELL_W - 1, y + CELL_H - 1], ink)
+    elif character in SHADES:
+        for dot_x in range(x, x + CELL_W):
+            draw.point([(dot_x, dot_y) for dot_y in range(y, y + CELL_H) if SHADES[character](dot_x, dot_y)], ink)
     elif character in "━╸─":
         thick = character != "─"
         right = x + (CELL_W // 2 if character == "╸" else CELL_W) - 1

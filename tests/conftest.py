@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from contextlib import ExitStack, closing
 from functools import cache
 from pathlib import Path
 
@@ -27,8 +28,6 @@ def machine():
     """Make simulated machines, each with its own driver library; see tests/rig/README.md."""
     if sys.platform != "linux" or not shutil.which("cc"):
         pytest.skip("the simulated driver needs Linux and a C compiler")
-    from contextlib import ExitStack
-
     from tests.rig import Rig
 
     with ExitStack() as stack:
@@ -51,3 +50,13 @@ def desktop(tmp_path):
     desktop = Desktop(tmp_path)
     with desktop.cleanup:
         yield desktop
+
+
+@pytest.fixture
+def open_screen(monkeypatch):
+    """Start the app on some snapshots, without a terminal; see tests/support/screen.py."""
+    from tests.support.screen import Screen
+
+    monkeypatch.setattr("gputop.tui.widgets.key_footer._AFTER_THE_ANSWER_S", 0)
+    with ExitStack() as stack:
+        yield lambda *snapshots, **options: stack.enter_context(closing(Screen(*snapshots, **options)))

@@ -18,12 +18,6 @@ from gputop.catalog.fields import FIELDS
 from gputop.model import Gpu, Host, Process, Snapshot, Unknown, decode, encode, format_time
 from gputop.outputs import status_line, text_table
 from gputop.outputs.csv_table import CsvTable
-from gputop.sources.source import Source
-from gputop.tui import keys
-from gputop.tui.cells import FILLER
-from gputop.tui.frame import frame
-from gputop.tui.paint import Painter
-from gputop.tui.state import State
 from tests.support.faults import leaves, reason, sound
 from tests.support.streams import START, snapshot
 
@@ -35,10 +29,6 @@ PIECES = [
 SIZES = [(1, 1), (7, 3), (30, 4), (41, 13), (80, 24), (133, 40)]
 PAGES = ["", "down enter", "home enter", "u", "down x", "down t x right", "l", "l l", "/ x", "down down enter"]
 _FIELDS = msgspec.inspect.type_info(Snapshot).fields
-
-
-class Nothing(Source):
-    __iter__ = close = None
 
 
 def made_up(kind, chance, name=""):
@@ -93,34 +83,30 @@ def test_any_snapshot_prints_as_text(seeds):
 
 
 @pytest.mark.parametrize("page", PAGES)
-def test_any_snapshot_fills_the_screen_exactly(page, monkeypatch):
+def test_any_snapshot_fills_the_screen_exactly(open_screen, page, monkeypatch):
     monkeypatch.setattr("gputop.host.signals.send", pytest.fail)  # the PIDs are made up
-    painter, plain = Painter(False, True), Painter(True, False)
-    for seed in range(PAGES.index(page) * 12, PAGES.index(page) * 12 + 12):
-        state = State(Nothing())
-        for other in range(1 + (seed % 4 == 0)):
-            state.receive(hostile(seed + 1000 * other, "live"))
-        for key in page.split():
-            keys.press(state, key, key if len(key) == 1 else None)
-        for width, height in SIZES:
-            lines = frame(state, width, height)
-            assert len(lines) == height
-            for each in lines:
-                shown = "".join(piece for piece, _ in painter.runs(each))
-                assert (len(each[0]), len(each[1])) == (width, width), (seed, each)
-                assert shown.isprintable(), (seed, each)
-                assert text.width(shown) == width, (seed, each)
-                assert not each[0].startswith(FILLER)
-                assert re.fullmatch(f"[ -~]{{{width}}}", "".join(piece for piece, _ in plain.runs(each))), (seed, each)
+    for seed in range(PAGES.index(page) * 6, PAGES.index(page) * 6 + 6):
+        hosts = [hostile(seed + 1000 * other, "live") for other in range(2 if seed % 4 == 0 else 1)]
+        ascii_only = seed % 3 == 0
+        screen = open_screen(*hosts, size=SIZES[-1 - seed % 2], ascii_only=ascii_only)
+        screen.press(*page.split())
+        for width, height in (screen.app.size, SIZES[seed % 4]):
+            screen.text((width, height))
+            assert len(screen.strips) == height
+            assert screen.drawn_exactly(), seed
+            for shown in (strip.text for strip in screen.strips):
+                assert shown.isprintable(), (seed, shown)
+                assert text.width(shown) == width, (seed, shown)
+                assert shown.isascii() or not ascii_only, (seed, shown)
 
 
-def test_markup_is_shown_as_it_is():
+def test_markup_is_shown_as_it_is(open_screen):
     process = Process(7, "[bold]", command=("train", "[/tmp]", "\x1b[2J"), start_id=1)
-    state = State(Nothing())
-    state.receive(snapshot(gpus=[Gpu(0, "GPU-0", processes=(process,))]))
-    for pressed in ("down", "x"):
-        keys.press(state, pressed)
-        assert any(r"train [/tmp] \x1b[2J" in shown and "[bold]" in shown for shown, _ in frame(state, 100, 24))
+    screen = open_screen(snapshot(gpus=[Gpu(0, "GPU-0", processes=(process,))]), size=(100, 24))
+    for key in ("down", "x"):
+        assert any(r"train [/tmp] \x1b[2J" in row and "[bold]" in row for row in screen.press(key).splitlines())
+    assert re.search(r"train '\[/tmp\]' '\\x1b\[2J'.*\[bold\]", screen.press("escape", "enter"), re.S)
+    assert "filter: [/tmp" in screen.press(*"/[/tmp", "enter")
 
 
 def test_any_command_line_can_be_stored():
@@ -141,9 +127,8 @@ _NUMBERS.remove("memory.unattributed_bytes")
 _ODD = [0, 1, 50, 100, 101, 255, 345, 2619, -1, 2**31, 2**32 - 1, 2**36, 2**63, 2**64 - 1]
 
 
-def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason():
-    tick = 0
-    chance, analyst, state = random.Random(0), Analyst(), State(Nothing(), clock=lambda: float(tick))
+def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason(open_screen):
+    chance, analyst, screen = random.Random(0), Analyst(), open_screen(size=(100, 30))
     identity = Gpu(0, "GPU-0", "name", pci_bus_id="0000:01:00.0", driver_version="1")
     for tick in range(400):
         readings, given_values = Readings(), {}
@@ -162,6 +147,8 @@ def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason():
                 assert value < 2**32 - 1 or "_bytes" in path
         assert (gpu["memory"]["used_bytes"] or 0) <= (gpu["memory"]["total_bytes"] or math.inf)
         assert not re.search(r"\b(nan|inf|None)\b", gpu["verdict"]["text"] + text_table.render(taken))
-        state.receive(taken)
+        screen.now += 1
+        screen.store.receive(taken, screen.now)
         if tick % 20 == 0:
-            assert len(frame(state, 100, 30)) == 30
+            assert not re.search(r"\b(nan|inf|None)\b", screen.text())
+            assert screen.drawn_exactly()

@@ -33,30 +33,18 @@ def run(args: argparse.Namespace, source: Source) -> int:
     if args.debug and sys.stderr.isatty():
         debug.log_to(held_log)
     with source:
-        gc.disable()  # importing makes no garbage worth the search
-        from gputop.tui import opening
-        from gputop.tui.feed import Feed
-        from gputop.tui.paint import Painter
-        from gputop.tui.state import State
+        gc.disable()  # until the app is ready: importing makes no garbage worth the search
+        from gputop.host.relatives import own_user
+        from gputop.tui.app import Monitor
+        from gputop.tui.data.store import Store
+        from gputop.tui.data.view import View
 
+        store = Store(source, options.filter_of(args), args.readonly, is_remote=bool(args.ssh))
         chosen = {name: value for name in ("layout", "sort", "graph", "span") if (value := getattr(args, name))}
-        state = State(source, options.filter_of(args), args.readonly, local=not args.ssh, **chosen)
-        if args.only_mine:
-            from gputop.host.relatives import own_user
-
-            state.only_user = own_user()
-        feed, painter = Feed(state), Painter(options.wants_ascii(args), options.wants_color(args))
-        try:
-            opening.load_app(feed, painter)
-            from gputop.tui.app import Monitor
-
-            app = Monitor(feed, painter, _open_demo)
-            gc.freeze()
-            gc.enable()
-            app.run(mouse=args.mouse)
-        finally:
-            opening.leave()
-        app.state.source.close()  # it may be the demo by now
+        view = View(only_user=own_user() if args.only_mine else None, **chosen)
+        app = Monitor(store, view, _open_demo, options.wants_ascii(args), options.wants_color(args))
+        app.run(mouse=args.mouse)
+        store.source.close()  # it may be the demo by now
     for line in held_log.lines:
         print(line, file=sys.stderr)
     if app.failure:

@@ -1,6 +1,7 @@
 """Short forms that the screen and the text outputs share. Each is printable."""
 
 import re
+import time
 from collections import Counter
 from collections.abc import Iterable
 
@@ -8,8 +9,8 @@ from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
 from gputop.catalog.codes import REASONS, UNIDENTIFIED, VERDICTS
-from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage
-from gputop.text import printable, short_command
+from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage, parse_time
+from gputop.text import crop, printable, short_command
 
 _MAKER_AND_BRAND = re.compile(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?")
 _IDLE_STEP_S = 10
@@ -25,6 +26,14 @@ def reason(code: str | None) -> str:
 def source_mark(snapshot: Snapshot) -> str:
     """Empty for live data only."""
     return "" if snapshot.source == "live" else printable(snapshot.source.upper())
+
+
+def clock_time(moment: str) -> str:
+    """An RFC 3339 time, in the local zone."""
+    try:
+        return time.strftime("%b %d %H:%M:%S", time.localtime(parse_time(moment)))
+    except (ValueError, OverflowError, OSError):
+        return crop(printable(moment), 20)
 
 
 def host_facts(snapshot: Snapshot) -> list[str]:

@@ -1,178 +1,185 @@
-"""The Textual app: it owns the terminal, feeds snapshots and keys to the state, and shows the frames."""
+"""The app: it takes in snapshots, opens pages, and has the page in front redrawn."""
 
 import asyncio
 import gc
-import os
-import signal
-import sys
-from collections.abc import Callable
-from contextlib import suppress
-from dataclasses import replace
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
-from rich.segment import Segment
-from rich.style import Style
-from textual import events
-from textual.app import App, ComposeResult
+from textual.app import App
+from textual.binding import Binding, BindingType
 from textual.driver import Driver
-from textual.geometry import Region
-from textual.strip import Strip
-from textual.widget import Widget
+from textual.filter import LineFilter, NoColor
 
+from gputop.errors import GputopError
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
-from gputop.tui import keys, opening
-from gputop.tui.cells import Line, blank
+from gputop.tui.data.store import Store
+from gputop.tui.data.view import View
 from gputop.tui.feed import Feed
-from gputop.tui.frame import frame
-from gputop.tui.paint import Painter
-from gputop.tui.state import State
+from gputop.tui.screens.help import Help
+from gputop.tui.screens.keys import key, name_of
+from gputop.tui.screens.overview import Overview
+from gputop.tui.screens.page import Page
+from gputop.tui.screens.usage_page import UsagePage
+from gputop.tui.terminal import internals, process_signals
+from gputop.tui.terminal.ascii_filter import AsciiFilter
+from gputop.tui.terminal.painter import Painter
 
-_KEY_FRAME_S = 0.02  # keys that come faster share a frame, so that a held one never queues up
-_MIN_FRAME_S = 0.09
-_BUSY_FRAME_S = 0.3  # many hosts report out of step, and one frame serves several
-
-
-class Canvas(Widget):
-    DEFAULT_CSS = "Canvas { width: 1fr; height: 1fr; }"
-
-    def __init__(self, painter: Painter) -> None:
-        super().__init__()
-        self.lines: list[Line] = []
-        self._painter = painter
-        self._rich = {code: Style.parse(words) if words else Style.null() for code, words in painter.styles.items()}
-
-    def render_lines(self, crop: Region) -> list[Strip]:
-        strips = []
-        for y in crop.line_range:
-            shown = self.lines[y] if y < len(self.lines) else blank(crop.right)
-            segments = [Segment(text, self._rich[style]) for text, style in self._painter.runs(shown)]
-            strips.append(Strip(segments).crop_extend(crop.x, crop.right, None))
-        return strips
+# The least time between two frames. Whatever comes sooner shares the next one.
+_AFTER_A_KEY_S = 0.02
+_AFTER_A_SNAPSHOT_S = 0.09
+_WITH_SEVERAL_HOSTS_S = 0.3  # they report out of step
+# The longest, since ages have to move when nothing arrives.
+_LONGEST_S = 1.5
 
 
 class Monitor(App[None], inherit_bindings=False):
+    CSS_PATH = "app.tcss"
     ENABLE_COMMAND_PALETTE = False
     ALLOW_SELECT = False
-    CSS = "Screen { overflow: hidden; }"
+    NOTIFICATION_TIMEOUT = 2.5
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("ctrl+c,ctrl+q", "quit"),
+        key("ctrl+z", "suspend_process"),
+        key("ctrl+l", "repaint"),
+    ]
 
-    def __init__(self, feed: Feed, painter: Painter, open_demo: Callable[[], Source]) -> None:
-        self._feed = feed
+    def __init__(
+        self, store: Store, view: View, open_demo: Callable[[], Source], ascii_only: bool = False, color: bool = True
+    ) -> None:
+        self.store = store
         self.failure: Exception | None = None
-        self._painter, self._open_demo = painter, open_demo
-        self._next_draw: asyncio.TimerHandle | None = None
-        self._drawn_at = 0.0
+        """What the source raised. The caller reports it, once the terminal is restored."""
         super().__init__(ansi_color=True)
-        self.canvas = Canvas(painter)
+        self.animation_level = "none"
+        self._view = view
+        self._open_demo = open_demo
+        self._overview = Overview(store, view)
+        self._painter = Painter(self, ascii_only, color)
+        self._line_filters: list[LineFilter] = []
+        if ascii_only:
+            self._line_filters.append(AsciiFilter())
+        if not color:
+            self._line_filters.append(NoColor())
+        self._drawn_at = 0.0
+        self._next_frame: asyncio.TimerHandle | None = None
 
-    @property
-    def state(self) -> State:
-        return self._feed.state
+    # --- The terminal
 
     def get_driver_class(self) -> type[Driver]:
-        if sys.platform != "win32":
-            from gputop.tui.driver import TerminalDriver
+        return internals.driver_class(super().get_driver_class(), self._leave_at_once)
 
-            TerminalDriver.on_hangup = self._abandon
-            return TerminalDriver
-        return super().get_driver_class()
+    def get_line_filters(self) -> Sequence[LineFilter]:
+        return self._line_filters
 
-    def _abandon(self) -> None:
-        """There is no terminal left to restore, and writing to it could block."""
-        self.state.source.close()
-        os._exit(129)
+    def get_key_display(self, binding: Binding) -> str:
+        return binding.key_display or name_of(binding.key)
 
-    def _end_if_in_background(self, *_: object) -> None:
-        """`kill %1` after Ctrl-Z: restoring the terminal from there would only stop it again."""
-        with suppress(OSError):
-            if sys.platform != "win32" and os.tcgetpgrp(1) != os.getpgrp():
-                self._abandon()
+    def _leave_at_once(self) -> None:
+        self.store.source.close()
+        process_signals.exit_without_terminal()
 
-    def compose(self) -> ComposeResult:
-        yield self.canvas
+    def on_load(self) -> None:
+        if not self.is_headless:
+            process_signals.end_on_signals(self.exit, self._leave_at_once)
+
+    def action_repaint(self) -> None:
+        self.screen.refresh()
+
+    # --- Snapshots
+
+    def get_default_screen(self) -> Overview:
+        return self._overview
 
     def on_mount(self) -> None:
-        self._events = asyncio.get_running_loop()
-        if sys.platform != "win32" and not self.is_headless:
-            for number in opening.ending_signals():
-                self._events.add_signal_handler(number, self.exit)
-            signal.signal(signal.SIGTERM, self._end_if_in_background)  # the loop still hears of it
-        self._feed.wake = self._wake
-        self.draw(repaint=True)
-        gc.freeze()  # Textual's own objects are here to stay, so collections needn't search them
+        self.app_resume_signal.subscribe(self, lambda _: self.action_repaint())  # a shell has written over it
+        self.feed = Feed(self.store.source, self.store.clock, self.post_message)
+        self.set_interval(_LONGEST_S, self._redraw_if_quiet)
 
-    def _wake(self) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            self._events.call_soon_threadsafe(self._draw_soon)
+    def on_feed_arrived(self, event: Feed.Arrived) -> None:
+        event.feed.acknowledge()
+        if event.feed is not self.feed:
+            return
+        is_the_first = not self.store.shown
+        try:
+            self.store.receive(event.snapshot, event.at)
+        except GputopError as error:
+            self.on_feed_failed(Feed.Failed(error))
+        if is_the_first:
+            self._redraw_soon(0)
+        else:
+            self._redraw_soon(_WITH_SEVERAL_HOSTS_S if self.store.has_several_hosts else _AFTER_A_SNAPSHOT_S)
 
-    def _fail(self, error: Exception) -> None:
-        """The caller reports it, once the terminal is restored."""
-        self.failure = self.failure or error
+    def on_feed_failed(self, event: Feed.Failed) -> None:
+        self.failure = event.error
         self.exit()
 
-    def _draw_soon(self) -> None:
-        pause = _BUSY_FRAME_S if self.state.several_hosts else _MIN_FRAME_S
-        if (wait := self._drawn_at + pause - self._events.time()) > 0 and self.state.shown:
-            self._draw_in(wait)
-        else:
-            self.draw()
+    # --- Frames
 
-    def _draw_in(self, seconds: float) -> None:
-        if self._next_draw:
-            self._next_draw.cancel()
-        self._next_draw = self._events.call_later(seconds, self.draw)
+    def on_page_outdated(self) -> None:
+        self._redraw_soon(_AFTER_A_KEY_S)
 
-    def draw(self, repaint: bool = False) -> None:
+    async def run_action(self, *arguments: Any, **options: Any) -> bool:
+        """Any action may change what there is to show."""
+        was_run = await super().run_action(*arguments, **options)
+        if was_run:
+            self._redraw_soon(_AFTER_A_KEY_S)
+        return was_run
+
+    def _redraw_if_quiet(self) -> None:
+        if time.monotonic() - self._drawn_at >= _LONGEST_S:
+            self.redraw()
+
+    def _redraw_soon(self, least_s: float) -> None:
+        wait_s = self._drawn_at + least_s - time.monotonic()
+        if wait_s <= 0:
+            self.redraw()
+        elif self._next_frame is None or least_s == _AFTER_A_KEY_S:
+            self._cancel_next_frame()
+            # A timer of Textual's is skipped if it is already due when it starts.
+            self._next_frame = asyncio.get_running_loop().call_later(wait_s, self.call_later, self.redraw)
+
+    def _cancel_next_frame(self) -> None:
+        if self._next_frame:
+            self._next_frame.cancel()
+            self._next_frame = None
+
+    def redraw(self) -> None:
+        self._cancel_next_frame()
         if self.return_code is not None:  # a late frame would land on the shell's screen
             return
-        try:
-            self._feed.deliver()
-            old, (width, height) = self.canvas.lines, self.size
-            new = self.canvas.lines = frame(self.state, max(width, 1), max(height, 1))
-            resized = len(old) != len(new) or len(old[0][0]) != len(new[0][0])
-            if repaint or resized or self.is_headless or not self._driver:
-                self.canvas.refresh()
-            elif changes := self._painter.changes(old, new):
-                self._driver.write(changes)
-                self._driver.flush()
-        except Exception as error:
-            self._fail(error)
-        self._drawn_at = self._events.time()
-        # With nothing arriving, ages and outcomes still have to move.
-        self._draw_in(0.5 if self.state.ending or self.state.notice or not self.state.shown else 1.5)
+        page = next(screen for screen in reversed(self.screen_stack) if isinstance(screen, Page))
+        if page.is_mounted:
+            page.show()
+            self._painter.refresh(page)
+        self._drawn_at = time.monotonic()
 
-    def on_resize(self) -> None:
-        self.call_later(self.draw, repaint=True)
+    # --- Pages
 
-    def on_key(self, event: events.Key) -> None:
-        event.prevent_default()
-        if event.key == "ctrl+z":
-            self.action_suspend_process()
-        self._press(event.key, event.character, repaint=event.key in ("ctrl+l", "ctrl+z"))
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action == "demo":
+            return self.store.offers_demo
+        return self.store.has_a_list if action == "usage" else True
 
-    def on_paste(self, event: events.Paste) -> None:
-        """Pasted text is never taken for keys."""
-        if self.state.searching:
-            for character in event.text[:100]:
-                self._press("pasted", character)
+    def action_demo(self) -> None:
+        self.store.source.close()
+        self.store.start(self._open_demo(), Filter())
+        self.feed = Feed(self.store.source, self.store.clock, self.post_message)
 
-    def on_mouse_scroll_down(self) -> None:
-        self._press("down")
+    async def action_help(self) -> None:
+        bindings = [each for each in (*Overview.BINDINGS, *Page.BINDINGS) if isinstance(each, Binding)]
+        await self.push_screen(Help(each for each in bindings if each.tooltip and self._overview.offers(each)))
 
-    def on_mouse_scroll_up(self) -> None:
-        self._press("up")
+    async def action_usage(self) -> None:
+        await self.push_screen(UsagePage(self.store, self._view))
 
-    def _press(self, key: str, character: str | None = None, repaint: bool = False) -> None:
-        try:
-            request = keys.press(self.state, key, character)
-            if request == "quit":
-                self.exit()
-            elif request == "demo":
-                self.state.source.close()
-                self._feed = Feed(replace(self.state, source=self._open_demo(), wanted=Filter()))
-                self._feed.wake = self._wake
-        except Exception as error:
-            self._fail(error)
-        if repaint or (wait := self._drawn_at + _KEY_FRAME_S - self._events.time()) <= 0:
-            self.draw(repaint)
-        else:
-            self._draw_in(wait)
+    async def action_filter(self) -> None:
+        while self.screen is not self._overview:
+            await self.pop_screen()
+        self._overview.action_filter()
+
+    def on_ready(self) -> None:
+        if not self.is_headless:
+            gc.freeze()  # Textual's own objects are here to stay, so collections needn't search them
+            gc.enable()

@@ -2,12 +2,20 @@
 
 PLAIN, DIM, BOLD, SELECTED, BADGE, ALARM = " ", "d", "b", "s", "!", "X"
 GREEN, CYAN, MAGENTA, YELLOW, RED, BLUE = "g", "c", "m", "y", "r", "u"
-BORDER, ACCENT = DIM, "C"
+ACCENT = CYAN.upper()
 _COLOURS = {GREEN: "green", CYAN: "cyan", MAGENTA: "magenta", YELLOW: "yellow", RED: "red", BLUE: "blue"}
+
+# What each stands for, in Rich's words.
 STYLES = {
-    PLAIN: "", DIM: "dim", BOLD: "bold", SELECTED: "reverse", BADGE: "bold reverse yellow", ALARM: "bold reverse red",
-    **_COLOURS, **{code.upper(): f"bold {name}" for code, name in _COLOURS.items()},
-}  # fmt: skip
+    PLAIN: "none",
+    DIM: "dim",
+    BOLD: "bold",
+    SELECTED: "reverse",
+    BADGE: "bold reverse yellow",
+    ALARM: "bold reverse red",
+    **_COLOURS,
+    **{code.upper(): f"bold {name}" for code, name in _COLOURS.items()},
+}
 
 
 def bold(style: str) -> str:

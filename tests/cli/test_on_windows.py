@@ -168,6 +168,6 @@ def test_every_module_for_windows_imports(desktop):
     code = (
         "import gputop, importlib, pkgutil\n"
         "for each in pkgutil.walk_packages(gputop.__path__, 'gputop.'):\n"
-        "    if each.name not in ('gputop.__main__', 'gputop.tui.driver'): importlib.import_module(each.name)"
+        "    if each.name != 'gputop.__main__': importlib.import_module(each.name)"
     )
     assert output(desktop.run("-c", code, program=[sys.executable])) == ""

@@ -15,8 +15,6 @@ from gputop.host import namespace, processes, signals
 from gputop.host.processes import ProcessTable
 from gputop.host.vitals import read_vitals
 from gputop.model import Gpu, Process
-from gputop.tui import keys
-from gputop.tui.state import State
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream, is_running, leaves, names_processes, reason, sound, unused_pid
 from tests.support.streams import snapshot, wait_until
@@ -113,14 +111,14 @@ def test_a_reused_pid_is_described_anew_and_never_signalled(machine, monkeypatch
     assert is_running(psutil.Process(pid))
 
 
-def test_a_signal_follows_its_process_when_the_list_is_sorted_anew(machine):
-    rig, state = machine(), State(None)
+def test_a_signal_follows_its_process_when_the_list_is_sorted_anew(open_screen, machine):
+    rig, screen = machine(), open_screen()
     chosen, other = described(ProcessTable(), rig.spawn(["chosen"]), rig.spawn(["other"]))
     victim, bystander = psutil.Process(chosen.pid), psutil.Process(other.pid)
     for key, sizes in (("down", (9, 1)), ("x", (1, 9)), ("y", (2, 30))):
         listed = tuple(replace(each, memory_bytes=size) for each, size in zip((chosen, other), sizes, strict=True))
-        state.receive(snapshot(gpus=[Gpu(0, "GPU-0", processes=listed)]))
-        keys.press(state, key, key if len(key) == 1 else None)
+        screen.show(snapshot(gpus=[Gpu(0, "GPU-0", processes=listed)]))
+        screen.press(key)
     wait_until(lambda: not is_running(victim))
     assert is_running(bystander)
 

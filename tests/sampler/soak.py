@@ -1,4 +1,4 @@
-"""A day on a fast clock: the real sampler on the simulated driver, into the screen's state and frames.
+"""A day on a fast clock: the real sampler on the simulated driver, into the screen.
 
 Takes the interval in seconds. Prints what it saw, and its resident memory at each hour, as JSON.
 """
@@ -17,11 +17,8 @@ from gputop.model import decode, encode
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.sampler import Sampler
 from gputop.sources.outage import Outage
-from gputop.sources.source import Source
-from gputop.tui import keys
-from gputop.tui.frame import frame
-from gputop.tui.state import State
 from tests.support.faults import set_scenario
+from tests.support.screen import Screen
 
 DAY_S = 86400
 KEYS = ("down", "t", "enter", "escape", "g", "s", "l", "c", "u", "escape", "o", "down", "down")
@@ -49,10 +46,6 @@ class MadeUpProcess:
         return 0
 
 
-class Unused(Source):
-    __iter__ = close = None
-
-
 def scenario(tick):
     """Each tick four processes leave and four come. Now and then a slice is made anew, or a GPU is lost."""
     lines = ["sys gpus 2", "* gpm_window_ms 0", f"0 util {tick // 7 % 3 * 50}", f"0 reasons {tick // 5 % 2 * 0x20}"]
@@ -69,22 +62,24 @@ def main(interval_s):
     gpm.MIN_WINDOW_S = 0
     set_scenario(scenario(0))
     sampler = Sampler(SamplerConfig(interval_s, timeout_s=60))
-    outage, state = Outage(interval_s), State(Unused(), clock=time.monotonic)
+    outage, screen = Outage(interval_s), Screen(clock=time.monotonic)
     resident, named, lost = [], 0, 0
     for tick in range(round(DAY_S / interval_s)):
         skipped_s += interval_s
         set_scenario(scenario(tick))
         snapshot = outage.remember(decode(encode(sampler.sample())))
-        state.receive(snapshot)
+        screen.store.receive(snapshot, time.monotonic())
         named += sum(bool(each.command) for each in snapshot.gpus[0].processes[-4:])
         lost += snapshot.gpus[1].status == "lost"
         if tick % 16 == 0:
-            key = KEYS[tick // 16 % len(KEYS)]
-            keys.press(state, key, key if len(key) == 1 else None)
-            frame(state, 60 + tick % 61, 15 + tick % 23)
+            screen.press(KEYS[tick // 16 % len(KEYS)])
+            screen.text((60 + tick % 61, 15 + tick % 23))
+        if tick == 0:  # a page's first opening loads its styles, which is no growth
+            screen.press(*KEYS, "escape", "escape", "o", "i", "i")
         if skipped_s % 3600 < interval_s:
             gc.collect()
             resident.append(myself.memory_info().rss)
+    screen.close()
     print(json.dumps({"ticks": tick + 1, "named": named, "lost": lost, "resident": resident}))
 
 

@@ -50,9 +50,9 @@ def test_a_mistake_in_the_settings_is_named_by_its_key(settings_file, capsys, te
 
 
 def test_the_settings_offer_what_the_screen_has():
-    from gputop.tui import layout, rows, series
+    from gputop.tui.data import view
 
-    offered = {"layout": layout.LAYOUTS, "sort": rows.SORTS, "graph": series.GRAPHS, "span": series.SPANS}
+    offered = {"layout": view.LAYOUTS, "sort": view.SORTS, "graph": view.GRAPHS, "span": view.SPANS}
     assert {key: tuple(choices) for key, choices in offered.items()} == schema.CHOICES
 
 

@@ -1,15 +1,25 @@
-"""Made-up GPUs and processes, and a screen that is driven without a terminal."""
-
-from msgspec.structs import replace
+"""Made-up GPUs and processes."""
 
 from gputop.analysis.analyst import Analyst
 from gputop.analysis.usage import usage_of
-from gputop.model import Activity, Clocks, Gpu, Host, Memory, Pcie, Power, Process, Snapshot, Temperature, format_time
-from gputop.sources.source import Source
-from gputop.tui import keys
-from gputop.tui.cells import FILLER
-from gputop.tui.frame import frame
-from gputop.tui.state import State
+from gputop.backends.device import blank
+from gputop.model import (
+    Activity,
+    Clocks,
+    Error,
+    Gpu,
+    Host,
+    Job,
+    Memory,
+    MigSlice,
+    Pcie,
+    Power,
+    Process,
+    Snapshot,
+    Temperature,
+    Unknown,
+    format_time,
+)
 from gputop.units import GIB
 
 EPOCH = 1_800_000_000
@@ -61,42 +71,14 @@ def cluster(gpus, processes):
     return snapshot(*follow([cards])[0])
 
 
-class Silent(Source):
-    paused = False
-
-    def __iter__(self):
-        return iter(())
-
-    def close(self):
-        pass
-
-    def set_paused(self, paused):
-        self.paused = paused
-
-
-class Screen:
-    def __init__(self, *snapshots, size=(120, 35), source=None, **settings):
-        self.now, self.size = 1000.0, size
-        self.state = State(source or Silent(), clock=lambda: self.now, **settings)
-        self.show(*snapshots)
-
-    def show(self, *snapshots, seconds=1.0):
-        for each in snapshots:
-            self.now += seconds
-            self.state.receive(replace(each, interval_s=seconds or 1.0))
-        return self.text()
-
-    def press(self, *names):
-        for name in names:
-            self.answer = keys.press(self.state, name, name if len(name) == 1 else None)
-            self.text()
-        return self.text()
-
-    def lines(self, size=None):
-        return frame(self.state, *size or self.size)
-
-    def text(self, size=None):
-        return "\n".join(text.replace(FILLER, "").rstrip() for text, _ in self.lines(size))
-
-    def selected(self):
-        return next((text for text, styles in self.lines() if "sss" in styles), None)
+def motley():
+    """A job, odd text, a GPU that hangs, MIG, unified memory and an error."""
+    job = Job("launcher:7", "launcher", "torchrun", 7, 1)
+    piece = MigSlice(0, "MIG-1", "NVIDIA H200 MIG 1g.18gb", 16, Memory(GIB, 0, GIB, 18 * GIB))
+    return snapshot(*follow([[
+        gpu(0, processes=tuple(process(pid, job=job, rank=pid) for pid in range(3)), cuda_visible=True, cuda_index=0),
+        gpu(1, sm=None, processes=(process(4_000_000, user="名前", command=("训练.py", "e\u0301\x1b[2J")),)),
+        blank(gpu(2), "unresponsive", Unknown.TIMEOUT, 12),
+        gpu(3, util=None, sm=None, mig=(piece,), processes=(process(mig_index=0),)),
+        gpu(4, limited_by=("thermal",), memory=Memory(unified=True), processes=None),
+    ]])[0], errors=(Error("disk_full", "The disk is full."),))  # fmt: skip

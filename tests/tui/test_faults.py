@@ -27,7 +27,6 @@ def shows(tui, *texts, without=()):
 def start(rig, *words, cols=100, rows=24, command=GPUTOP, **options):
     tui = rig.tui([*command, *QUICK, *words], cols, rows, **options)
     shows(tui, "H100")
-    wait_until(lambda: b"\x1b[?2004h" in tui.output())  # the first frames come before the keyboard is taken over
     return tui
 
 
@@ -123,12 +122,39 @@ def test_a_signal_restores_the_terminal(machine):
     ends_cleanly(tui)
 
 
-def test_a_signal_during_the_first_frames_restores_the_terminal(machine):
-    stuck = "import time; from gputop.tui import opening; opening.import_module = lambda _: time.sleep(60)"
-    tui = machine().tui(patched(stuck), 80, 24)
-    shows(tui, "H100")
+def test_a_signal_while_the_screen_starts_restores_the_terminal(machine):
+    tui = machine().tui(GPUTOP, 80, 24)
+    wait_until(lambda: b"?1049h" in tui.output())
     tui.proc.terminate()
     ends_cleanly(tui)
+
+
+def test_a_bare_shift_under_kittys_protocol_leaves_the_signal_dialog_open(machine):
+    tui = start(machine(procs=1))
+    shows(tui, "train.py")
+    tui.send("jx")
+    shows(tui, "Send TERM")
+    tui.send("\x1b[57441;2us")
+    shows(tui, "Send INT")
+    quits(tui, "\x03")
+
+
+def test_a_click_in_the_terminal_selects(machine):
+    tui = start(machine("* util 41", gpus=4), "--mouse", rows=10)
+    y = 1 + tui.screen().splitlines().index(row(tui, 2))
+    tui.send(f"\x1b[<0;10;{y}M\x1b[<0;10;{y}m")
+    shows(tui, "GPU 2: ")
+    quits(tui)
+
+
+def test_textual_driver_is_honoured(machine):
+    rig = machine()
+    env = {"TEXTUAL_DRIVER": "textual.drivers.headless_driver:HeadlessDriver", "TEXTUAL_SCREENSHOT": "3"}
+    tui = rig.tui([*GPUTOP, *QUICK], 80, 24, env=env | {"TEXTUAL_SCREENSHOT_LOCATION": str(rig.dir)})
+    assert tui.wait(30) == 0
+    assert b"?1049h" not in tui.output()
+    (picture,) = rig.dir.glob("*.svg")
+    assert "gputop" in picture.read_text()
 
 
 def test_stopping_and_continuing(machine):
@@ -202,7 +228,8 @@ def test_without_a_keyboard_the_screen_still_runs(machine):
 
 
 def test_a_bug_restores_the_terminal_before_it_prints(machine):
-    tui = start(machine(), command=patched("from gputop.tui import keys; keys.press = lambda *_: 1 / 0"))
+    bug = "from gputop.tui.screens.overview import Overview; Overview.action_move = lambda *_: 1 / 0"
+    tui = start(machine(), command=patched(bug))
     tui.send("j")
     ends_cleanly(tui, 1)
     assert b"ZeroDivisionError" in tui.output().rpartition(b"\x1b[?1049l")[2]

@@ -1,0 +1,68 @@
+"""Everything that is wrong, with a GPU, a host or gputop itself."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from gputop import units
+from gputop.analysis.no_readings import why_silent
+from gputop.catalog.codes import WARNINGS
+from gputop.model import Gpu, Snapshot
+from gputop.outputs import phrases
+from gputop.tui.data.store import Card, Store
+
+_GRAVITY = {code: position for position, code in enumerate(WARNINGS)}
+_GRAVEST = -1
+
+
+class Fault(NamedTuple):
+    gravity: int
+    """The lower, the graver."""
+    label: str
+    text: str
+    where: str = ""
+
+
+def of_gpu(gpu: Gpu) -> list[Fault]:
+    """The gravest first. A warning that this version doesn't know counts as grave."""
+    faults = []
+    is_silent = gpu.status in ("lost", "unresponsive")
+    if is_silent:
+        faults.append(Fault(_GRAVEST, gpu.status, why_silent(gpu)))
+    for warning in gpu.warnings:
+        if not (is_silent and warning.code == "gpu_lost"):
+            label = WARNINGS[warning.code].label if warning.code in WARNINGS else warning.code
+            faults.append(Fault(_GRAVITY.get(warning.code, 0), label, warning.text))
+    return sorted(faults)
+
+
+def of_gpus(cards: Sequence[Card], name_hosts: bool) -> list[Fault]:
+    """The gravest first. GPUs of one host that have the same fault share its entry."""
+    indexes: dict[tuple[Fault, str], list[int]] = {}
+    for card in cards:
+        for fault in of_gpu(card.gpu):
+            indexes.setdefault((fault, card.host), []).append(card.gpu.index)
+    faults = []
+    for (fault, host), own in indexes.items():
+        where = f"GPU {phrases.index_ranges(set(own))}"
+        faults.append(fault._replace(where=f"{host} {where}" if name_hosts else where))
+    return sorted(faults, key=lambda fault: fault.gravity)
+
+
+def of_hosts(store: Store) -> list[Fault]:
+    faults = []
+    for host, snapshot in store.shown.items():
+        label = "error" if snapshot.host.status == "ok" else snapshot.host.status
+        if store.has_several_hosts:
+            faults += [Fault(_GRAVEST, label, text, host) for text in host_problems(snapshot, store.silent_s(host))]
+        else:  # its silence has a badge
+            faults += [Fault(_GRAVEST, label, text) for text in host_problems(snapshot, 0)]
+    return faults
+
+
+def host_problems(snapshot: Snapshot, silent_s: float) -> list[str]:
+    problems = [error.message for error in snapshot.errors if error.gpu is None]
+    if snapshot.host.status != "ok":
+        return problems or [snapshot.host.status]
+    if silent_s:
+        problems.append(f"Nothing has come for {units.duration(silent_s)}.")
+    return problems

@@ -1,0 +1,179 @@
+"""A day of readings in bounded memory. Each stretch of time keeps its lowest and highest value, so dips survive."""
+
+import sys
+import threading
+from array import array
+from bisect import bisect_right
+from collections.abc import Sequence
+from math import ceil, inf
+from operator import add, attrgetter
+from typing import NamedTuple
+
+from gputop.tui.data.series import Series
+
+
+class Resolution(NamedTuple):
+    step_s: int
+    """The time that one bucket covers."""
+    buckets: int
+
+
+# The finest comes first.
+LIVE = (Resolution(1, 320), Resolution(5, 760), Resolution(120, 750))
+SHORT = LIVE[:1]
+_MOST_STATE_CHANGES = 20_000
+
+
+def for_replay(gpus: int) -> Sequence[Resolution]:
+    """Any moment may be sought, so far more is kept: about 60 MiB in all."""
+    share = 8 / max(gpus, 8)
+    coarse = max(int(5000 * share), LIVE[-1].buckets)
+    return Resolution(1, int(4000 * share)), Resolution(5, int(17400 * share)), Resolution(120, coarse)
+
+
+def covered_since(previous: float, at: float, interval_s: float) -> float:
+    """A reading covers the time since the previous one, unless that was so long ago that it leaves a gap."""
+    return previous if at - previous <= 2 * interval_s + 1 else at - interval_s
+
+
+class Summary(NamedTuple):
+    low: float
+    mean: float
+    high: float
+
+
+class _Tier:
+    """The buckets of one resolution, end to end in one array.
+
+    A bucket holds each series' lowest value, then each one's highest, negated so that one `min` merges both, then each
+    one's sum, and last the number of readings. An unknown value is infinite.
+    """
+
+    def __init__(self, resolution: Resolution, series_count: int) -> None:
+        self.step_s, self.capacity = resolution
+        self.stride = 3 * series_count + 1
+        self._extremes = 2 * series_count
+        self.values = array("f")
+        self.first = 0
+        """The number of the oldest bucket, counted from time 0."""
+        self.has_forgotten = False
+
+    def add(self, start: float, end: float, reading: "array[float]") -> None:
+        """`reading` is laid out as a bucket is."""
+        values, stride = self.values, self.stride
+        last = ceil(end / self.step_s) - 1
+        first = min(max(ceil(start / self.step_s), last - self.capacity), last)
+        if not values or first - self.first - len(values) // stride > self.capacity:
+            self.has_forgotten, self.first = bool(values), first
+            del values[:]
+        for bucket in range(max(first, self.first), last + 1):
+            at = (bucket - self.first) * stride
+            if at < len(values):
+                merged = array("f", map(min, values[at : at + self._extremes], reading))
+                merged.extend(map(add, values[at + self._extremes : at + stride], reading[self._extremes :]))
+                values[at : at + stride] = merged
+            else:
+                values.extend(array("f", [inf]) * (at - len(values)) + reading)
+        excess = len(values) // stride - self.capacity
+        if excess > self.capacity // 16:  # forgetting moves the whole array, so it is done in batches
+            del values[: excess * stride]
+            self.first += excess
+            self.has_forgotten = True
+
+    def between(self, start: float, end: float) -> tuple[int, int]:
+        """Where the buckets of this stretch begin and stop. A bucket belongs to the stretch that holds its middle."""
+        first, stop = round(start / self.step_s + 1e-6), round(end / self.step_s + 1e-6)
+        if first == stop:
+            first = int((start + end) / 2 // self.step_s)
+            stop = first + 1
+        return max(first - self.first, 0) * self.stride, max(stop - self.first, 0) * self.stride
+
+
+class Track:
+    """The readings of one GPU or process over time. A replay fills it from another thread."""
+
+    def __init__(self, series: Sequence[Series], resolutions: Sequence[Resolution]) -> None:
+        self._columns = {each: column for column, each in enumerate(series)}
+        self._read = attrgetter(*(each.path for each in series))
+        self._tiers = [_Tier(resolution, len(series)) for resolution in resolutions]
+        self._lock = threading.Lock()
+        self.end = -inf
+
+    def add(self, subject: object, at: float, interval_s: float) -> None:
+        if at <= self.end:
+            return
+        values = self._read(subject)
+        lows = [inf if value is None else value for value in values]
+        negated = [inf if value is None else -value for value in values]
+        reading = array("f", [*lows, *negated, *lows, 1])
+        start = covered_since(self.end, at, interval_s)
+        with self._lock:
+            for tier in self._tiers:
+                tier.add(start, at, reading)
+            self.end = at
+
+    def summary(self, series: Series, start: float, end: float) -> Summary | None:
+        """Of the values between two times, or None where none is known."""
+        count = len(self._columns)
+        with self._lock:
+            tier = self._tier_for(start, end)
+            if tier is None:
+                return None
+            first, stop = tier.between(start, end)
+            column = first + self._columns[series]
+            low = min(tier.values[column : stop : tier.stride], default=inf)
+            if low == inf:
+                return None
+            high = -min(tier.values[column + count : stop : tier.stride])
+            if low == high:
+                return Summary(low, low, low)
+            sums = tier.values[column + 2 * count : stop : tier.stride]
+            counts = tier.values[first + 3 * count : stop : tier.stride]
+        means = [total / readings for total, readings in zip(sums, counts, strict=True) if total < inf]
+        return Summary(low, sum(means) / len(means) if means else low, high)
+
+    def _tier_for(self, start: float, end: float) -> _Tier | None:
+        """The coarsest that has four buckets in the stretch, or else the finest that still remembers it."""
+        chosen = None
+        for tier in self._tiers:
+            remembers = not tier.has_forgotten or tier.first * tier.step_s <= start
+            if remembers and (chosen is None or tier.step_s * 4 <= end - start):
+                chosen = tier
+        return chosen
+
+
+class StateTrack:
+    """The verdicts of one GPU over time, and the times when it had none because it was lost or asleep."""
+
+    def __init__(self) -> None:
+        # Each run of one state has an entry in all three.
+        self._starts, self._ends = array("d"), array("d")
+        self._states: list[str] = []
+        self._lock = threading.Lock()
+        self.end = -inf
+
+    def add(self, state: str, at: float, interval_s: float) -> None:
+        if at <= self.end:
+            return
+        start = covered_since(self.end, at, interval_s)
+        with self._lock:
+            if start == self.end and state == self._states[-1]:
+                self._ends[-1] = at
+            else:
+                self._starts.append(start)
+                self._ends.append(at)
+                self._states.append(sys.intern(state))
+            if len(self._states) > _MOST_STATE_CHANGES:
+                del self._starts[0], self._ends[0], self._states[0]
+            self.end = at
+
+    def longest(self, start: float, end: float) -> str | None:
+        """The state that held for most of the time between two times."""
+        seconds: dict[str, float] = {}
+        with self._lock:
+            run = bisect_right(self._ends, start)
+            while run < len(self._states) and self._starts[run] < end:
+                overlap = min(self._ends[run], end) - max(self._starts[run], start)
+                seconds[self._states[run]] = seconds.get(self._states[run], 0) + overlap
+                run += 1
+        return max(seconds, key=seconds.__getitem__, default=None)

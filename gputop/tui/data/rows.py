@@ -1,0 +1,100 @@
+"""Which rows the process table has: filtered, sorted, and grouped into jobs."""
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+from typing import Any, Literal, NamedTuple
+
+from gputop.model import Gpu, Process, Snapshot
+from gputop.outputs import phrases
+
+Key = tuple[Any, ...]
+"""Names a GPU, a process or a job for as long as it is the same one, however the rows are sorted."""
+
+
+class Entry(NamedTuple):
+    """A process on one GPU."""
+
+    key: Key
+    host: str
+    gpu: Gpu
+    process: Process
+
+    @property
+    def job_key(self) -> Key | None:
+        job = self.process.job
+        return (self.host, job.id, job.launcher_start_id) if job else None
+
+
+class Row(NamedTuple):
+    key: Key
+    entries: Sequence[Entry]
+    kind: Literal["process", "job", "folded job", "member", "last member"] = "process"
+
+    @property
+    def is_job(self) -> bool:
+        return self.kind in ("job", "folded job")
+
+
+def _largest_first(value: float | None) -> float:
+    return 1 if value is None else -value
+
+
+# One for each column of the table.
+_ORDERS: dict[str, Callable[[Entry], Any]] = {
+    "gpu": lambda entry: (len(entry.host), entry.host, entry.gpu.index, -(entry.process.memory_bytes or 0)),
+    "host": lambda entry: (len(entry.host), entry.host),
+    "pid": lambda entry: entry.process.pid,
+    "user": lambda entry: phrases.who(entry.process).casefold(),
+    "command": lambda entry: phrases.command(entry.process).casefold(),
+    "memory": lambda entry: _largest_first(entry.process.memory_bytes),
+    "shared": lambda entry: _largest_first(entry.process.shared_memory_bytes),
+    "util": lambda entry: _largest_first(entry.process.util_pct),
+    "cpu": lambda entry: _largest_first(entry.process.cpu_pct),
+    "ram": lambda entry: _largest_first(entry.process.host_memory_bytes),
+    "time": lambda entry: _largest_first(entry.process.run_time_s),
+    "idle": lambda entry: _largest_first(entry.process.idle_s if phrases.idleness(entry.process) else None),
+}
+ASCENDING = ("gpu", "host", "pid", "user", "command")
+
+
+def entries_of(snapshot: Snapshot) -> list[Entry]:
+    host = snapshot.host.name
+    return [
+        Entry((host, gpu.index, process.mig_index, process.pid, process.start_id), host, gpu, process)
+        for gpu in snapshot.gpus
+        for process in gpu.processes or ()
+    ]
+
+
+def matching(entries: Iterable[Entry], search: str) -> list[Entry]:
+    kept = list(entries)
+    for word in search.casefold().split():
+        kept = [entry for entry in kept if word in _searched_text(entry)]
+    return kept
+
+
+def _searched_text(entry: Entry) -> str:
+    process = entry.process
+    owner = process.owner.label if process.owner else None
+    job = process.job.name if process.job else None
+    facts = (str(process.pid), entry.host, process.user, process.name, owner, job, *(process.command or ()))
+    return " ".join(filter(None, facts)).casefold()
+
+
+def rows_of(entries: Iterable[Entry], sort: str, reverse: bool, folded: Collection[Key]) -> list[Row]:
+    """A job stands where its first process would."""
+    groups: dict[Key, list[Entry]] = {}
+    for entry in sorted(entries, key=_ORDERS[sort], reverse=reverse):
+        groups.setdefault(entry.job_key or entry.key, []).append(entry)
+    rows = []
+    for key, members in groups.items():
+        job = members[0].process.job
+        if len(members) == 1 and (not job or job.launcher_pid in (None, members[0].process.pid)):
+            rows.append(Row(members[0].key, members))
+        elif key in folded:
+            rows.append(Row(key, members, "folded job"))
+        else:
+            if sort == "gpu":
+                members.sort(key=lambda entry: (entry.gpu.index, entry.process.rank or 0), reverse=reverse)
+            rows.append(Row(key, members, "job"))
+            rows += [Row(each.key, [each], "last member" if each is members[-1] else "member") for each in members]
+    return rows

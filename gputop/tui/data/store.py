@@ -1,0 +1,210 @@
+"""The latest snapshot of each host, and the history behind it."""
+
+import re
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from gputop.model import Gpu, Snapshot
+from gputop.sources.filters import Filter
+from gputop.sources.source import Playback, Source
+from gputop.tui.data import history, series
+from gputop.tui.data.carryover import Carryover
+from gputop.tui.data.history import StateTrack, Track
+from gputop.tui.data.rows import Entry, Key, entries_of
+
+_PROCESSES_TRACKED = 200
+_LATE_S = 3.0
+
+
+def boot_clock() -> float:
+    """It never steps, and it runs on through a suspend, which so shows as a gap."""
+    if sys.platform == "linux":
+        return time.clock_gettime(time.CLOCK_BOOTTIME)
+    return time.monotonic()
+
+
+class Card(NamedTuple):
+    """A GPU as the screen shows it."""
+
+    key: Key
+    host: str
+    place: str
+    """Its index, after its host's name where there are several hosts."""
+    gpu: Gpu
+    track: Track
+    states: StateTrack
+    now: float
+    """Where its graphs end."""
+    age_s: float
+    """0 while its readings are as fresh as the interval allows."""
+
+
+class Store:
+    def __init__(
+        self,
+        source: Source,
+        wanted: Filter | None = None,
+        readonly: bool = False,
+        is_remote: bool = False,
+        clock: Callable[[], float] = boot_clock,
+    ) -> None:
+        self.readonly = readonly
+        self.clock = clock
+        self._is_remote = is_remote
+        self.start(source, wanted or Filter())
+
+    def start(self, source: Source, wanted: Filter) -> None:
+        """Forget everything, and follow this source."""
+        self.source = source
+        self.playback = source if isinstance(source, Playback) else None
+        self.wanted = wanted
+        self.paused = False
+        self.started_at = self._resumed_at = self.clock()
+        self.unfiltered: dict[str, Snapshot] = {}
+        self.shown: dict[str, Snapshot] = {}
+        """By host, in the order of their names."""
+        self.entries: list[Entry] = []
+        self.followed: Key | None = None
+        """A process whose history is kept however many others there are."""
+        self._entries: dict[str, list[Entry]] = {}
+        self._arrived_at: dict[str, float] = {}
+        self._carryovers: defaultdict[str, Carryover] = defaultdict(Carryover)
+        self._gpu_tracks: dict[Key, tuple[Track, StateTrack]] = {}
+        self._process_tracks: dict[str, dict[Key, Track]] = {}
+        self._sought: float | None = None
+        """Where a replay was last sent, until it has arrived."""
+        if self.playback:
+            self.playback.index(lambda snapshot: self._remember_gpus(snapshot, snapshot.timestamp))
+
+    # --- What comes in
+
+    def receive(self, snapshot: Snapshot, arrived_at: float) -> None:
+        """Raises UsageError if the first snapshot has no GPU that `--gpu` names."""
+        host = snapshot.host.name
+        if not self.shown and not self.has_several_hosts:
+            self.wanted.check(snapshot)
+        if not self.playback:
+            self._remember_gpus(snapshot, arrived_at)
+            if self.paused:
+                return
+            snapshot = self._carryovers[host].apply(snapshot, self.is_local)
+        is_new_host = host not in self.shown
+        self._sought = None
+        self._arrived_at[host] = arrived_at
+        self.unfiltered[host] = snapshot
+        self.shown[host] = self.wanted.apply(snapshot)
+        if is_new_host:
+            self.shown = {name: self.shown[name] for name in sorted(self.shown, key=_with_numbers_padded)}
+        self._entries[host] = entries_of(self.shown[host])
+        self.entries = [entry for name in self.shown for entry in self._entries[name]]
+        self._remember_processes(host, snapshot.interval_s)
+
+    def _remember_gpus(self, snapshot: Snapshot, at: float) -> None:
+        for gpu in snapshot.gpus:
+            track, states = self._tracks_of(snapshot, gpu)
+            if gpu.status != "ok":
+                states.add(gpu.status, at, snapshot.interval_s)
+            elif gpu.age_s <= snapshot.interval_s:
+                track.add(gpu, at, snapshot.interval_s)
+                states.add(gpu.verdict.code, at, snapshot.interval_s)
+
+    def _tracks_of(self, snapshot: Snapshot, gpu: Gpu) -> tuple[Track, StateTrack]:
+        key = (snapshot.host.name, gpu.index)
+        if tracks := self._gpu_tracks.get(key):
+            return tracks
+        gpus = len(snapshot.gpus) * self.source.hosts_count
+        resolutions = history.for_replay(gpus) if self.playback else history.LIVE
+        return self._gpu_tracks.setdefault(key, (Track(series.OF_A_GPU, resolutions), StateTrack()))
+
+    def _remember_processes(self, host: str, interval_s: float) -> None:
+        """Those that have a history keep it, and new ones get one while there is room."""
+        at = self.now(host)
+        before = self._process_tracks.pop(host, {})
+        room = _PROCESSES_TRACKED - sum(map(len, self._process_tracks.values()))
+        tracks = self._process_tracks[host] = {}
+        for entry in self._entries[host]:
+            track = before.get(entry.key)
+            if track is None and len(tracks) >= room and entry.key != self.followed:
+                continue
+            if track is None or track.end > at:  # a replay has gone back
+                track = Track(series.OF_A_PROCESS, history.SHORT)
+            track.add(entry.process, at, interval_s)
+            tracks[entry.key] = track
+
+    # --- Steering the source
+
+    def set_paused(self, paused: bool) -> None:
+        self.paused = paused
+        self._resumed_at = self.clock()
+        self.source.set_paused(paused)
+
+    def seek_by(self, seconds: float) -> None:
+        if self.playback and self.shown:
+            position = self._sought or max(snapshot.timestamp for snapshot in self.shown.values())
+            self._sought = max(position + seconds, self.playback.start)
+            self.playback.seek(self._sought, onward=seconds > 0)
+
+    # --- What there is to show
+
+    def cards(self) -> list[Card]:
+        cards = []
+        for host, snapshot in self.shown.items():
+            now, silent_s = self.now(host), self.silent_s(host)
+            for gpu in snapshot.gpus:
+                is_late = gpu.status == "ok" and (silent_s > 0 or gpu.age_s >= 1)
+                age_s = gpu.age_s + silent_s if is_late else 0.0
+                place = f"{host}:{gpu.index}" if self.has_several_hosts else str(gpu.index)
+                cards.append(Card((host, gpu.index), host, place, gpu, *self._tracks_of(snapshot, gpu), now, age_s))
+        return cards
+
+    def track_of(self, entry: Entry) -> Track | None:
+        return self._process_tracks[entry.host].get(entry.key)
+
+    def has_idle_gap(self, entry: Entry) -> bool:
+        return self._carryovers[entry.host].has_idle_gap(entry.gpu, entry.process)
+
+    def now(self, host: str) -> float:
+        """Where this host's graphs end."""
+        if self.playback:
+            return self.shown[host].timestamp
+        return self.clock() if self.silent_s(host) else self._arrived_at[host]
+
+    def silent_s(self, host: str) -> float:
+        """How long nothing has come from a host, once that is longer than it should be."""
+        if self.playback or self.paused:
+            return 0.0
+        now, arrived_at = self.clock(), self._arrived_at[host]
+        is_overdue = now - max(arrived_at, self._resumed_at) > self.shown[host].interval_s * 1.5 + _LATE_S
+        return now - arrived_at if is_overdue else 0.0
+
+    @property
+    def has_several_hosts(self) -> bool:
+        return len(self.shown) > 1 or self.source.hosts_count > 1
+
+    @property
+    def has_a_list(self) -> bool:
+        """Whether there are GPUs or hosts to list. Otherwise the driver is still starting, or can't."""
+        return self.has_several_hosts or any(snapshot.gpus for snapshot in self.shown.values())
+
+    @property
+    def is_local(self) -> bool:
+        """Whether its PIDs are this machine's, now."""
+        if self.playback or self._is_remote:
+            return False
+        return all(snapshot.source == "live" for snapshot in self.shown.values())
+
+    @property
+    def may_signal(self) -> bool:
+        return self.is_local and not self.readonly
+
+    @property
+    def offers_demo(self) -> bool:
+        return self.is_local and bool(self.shown) and not any(snapshot.gpus for snapshot in self.unfiltered.values())
+
+
+def _with_numbers_padded(name: str) -> str:
+    """Sorted by this, node2 comes before node10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)

@@ -1,0 +1,1 @@
+"""Functions from readings to lines of styled cells."""

@@ -1,0 +1,97 @@
+"""A GPU's readings as bars."""
+
+from collections.abc import Iterator
+from itertools import islice
+
+from gputop import units
+from gputop.model import Gpu
+from gputop.outputs import phrases
+from gputop.tui.data import series
+from gputop.tui.data.series import Series
+from gputop.tui.data.store import Card
+from gputop.tui.drawing import status
+from gputop.tui.drawing.cells import Line, Span, bar, blank, line
+from gputop.tui.styles import DIM, PLAIN
+
+_LABEL_WIDTH = 8
+_VALUE_WIDTH = len("184 MiB free")
+_SHORT_VALUE_WIDTH = len("100%")
+_LEAST_BAR_WIDTH = 8
+_WORKED_PCT = 0.5  # less reads as 0%
+
+# In the order of their rows. Memory ends the first group.
+_WITH_COUNTERS = (
+    *(series.UTIL, series.SMS, series.TENSOR, series.DRAM, series.MEMORY),
+    *(series.OCCUPANCY, *(unit for unit in series.UNITS if unit is not series.TENSOR)),
+    *(series.POWER, series.CLOCK, series.FAN, *series.PCIE, *series.NVLINK),
+)
+_WITHOUT_COUNTERS = (
+    *(series.UTIL, series.POWER, series.MEMORY_IO, series.MEMORY),
+    *(*series.VIDEO, series.CLOCK, series.FAN, *series.PCIE, *series.NVLINK),
+)
+
+
+def is_worth_a_row(card: Card, reading: Series, span_s: float) -> bool:
+    """Whether it was known in the time that the graphs cover, and for a unit, whether it did anything."""
+    least = _WORKED_PCT if reading in series.UNITS else 0
+    value = reading.value(card.gpu)
+    if value is not None and value >= least:
+        return True
+    summary = card.track.summary(reading, card.now - span_s, card.now)
+    return summary is not None and summary.high >= least
+
+
+def draw(card: Card, span_s: float, width: int, height: int) -> list[Line]:
+    """At most `height` lines. What doesn't fit is the least telling."""
+    gpu = card.gpu
+    if gpu.mig:
+        return _slices(gpu, width)[:height]
+    usual = _WITH_COUNTERS if series.has_counters(gpu) else _WITHOUT_COUNTERS
+    chosen = list(islice(_most_telling_first(card, usual, span_s), height))
+    if len(chosen) > 3 and chosen[-1] in (series.PCIE[0], series.NVLINK[0]):  # a link shows both ways, or not at all
+        chosen.pop()
+    chosen.sort(key=lambda reading: usual.index(reading) if reading in usual else 1)
+    lines = [_level(each.label, each.share(gpu), each.style, _value(each, gpu), width) for each in chosen]
+    if gpu.memory.shared_bytes is not None and len(lines) < height:
+        lines.append(_level("Shared", None, PLAIN, (units.size(gpu.memory.shared_bytes), PLAIN), width))
+    if len(lines) < height and chosen[-1] is not series.MEMORY:
+        lines.insert(chosen.index(series.MEMORY) + 1, blank(width))
+    return lines
+
+
+def _most_telling_first(card: Card, usual: tuple[Series, ...], span_s: float) -> Iterator[Series]:
+    first = [series.UTIL, series.MEMORY]
+    if evidence := series.behind_verdict(card.gpu):
+        first.append(evidence)
+    yield from first
+    if card.gpu.status != "ok":
+        return
+    for reading in usual:
+        is_unused_link = reading in series.NVLINK and not card.gpu.nvlink.links_up
+        if reading not in first and not is_unused_link and is_worth_a_row(card, reading, span_s):
+            yield reading
+
+
+def _value(reading: Series, gpu: Gpu) -> Span:
+    if reading is series.MEMORY:
+        return status.free_memory(gpu)
+    return reading.show(reading.value(gpu)), PLAIN
+
+
+def _slices(gpu: Gpu, width: int) -> list[Line]:
+    memory = series.MEMORY
+    lines = [_level(memory.label, memory.share(gpu), memory.style, status.free_memory(gpu), width)]
+    for piece in gpu.mig:
+        amount = status.free_memory(piece) if phrases.has_little_free(piece) else (phrases.memory(piece), PLAIN)
+        lines.append(_level(f"MIG {piece.index}", memory.share(piece), memory.style, amount, width))
+    return lines
+
+
+def _level(label: str, share: float | None, style: str, value: Span, width: int) -> Line:
+    """The bars are of one length where there is room for that."""
+    text, text_style = value
+    label = label.ljust(_LABEL_WIDTH)
+    is_roomy = width >= _LABEL_WIDTH + _LEAST_BAR_WIDTH + 1 + _VALUE_WIDTH
+    text = " " + text.rjust(_VALUE_WIDTH if is_roomy else _SHORT_VALUE_WIDTH)
+    shown = bar(share, width - len(label) - len(text), style)
+    return line([(label, PLAIN), shown, (text, DIM if value[0] == units.UNKNOWN else text_style)], width)

@@ -1,0 +1,64 @@
+"""The text of the details pages and dialogs, as lines."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+from gputop.tui.drawing.cells import Line, Span, blank, cells, crop, line, wrap
+from gputop.tui.drawing.table import Column, Table
+from gputop.tui.styles import BOLD, DIM, PLAIN
+
+Fact = tuple[str, str | None]
+"""A label and its value. A fact without a value is left out."""
+
+_LABEL_WIDTHS = range(13, 21)
+_LEAST_VALUE_WIDTH = 16
+_WIDEST_CELL = 32
+
+
+class Paragraph(NamedTuple):
+    spans: Sequence[Span]
+
+
+class Facts(NamedTuple):
+    title: str
+    facts: Sequence[Fact]
+
+
+class Listing(NamedTuple):
+    title: str
+    columns: Mapping[str, Column]
+    rows: Sequence[Mapping[str, str]]
+
+
+Block = Paragraph | Facts | Listing
+
+
+def draw(blocks: Sequence[Block], width: int) -> list[Line]:
+    """A block that has a title is followed by an empty line, and is left out if it has nothing under that title."""
+    lines: list[Line] = []
+    for block in blocks:
+        if isinstance(block, Paragraph):
+            lines += wrap(block.spans, width)
+        elif body := list(_facts(block.facts, width) if isinstance(block, Facts) else _listing(block, width)):
+            lines += [line([(block.title, BOLD)], width), *body, blank(width)]
+    return lines
+
+
+def _facts(facts: Sequence[Fact], width: int) -> Iterator[Line]:
+    known = [(cells(label), cells(value)) for label, value in facts if value]
+    longest = max((len(label) for label, _ in known), default=0)
+    label_width = min(max(longest, _LABEL_WIDTHS[0]), _LABEL_WIDTHS[-1]) + 2
+    for label, value in known:
+        if width < label_width + _LEAST_VALUE_WIDTH:
+            yield from wrap([(f"{label} ".lstrip(), DIM), (value, PLAIN)], width)
+            continue
+        margin = line([(label, DIM)], label_width)
+        for part in wrap([(value, PLAIN)], width - label_width):
+            yield line([margin, part], width)
+            margin = blank(label_width)
+
+
+def _listing(listing: Listing, width: int) -> list[Line]:
+    rows = [{name: (crop(cells(text), _WIDEST_CELL), PLAIN) for name, text in row.items()} for row in listing.rows]
+    table = Table(listing.columns, rows, width, gap=2)
+    return [line([table.line(row)], width) for row in (table.titles(), *rows)] if rows else []

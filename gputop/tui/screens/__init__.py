@@ -1,0 +1,1 @@
+"""One screen for each page and each dialog, with its keys."""

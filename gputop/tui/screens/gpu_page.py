@@ -1,0 +1,198 @@
+"""The details of one GPU."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Container, VerticalGroup
+
+from gputop import units
+from gputop.analysis.usage import memory_of
+from gputop.catalog.codes import CLOCK_LIMITS
+from gputop.catalog.readings import GPU_READINGS
+from gputop.model import Gpu
+from gputop.outputs import phrases
+from gputop.tui.data import faults, series
+from gputop.tui.data.rows import Key
+from gputop.tui.data.store import Card, Store
+from gputop.tui.data.view import View
+from gputop.tui.drawing import levels, status
+from gputop.tui.drawing.cells import cells
+from gputop.tui.drawing.graphs import Chart
+from gputop.tui.drawing.prose import Fact, Facts, Listing, Paragraph
+from gputop.tui.drawing.table import Column
+from gputop.tui.screens import keys
+from gputop.tui.screens.keys import key
+from gputop.tui.screens.page import DetailsPage
+from gputop.tui.styles import BOLD, DIM
+from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.graph import Graph
+
+_WORTH_TELLING_S = 5
+_OTHER_ROWS = 12
+_SLICE_COLUMNS = {
+    "index": Column("", 0),
+    "name": Column("NAME", 1, is_text=True),
+    "sms": Column(series.SMS.heading, 2),
+    "memory": Column(series.MEMORY.heading, 0),
+    "pids": Column("PIDS", 3, is_text=True),
+}
+
+
+class GpuPage(DetailsPage):
+    """It is dismissed with the key of the GPU that it showed last."""
+
+    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (116, "-wide")]  # noqa: RUF012
+    DEFAULT_CSS = """
+    GpuPage #head, GpuPage #readings { margin-bottom: 1; }
+    GpuPage #columns { height: auto; }
+    GpuPage.-wide #columns { layout: horizontal; }
+    GpuPage.-wide #particulars { width: 45%; max-width: 72; margin-left: 3; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("n,right", "next_gpu(1)", footer="Next GPU"),
+        key("N,left", "next_gpu(-1)"),
+        *keys.TIME,
+    ]
+
+    def __init__(self, store: Store, view: View, gpu: Key) -> None:
+        super().__init__(store, view)
+        self._key = gpu
+        self._head = Document(id="head")
+        self._graph = Graph()
+        self._lacking = Document()
+        self._particulars = Document(id="particulars")
+        readings = VerticalGroup(self._graph, self._lacking, id="readings")
+        self._columns = Container(readings, self._particulars, id="columns")
+
+    def compose_details(self) -> ComposeResult:
+        yield self._head
+        yield self._columns
+
+    def cards_not_shown(self) -> Sequence[Card]:
+        return [card for card in self.store.cards() if card.key != self._key]
+
+    def show_details(self) -> None:
+        card = next((card for card in self.store.cards() if card.key == self._key), None)
+        self._columns.display = card is not None
+        if card is None:
+            self._head.show([Paragraph([("This GPU is no longer listed.", BOLD)])])
+            return
+        gpu = card.gpu
+        self._head.show(_head(card))
+        self._show_readings(card)
+        events = [(phrases.clock_time(event.time), event.text) for event in reversed(gpu.events)]
+        self._particulars.show(
+            [
+                Facts("Memory", _memory(gpu)),
+                Listing("MIG slices", _SLICE_COLUMNS, _slices(gpu)),
+                Facts("Clocks and links", _hardware(gpu)),
+                Facts("Events", events or [("None", "since gputop started")]),
+                Facts("Identity", _identity(gpu)),
+            ]
+        )
+
+    def _show_readings(self, card: Card) -> None:
+        span_s = self.view.span_s
+        known = []
+        lacking: dict[str, list[str]] = {}  # by reason
+        for reading in series.OF_A_GPU:
+            if levels.is_worth_a_row(card, reading, span_s):
+                known.append(reading)
+            elif reading.value(card.gpu) is None:
+                lacking.setdefault(phrases.reason(card.gpu.why_missing(reading.path)), []).append(reading.label)
+            else:
+                lacking.setdefault(f"no work in the last {units.duration(span_s)}", []).append(reading.label)
+        self._graph.chart = Chart(
+            known, card.track, card.gpu, card.now, span_s, card.states, is_stale=bool(card.age_s), lists_values=True
+        )
+        rows_each = 2 if self.app.size.height >= 2 * len(known) + _OTHER_ROWS else 1
+        self._graph.styles.height = len(known) * rows_each + 2 if known else 0  # with the verdicts and the axis
+        sentences = (f"{', '.join(labels)}: {reason}." for reason, labels in lacking.items())
+        self._lacking.show([Paragraph([(cells(sentence), DIM)]) for sentence in sentences])
+
+    def action_next_gpu(self, step: int) -> None:
+        gpus = [card.key for card in self.store.cards()]
+        if gpus:
+            self._key = gpus[(gpus.index(self._key) + step) % len(gpus)] if self._key in gpus else gpus[0]
+
+    def action_back(self) -> None:
+        self.dismiss(self._key)
+
+
+def _head(card: Card) -> list[Paragraph]:
+    gpu = card.gpu
+    verdict = status.verdict(card)
+    if gpu.verdict.observed_s >= _WORTH_TELLING_S:
+        verdict.append((f"  Seen for {units.duration(gpu.verdict.observed_s)}.", DIM))
+    name = [(cells(f"GPU {card.place}  {gpu.name or ''}"), BOLD)]
+    return [Paragraph(spans) for spans in (name, *map(status.fault, faults.of_gpu(gpu)), verdict)]
+
+
+def _fact(gpu: Gpu, path: str, text: str | None = None) -> Fact:
+    """The reading with this path, in these words or its own; or why it is unknown."""
+    reading = GPU_READINGS[path]
+    if reading.value(gpu) is None:
+        return reading.label, _unknown(gpu, path)
+    return reading.label, text or reading.text(gpu)
+
+
+def _unknown(gpu: Gpu, path: str) -> str:
+    return f"{units.UNKNOWN} {phrases.reason(gpu.why_missing(path))}"
+
+
+def _memory(gpu: Gpu) -> list[Fact]:
+    if gpu.processes is None:
+        held = _unknown(gpu, "processes")
+    elif gpu.processes:
+        held = f"{units.size(memory_of(gpu.processes))} in {len(gpu.processes)}"
+    else:
+        held = "none visible"
+    facts: list[Fact] = [("Processes", held)]
+    if gpu.memory.unified:
+        facts.append((GPU_READINGS["memory.total_bytes"].label, "shared with the host"))
+    else:
+        facts += [_fact(gpu, f"memory.{part}_bytes") for part in ("unattributed", "reserved", "free", "total")]
+    if gpu.memory.shared_bytes is not None:
+        facts.append(_fact(gpu, "memory.shared_bytes"))
+    return facts
+
+
+def _slices(gpu: Gpu) -> list[dict[str, str]]:
+    return [
+        {
+            "index": str(piece.index),
+            "name": phrases.slice_name(piece),
+            "sms": units.percent(piece.activity.sm_pct),
+            "memory": phrases.memory(piece),
+            "pids": " ".join(str(each.pid) for each in gpu.processes or () if each.mig_index == piece.index),
+        }
+        for piece in gpu.mig
+    ]
+
+
+def _hardware(gpu: Gpu) -> list[Fact]:
+    def text(path: str) -> str:
+        return GPU_READINGS[path].text(gpu)
+
+    limits = "; ".join(CLOCK_LIMITS.get(limit, limit) for limit in gpu.clocks.limited_by or ())
+    errors = f"{text('ecc.corrected_errors')} corrected, {text('ecc.uncorrected_errors')} uncorrected"
+    return [
+        _fact(gpu, "clocks.sm_mhz", f"{gpu.clocks.sm_mhz} of {text('clocks.sm_max_mhz')}"),
+        _fact(gpu, "clocks.limited_by", limits or "nothing"),
+        _fact(gpu, "power.limit_w"),
+        _fact(gpu, "temperature.slowdown_c"),
+        _fact(gpu, "pcie.generation", f"generation {gpu.pcie.generation}, {text('pcie.width')} lanes"),
+        _fact(gpu, "nvlink.links", f"{text('nvlink.links_up')} of {gpu.nvlink.links} links up"),
+        _fact(gpu, "ecc.enabled", errors if gpu.ecc.enabled else "off"),
+    ]
+
+
+def _identity(gpu: Gpu) -> list[Fact]:
+    return [
+        ("UUID", gpu.uuid),
+        ("PCI address", gpu.pci_bus_id),
+        ("Driver", gpu.driver_version),
+        ("In this shell", phrases.cuda_mark(gpu)),
+    ]

@@ -1,0 +1,333 @@
+"""The main page: the GPUs, and below them the processes."""
+
+from collections.abc import Sequence
+from math import ceil
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.widgets import Input
+
+from gputop.host.relatives import own_user
+from gputop.text import crop, printable
+from gputop.tui.data import faults
+from gputop.tui.data.rows import Key
+from gputop.tui.data.store import Card, Store
+from gputop.tui.data.view import GRAPHS, LAYOUTS, SORTS, View, following
+from gputop.tui.drawing import gpu_lines, panel, top_lines
+from gputop.tui.drawing.cells import Line
+from gputop.tui.drawing.gpu_lines import HostLine, Item
+from gputop.tui.screens import keys, layout
+from gputop.tui.screens.gpu_page import GpuPage
+from gputop.tui.screens.keys import key
+from gputop.tui.screens.layout import Contents, Plan
+from gputop.tui.screens.page import LEAST_HEIGHT_FOR_HEADER, Page
+from gputop.tui.screens.process_page import ProcessPage
+from gputop.tui.widgets.filter_bar import FilterBar
+from gputop.tui.widgets.gpu_grid import GpuGrid
+from gputop.tui.widgets.gpu_list import GpuList
+from gputop.tui.widgets.process_table import ProcessTable
+from gputop.tui.widgets.selectable import Selectable
+from gputop.tui.widgets.welcome import Welcome
+
+_PAGE_ROWS = 10
+_ALL_ROWS = 10**6
+_WIDTH_OF_A_LINE = 72
+_HEADER_ALWAYS_FROM = 8
+_NEED_A_LIST = ("details", "filter", "next_sort", "signal", "zoom", "next_graph", "next_layout", "only_mine")
+
+
+class Overview(Page):
+    DEFAULT_CSS = """
+    Overview { overflow: hidden; }
+    Overview > GpuGrid, Overview > GpuList, Overview > ProcessTable { display: none; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("enter,tab", "keep_filter"),
+        key("escape", "clear_filter"),
+        key("d,D", "app.demo", footer="Demo"),
+        key("down,j", "move(1)", "Move down, through GPUs and processes; also PgDn, End"),
+        key("up,k", "move(-1)", "Move up; also PgUp, Home"),
+        key("pagedown", f"move({_PAGE_ROWS})"),
+        key("pageup", f"move({-_PAGE_ROWS})"),
+        key("end", f"move({_ALL_ROWS})"),
+        key("home", f"move({-_ALL_ROWS})"),
+        key("right,n", "next_gpu(1)", "Next GPU"),
+        key("left,N", "next_gpu(-1)", "Previous GPU"),
+        key("tab,w", "other_list", "Switch between GPUs and processes"),
+        key("enter,d", "details", "Details of the GPU or process", footer="Details"),
+        key("escape,b", "back", "Back; then clear the filter, selection and tags"),
+        key(keys.FILTER_KEYS, "filter", "Filter processes as you type", footer="Filter"),
+        key("s,f6", "next_sort", "Sort by the next column", footer="Sort"),
+        key("r", "reverse", "Reverse the order"),
+        key("c", "fold", "Fold or unfold the selected job, or all jobs"),
+        key("t", "tag", "Tag a process or job, to signal several"),
+        *keys.SIGNAL,
+        *keys.TIME,
+        key("g", "next_graph", f"Graph: {', '.join(GRAPHS)}", footer="Graph"),
+        key("l", "next_layout", f"Layout: {', '.join(LAYOUTS)}", footer="Layout"),
+        key("m", "only_mine", "Only my processes", footer="Mine"),
+        keys.USAGE,
+    ]
+
+    def __init__(self, store: Store, view: View) -> None:
+        super().__init__(store, view)
+        self._welcome = Welcome()
+        self._grid = GpuGrid(view)
+        self._list = GpuList(view)
+        self._table = ProcessTable(store, view)
+        self._filter_bar = FilterBar()
+        self._gpus: Selectable = self._list
+        """The grid or the list, whichever is in use."""
+        self._arranged_for: object = None
+
+    def compose_body(self) -> ComposeResult:
+        yield self._welcome
+        yield self._grid
+        yield self._list
+        yield self._table
+        yield self._filter_bar
+
+    # --- Showing
+
+    def show_body(self, width: int, height: int) -> None:
+        store = self.store
+        self._table.show()
+        summary = self._narrowing() if height >= LEAST_HEIGHT_FOR_HEADER else ""
+        self._filter_bar.show(summary, self.is_typing)
+        if summary or self.is_typing:
+            height -= 1
+        if not store.has_a_list:
+            self._welcome.show(store)
+            self.top_bar.show(top_lines.draw(store, (), width, height, height >= LEAST_HEIGHT_FOR_HEADER))
+            self._arrange(Plan(0, 0))
+            return
+        cards = store.cards()
+        items = self._items(cards)
+        top, plan = self._planned(cards, items, width, height)
+        if plan.table_height < 2 and self.focused is self._table:  # there is no room for both, so the cursor decides
+            top, plan = self._top(cards, width, height, wants_header=False), Plan(0, height)
+        self.top_bar.show(top)
+        self._list.show(items)
+        if plan.columns:
+            self._grid.show(cards, plan.columns, plan.panel_height)
+        self._arrange(plan)
+
+    def _narrowing(self) -> str:
+        parts = []
+        if self._table.search:
+            parts.append(f"filter: {crop(printable(self._table.search), 20)}")
+        if self.view.only_user:
+            parts.append("only mine")
+        if self._table.tagged:
+            parts.append(f"{len(self._table.tagged)} tagged")
+        return "  ".join(parts)
+
+    def _items(self, cards: Sequence[Card]) -> list[Item]:
+        items: list[Item] = []
+        for host, snapshot in self.store.shown.items():
+            if self.store.has_several_hosts:
+                items.append(HostLine(snapshot, self.store.silent_s(host)))
+            for card in cards:
+                if card.host == host:
+                    items += [card, *card.gpu.mig]
+        return items
+
+    def _top(self, cards: Sequence[Card], width: int, height: int, wants_header: bool) -> list[Line]:
+        """With the faults of the hosts, and of these GPUs."""
+        wrong = [*faults.of_hosts(self.store), *faults.of_gpus(cards, self.store.has_several_hosts)]
+        return top_lines.draw(self.store, wrong, width, height, wants_header)
+
+    def _planned(self, cards: list[Card], items: list[Item], width: int, height: int) -> tuple[list[Line], Plan]:
+        """The top bar tells the GPUs' faults, unless every word of them is in sight in their panels."""
+        contents = Contents(len(cards), len(items), self._table.most_rows)
+        hosts = [gpu_lines.host_line(item, width) for item in items if isinstance(item, HostLine)]
+        # In a short pane the GPUs come before the header. In a wide one their lines can stand side by side.
+        rows_of_gpus = ceil(len(items) / max(width // _WIDTH_OF_A_LINE, 1))
+        header_from = min(max(rows_of_gpus + 2, LEAST_HEIGHT_FOR_HEADER), _HEADER_ALWAYS_FROM)
+
+        def with_top(top: list[Line]) -> tuple[list[Line], Plan]:
+            plan = layout.plan(width, height - len(top) - len(hosts), contents, self.view.layout)
+            if plan.columns:  # panels have no place for their hosts
+                return top + hosts, plan
+            return top, layout.plan(width, height - len(top), contents, "lines")
+
+        top, plan = with_top(self._top((), width, height, wants_header=height >= header_from))
+        troubled = [card for card in cards if faults.of_gpu(card.gpu)]
+        if not troubled or _panels_show_every_fault(troubled, len(cards), plan, width):
+            return top, plan
+        return with_top(self._top(troubled, width, height, wants_header=height > header_from))
+
+    def _arrange(self, plan: Plan) -> None:
+        if (plan, self.store.has_a_list) == self._arranged_for:
+            return
+        self._arranged_for = (plan, self.store.has_a_list)
+        gpus: Selectable = self._grid if plan.columns else self._list
+        if gpus is not self._gpus:
+            selected, self._gpus.display = self._gpus.selected, False
+            self._gpus = gpus
+            if selected:
+                gpus.select(selected)
+        gpus.styles.height = max(plan.gpu_height, 0)
+        gpus.display = plan.gpu_height > 0
+        self._welcome.display = not self.store.has_a_list
+        self._table.display = plan.table_height > 0
+
+    # --- The cursor
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        if action in ("keep_filter", "clear_filter"):
+            return self.is_typing
+        if self.is_typing and action != "move":  # the other keys belong to the input
+            return False
+        if action in _NEED_A_LIST and not self.store.has_a_list:
+            return False
+        return super().check_action(action, parameters)
+
+    def action_move(self, step: int) -> None:
+        """One cursor runs through the GPUs and on into the processes."""
+        gpus, table = self._gpus, self._table
+        if gpus.selected and (position := gpus.position) is not None:
+            if step == 1 and position == len(gpus.keys) - 1:
+                table.select_position(0)
+            else:
+                gpus.select_position(position + step)
+        elif table.selected and (position := table.position) is not None:
+            if step == -1 and position == 0:
+                gpus.select_position(_ALL_ROWS)
+            else:
+                table.select_position(position + step)
+        elif step > 0 and table.keys:
+            table.select_position(table.scroll_offset.y + step - 1)
+        else:
+            gpus.select_position(_ALL_ROWS if step == -1 else step - 1)
+
+    def action_next_gpu(self, step: int) -> None:
+        gpus = self._gpus
+        if gpus.selected and (position := gpus.position) is not None:
+            gpus.select_position((position + step) % len(gpus.keys))
+        else:
+            gpus.select_position(_ALL_ROWS if step < 0 else 0)
+
+    def action_other_list(self) -> None:
+        other = self._table if self._gpus.selected else self._gpus
+        position = other.position
+        if position is None:
+            position = self._table.scroll_offset.y if other is self._table else 0
+        other.select_position(position)
+
+    def action_back(self) -> None:
+        if self._table.search:
+            self.action_clear_filter()
+        else:
+            self.set_focus(None)
+            self._gpus.cursor = self._table.cursor = None
+            self._table.tagged.clear()
+
+    def on_descendant_focus(self) -> None:
+        self.post_message(self.Outdated())
+
+    def on_descendant_blur(self) -> None:
+        self.post_message(self.Outdated())
+
+    async def on_selectable_clicked(self, event: Selectable.Clicked) -> None:
+        event.selectable.select(event.key)
+        self.post_message(self.Outdated())
+        if event.is_double:
+            await self.action_details()
+
+    # --- What is selected
+
+    async def action_details(self) -> None:
+        row = self._table.selected_row
+        if row and row.is_job:
+            self._table.toggle_fold()
+        elif row:
+            await self.app.push_screen(ProcessPage(self.store, self.view, row.entries[0]))
+        elif self._table.selected:
+            self._table.cursor = None
+            self.tell("That process has ended.")
+        else:
+            self.action_next_gpu(0)
+            if gpu := self._gpus.selected:
+                await self.app.push_screen(GpuPage(self.store, self.view, gpu), self._select_gpu)
+
+    def _select_gpu(self, gpu: Key | None) -> None:
+        if gpu:
+            self._gpus.select(gpu)
+            self.post_message(self.Outdated())
+
+    def action_fold(self) -> None:
+        self._table.toggle_fold()
+
+    def action_tag(self) -> None:
+        if row := self._table.selected_row:
+            self._table.tagged ^= {row.key}
+            self.action_move(1)
+
+    def on_process_table_tagged_ended(self) -> None:
+        self.tell("The tagged processes have ended.")
+
+    async def action_signal(self) -> None:
+        row = self._table.selected_row
+        if self._table.tagged:
+            await self.open_signal_dialog(set(self._table.tagged), self._untag_if_sent)
+        elif row:
+            await self.open_signal_dialog({row.key})
+        elif self._table.selected:
+            self.tell("That process has ended.")
+        else:
+            self.tell("Select a process first, with ↓.")
+
+    def _untag_if_sent(self, was_sent: bool | None) -> None:
+        if was_sent:
+            self._table.tagged.clear()
+
+    # --- Filtering and sorting
+
+    def action_filter(self) -> None:
+        self.set_focus(self._filter_bar.input, scroll_visible=False)
+
+    def on_input_changed(self, event: Input.Changed) -> None:
+        self._table.search = event.input.value
+        self.post_message(self.Outdated())
+
+    def action_keep_filter(self) -> None:
+        self.set_focus(None if self._table.position is None else self._table, scroll_visible=False)
+
+    def action_clear_filter(self) -> None:
+        self._filter_bar.input.value = self._table.search = ""
+        if self.is_typing:
+            self.action_keep_filter()
+
+    def action_only_mine(self) -> None:
+        self.view.only_user = None if self.view.only_user else own_user()
+
+    def action_next_sort(self) -> None:
+        self.view.sort = following(self.view.sort, SORTS)
+        self.tell(f"Sort: {self.view.sort}")
+
+    def action_reverse(self) -> None:
+        self.view.reverse = not self.view.reverse
+
+    def on_process_table_heading_clicked(self, event: ProcessTable.HeadingClicked) -> None:
+        """A second click reverses the order."""
+        self.view.reverse = event.column == self.view.sort and not self.view.reverse
+        self.view.sort = event.column
+        self.post_message(self.Outdated())
+
+    # --- The GPUs' look
+
+    def action_next_layout(self) -> None:
+        self.view.layout = following(self.view.layout, LAYOUTS)
+        self.tell(f"Layout: {self.view.layout}")
+
+    def action_next_graph(self) -> None:
+        self.view.graph = following(self.view.graph, GRAPHS)
+        self.tell(f"Graph: {self.view.graph}")
+
+
+def _panels_show_every_fault(troubled: Sequence[Card], gpus: int, plan: Plan, width: int) -> bool:
+    if not plan.columns or ceil(gpus / plan.columns) * plan.panel_height > plan.gpu_height:
+        return False
+    return all(panel.shows_every_fault(card, width // plan.columns, plan.panel_height) for card in troubled)

@@ -1,0 +1,114 @@
+"""The details of one process."""
+
+import shlex
+import threading
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+
+from gputop import units
+from gputop.host.relatives import Relative, Relatives, relatives_of
+from gputop.outputs import phrases
+from gputop.tui.data import history, series
+from gputop.tui.data.rows import Entry
+from gputop.tui.data.store import Store
+from gputop.tui.data.view import SPANS, View
+from gputop.tui.drawing.graphs import Chart
+from gputop.tui.drawing.prose import Fact, Facts
+from gputop.tui.screens import keys
+from gputop.tui.screens.page import DetailsPage
+from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.graph import Graph
+
+_ENDED = ("State", "It has ended, or its GPU no longer lists it.")
+_MOST_RELATIVES = 9
+_LONGEST_SPAN_S = max(span for span in SPANS.values() if span <= history.SHORT[-1].buckets * history.SHORT[-1].step_s)
+
+
+class ProcessPage(DetailsPage):
+    DEFAULT_CSS = "ProcessPage Graph { min-height: 5; }"
+    BINDINGS: ClassVar[list[BindingType]] = [*keys.SIGNAL, *keys.TIME]
+
+    def __init__(self, store: Store, view: View, entry: Entry) -> None:
+        super().__init__(store, view)
+        self._key = entry.key
+        self._process = entry.process
+        self._document = Document()
+        self._graph = Graph()
+        self._family: list[Fact] = []
+
+    def compose_details(self) -> ComposeResult:
+        yield self._document
+        yield self._graph
+
+    def on_mount(self) -> None:
+        if self.store.is_local and self._process.start_id is not None:
+            self._family = [("Directory", "reading…")]
+            # Textual would wait for a worker at exit, and this read can be stuck in the kernel for good.
+            threading.Thread(target=self._read_family, daemon=True).start()
+
+    def _read_family(self) -> None:
+        self._family = _family(relatives_of(self._process.pid, self._process.start_id, self.store.wanted.redact))
+        self.post_message(self.Outdated())
+
+    def _entry(self) -> Entry | None:
+        return next((entry for entry in self.store.entries if entry.key == self._key), None)
+
+    def show_details(self) -> None:
+        store, entry = self.store, self._entry()
+        track = store.track_of(entry) if entry else None
+        self._graph.display = track is not None
+        facts = [*_facts(entry, store), *self._family] if entry else [_ENDED]
+        self._document.show([Facts(f"Process {self._process.pid}", facts)])
+        if entry and track:
+            span_s = min(self.view.span_s, _LONGEST_SPAN_S)
+            is_stale = store.silent_s(entry.host) > 0
+            now = store.now(entry.host)
+            self._graph.chart = Chart(
+                series.OF_A_PROCESS, track, entry.process, now, span_s, is_stale=is_stale, lists_values=True
+            )
+
+    async def action_signal(self) -> None:
+        if self._entry():
+            await self.open_signal_dialog({self._key})
+        else:
+            self.tell("That process has ended.")
+
+
+def _facts(entry: Entry, store: Store) -> list[Fact]:
+    gpu, process = entry.gpu, entry.process
+    job = [process.job.name] if process.job else []
+    for name, rank in (("rank", process.rank), ("local rank", process.local_rank)):
+        if rank is not None:
+            job.append(f"{name} {rank}")
+    facts: list[Fact] = [
+        ("Command", shlex.join(process.command) if process.command else phrases.command(process)),
+        ("Host", entry.host if store.has_several_hosts else None),
+        ("GPU", f"{phrases.place(gpu, process)}, {phrases.gpu_name(gpu)} ({', '.join(process.kinds)})"),
+        ("User", process.user),
+        ("Runs in", process.owner.label if process.owner else None),
+        ("Job", ", ".join(job)),
+        ("State", process.state),
+    ]
+    if process.start_time:
+        facts.append(("Started", f"{phrases.clock_time(process.start_time)}, {units.duration(process.run_time_s)} ago"))
+    if phrases.idleness(process):
+        bound = "at least " if process.idle_is_lower_bound else ""
+        gap = ", not counting a gap in which gputop did not watch" if store.has_idle_gap(entry) else ""
+        facts.append(("Idle for", f"{bound}{units.duration(process.idle_s)}{gap}"))
+    return facts
+
+
+def _family(found: Relatives) -> list[Fact]:
+    directory = ("Directory", found.directory or f"{units.UNKNOWN} can't be read")
+    return [directory, *_listed("Parents", found.parents), *_listed("Children", found.children)]
+
+
+def _listed(label: str, relatives: list[Relative] | None) -> list[Fact]:
+    if not relatives:
+        return [(label, units.UNKNOWN if relatives is None else "none")]
+    names = [f"{pid} {name}" for pid, name in relatives]
+    if len(names) > _MOST_RELATIVES:
+        names[_MOST_RELATIVES - 1 :] = [f"and {len(names) - _MOST_RELATIVES + 1} more"]
+    return [(label, names[0]), *(("", name) for name in names[1:])]

@@ -1,0 +1,133 @@
+"""The dialog that signals processes, and then tells what came of it."""
+
+import string
+from collections.abc import Collection
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+from textual.containers import Vertical
+
+from gputop import units
+from gputop.host.signals import SIGNALS, Target
+from gputop.outputs import phrases
+from gputop.tui.data.rows import Key
+from gputop.tui.data.signal_order import SignalOrder
+from gputop.tui.data.store import Store
+from gputop.tui.drawing.cells import Span, cells
+from gputop.tui.drawing.prose import Paragraph
+from gputop.tui.screens.dialog import Dialog
+from gputop.tui.screens.keys import key
+from gputop.tui.styles import BOLD, DIM, GREEN, PLAIN, RED, bold
+from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.key_footer import KeyFooter
+from gputop.tui.widgets.scroller import Scroller
+
+_LOOK_AGAIN_S = 0.25
+_TYPED = set(string.ascii_letters + string.digits + string.punctuation) - set("ysjk,")
+_STRAY_KEYS = ",".join([*sorted(_TYPED), "comma", "space", "enter", "backspace"])
+
+
+class SignalDialog(Dialog[bool]):
+    """It is dismissed with whether a signal was sent.
+
+    Only `y` sends, and anything else that is typed cancels: a command meant for another pane must not end a job.
+    """
+
+    DEFAULT_CSS = """
+    SignalDialog.-tall > #box { height: auto; max-width: 110; border: round ansi_red; }
+    SignalDialog #question { margin: 0 1; }
+    SignalDialog.-tall #question { margin: 0 1 1 1; }
+    SignalDialog.-tall Scroller { height: auto; max-height: 40vh; margin-bottom: 1; }
+    SignalDialog KeyFooter { dock: none; }
+    """
+    BINDINGS: ClassVar[list[BindingType]] = [
+        key("y", "send", footer="Send"),
+        key("k", "escalate", footer="KILL what is left"),
+        key("escape", "cancel", footer="Cancel"),
+        key("escape,enter,q,b", "close", footer="Close"),
+        key("s,tab,right", "choose(1)", footer=" / ".join(SIGNALS)),
+        key("left", "choose(-1)"),
+        key(_STRAY_KEYS, "stray_key"),
+    ]
+
+    def __init__(self, store: Store, chosen: Collection[Key]) -> None:
+        super().__init__()
+        self._order = SignalOrder(store, chosen)
+        self._was_sent = False
+        self._offers_kill = False
+        self._question = Document(id="question")
+        self._targets = Document()
+
+    def compose(self) -> ComposeResult:
+        with Vertical(id="box"):
+            yield self._question
+            yield Scroller(self._targets)
+            yield KeyFooter()
+
+    def on_mount(self) -> None:
+        self._show()
+        self.set_interval(_LOOK_AGAIN_S, self._show)
+
+    def _show(self) -> None:
+        order = self._order
+        self._question.show([Paragraph(self._heading())])
+        unreachable = [
+            [(cells(f"{process.pid:>7}  can't be signalled {phrases.command(process)}"), DIM)]
+            for process in order.unreachable
+        ]
+        self._targets.show([Paragraph(row) for row in (*map(self._row, order.targets), *unreachable)])
+        if order.can_escalate != self._offers_kill:
+            self._offers_kill = not self._offers_kill
+            self.refresh_bindings()
+
+    def _heading(self) -> list[Span]:
+        order = self._order
+        count = units.plural(len(order.targets), "process", "processes")
+        if not order.targets:
+            return [("Nothing to signal.", BOLD)]
+        if not order.is_sent:
+            return [(f"Send {order.signal} to {count}?", bold(RED))]
+        heading = [(f"{order.signal} sent to {order.sent_count} of {count}.", BOLD)]
+        if freed_bytes := order.freed_bytes():
+            heading.append((f"  {units.size(freed_bytes)} freed.", bold(GREEN)))
+        return heading
+
+    def _row(self, target: Target) -> list[Span]:
+        row = [(f"{target.pid:>7}  ", BOLD)]
+        if self._order.is_sent:
+            trouble = self._order.trouble(target)
+            row.append((f"{trouble}  ", RED) if trouble else ("ended  ", GREEN))
+        return [*row, (cells(target.label), PLAIN)]
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        is_asking = bool(self._order.targets) and not self._order.is_sent
+        match action:
+            case "send" | "cancel" | "stray_key":
+                return is_asking
+            case "choose":
+                return is_asking and len(SIGNALS) > 1
+            case "close":
+                return not is_asking
+            case "escalate":
+                return self._offers_kill
+        return True
+
+    def action_send(self) -> None:
+        self._order.send()
+        self._was_sent = True
+        self._show()
+        self.refresh_bindings()
+
+    def action_escalate(self) -> None:
+        self._order.escalate()
+        self._show()
+
+    def action_choose(self, step: int) -> None:
+        self._order.signal = SIGNALS[(SIGNALS.index(self._order.signal) + step) % len(SIGNALS)]
+        self._show()
+
+    def action_close(self) -> None:
+        self.dismiss(self._was_sent)
+
+    action_cancel = action_stray_key = action_close

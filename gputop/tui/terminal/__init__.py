@@ -1,0 +1,1 @@
+"""What lies between Textual and the terminal. Screens and widgets know nothing of it."""

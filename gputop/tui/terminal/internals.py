@@ -1,0 +1,126 @@
+"""Every use of Textual's private parts. CI runs this on the oldest allowed version of Textual and on the newest."""
+
+import codecs
+import logging
+import os
+import select
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from textual._xterm_parser import XTermParser
+from textual.app import App
+from textual.driver import Driver
+from textual.geometry import Region
+from textual.screen import Screen
+from textual.widget import Widget
+
+logger = logging.getLogger(__name__)
+
+_STDOUT = 1
+_ESCAPE_TICK_MS = 30
+_ESCAPE_TICKS = 20
+
+
+# --- For the painter
+
+
+def can_write(app: App[Any]) -> bool:
+    """Whether the app has a whole terminal, on which it is showing its screen now."""
+    return app._driver is not None and not (app.is_headless or app.is_inline or app._batch_count)
+
+
+def write(app: App[Any], text: str) -> None:
+    assert app._driver is not None
+    app._driver.write(text)
+    app._driver.flush()
+
+
+def visible_widgets(screen: Screen[Any]) -> dict[Widget, tuple[Region, Region]]:
+    """Each with its region and the region that clips it, the topmost first. It is a new dict after every layout."""
+    return screen._compositor.visible_widgets
+
+
+def forget_rendered_lines(widget: Widget) -> None:
+    """Textual will ask the widget for them again, when it next has a reason of its own to paint them."""
+    widget._styles_cache.clear()
+
+
+# --- The driver
+
+
+def driver_class(chosen: type[Driver], on_hangup: Callable[[], None]) -> type[Driver]:
+    """Textual's choice, which `TEXTUAL_DRIVER` may have made. Only its driver for POSIX terminals is replaced."""
+    if sys.platform != "win32" and chosen is LinuxDriver:
+        TerminalDriver.on_hangup = on_hangup
+        return TerminalDriver
+    return chosen
+
+
+if sys.platform != "win32":
+    from textual.drivers.linux_driver import LinuxDriver
+
+    class TerminalDriver(LinuxDriver):
+        """Textual's driver, made to survive odd input and to notice when the terminal has gone."""
+
+        on_hangup: Callable[[], None]
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            self._file = sys.__stdout__  # not stderr, which may be a log
+            self._wake_in, self._wake_out = os.pipe()
+            # Textual would believe these over the terminal, also after a resize.
+            for name in ("COLUMNS", "LINES"):
+                os.environ.pop(name, None)
+            self._size = self._size or self._get_terminal_size()
+
+        @property
+        def _is_reading(self) -> bool:
+            return self._key_thread is not None and self._key_thread.is_alive()
+
+        def disable_input(self) -> None:
+            if self._is_reading:
+                os.write(self._wake_out, b"x")
+            super().disable_input()
+
+        def resume_application_mode(self) -> None:
+            if self._is_reading:  # SIGSTOP can't be caught, so nothing was put away
+                self.suspend_application_mode()
+            self._must_signal_resume = True  # so that the app repaints, whatever had stopped it
+            super().resume_application_mode()
+
+        def run_input_thread(self) -> None:
+            """Unlike the original, it sleeps until there is input, and takes any byte."""
+            poller = select.poll()
+            poller.register(self._wake_in, select.POLLIN)
+            poller.register(_STDOUT, 0)  # a hang-up is reported unasked, also where no SIGHUP comes
+            if self.input_tty:
+                poller.register(self.fileno, select.POLLIN)
+            parser = XTermParser(False)
+            decoder = codecs.getincrementaldecoder("utf-8")("ignore")
+            ticks_left = 0  # only time tells a lone Escape from the start of a sequence
+            while True:
+                ready = dict(poller.poll(_ESCAPE_TICK_MS if ticks_left else None))
+                if any(flags & (select.POLLHUP | select.POLLERR | select.POLLNVAL) for flags in ready.values()):
+                    self.on_hangup()
+                    return
+                if self._wake_in in ready:
+                    os.read(self._wake_in, 1)
+                    return
+                ticks_left = _ESCAPE_TICKS if ready else ticks_left - 1
+                text = decoder.decode(self._read()) if ready else ""
+                try:
+                    messages = [*parser.tick(), *(parser.feed(text) if text else ())]
+                except Exception as error:  # such as a key code beyond Unicode
+                    logger.debug("terminal input: %r", error)
+                    messages, ticks_left = [], 0
+                if not ticks_left:
+                    parser = XTermParser(False)  # or a paste whose end got lost would swallow every later key
+                for message in messages:
+                    self.process_message(message)
+
+        def _read(self) -> bytes:
+            try:
+                return os.read(self.fileno, 4096)
+            except OSError:  # the hang-up shows in the next poll
+                return b""
