@@ -52,6 +52,8 @@ def compare(rig, title, args, first_row=None):
     for name, result in results.items():
         print(f"  {name:8} CPU {result.cpu:6.2%} ({result.cpu / results['nvitop'].cpu:.2f}x nvitop)"
               f"  {result.peak_rss_mib:5.1f} MiB  {result.bytes_per_s:6.0f} B/s")  # fmt: skip
+    ours = results["gputop"]
+    print(f"  of gputop's CPU, the screen takes {ours.own_cpu:.2%} and the sampler {ours.cpu - ours.own_cpu:.2%}")
 
     def one_shot(name):
         result = rig.run(ONE_SHOTS[name])

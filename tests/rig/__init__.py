@@ -76,6 +76,7 @@ class Result:
 @dataclass
 class Steady:
     cpu: float  # CPU seconds per wall second, whole process tree
+    own_cpu: float  # the same without the children
     bytes_per_s: float
     peak_rss_mib: float
     calls_per_s: dict[str, float]  # empty unless Rig(count_calls=True)
@@ -183,6 +184,10 @@ class Rig:
         return tui
 
 
+def _cpu_of(pid: int) -> float:
+    return time.clock_gettime(~pid << 3 | 2)  # clock_getcpuclockid(): ns, not ticks
+
+
 class Tui:
     def __init__(self, rig, argv, cols, rows, env, ignore_hup):
         def in_child():
@@ -281,7 +286,7 @@ class Tui:
         used = 0.0
         for pid, fields in self._tree().items():
             with contextlib.suppress(OSError):
-                used += time.clock_gettime(~pid << 3 | 2)  # clock_getcpuclockid(): ns, not ticks
+                used += _cpu_of(pid)
                 used += (int(fields[13]) + int(fields[14])) / os.sysconf("SC_CLK_TCK")
         return used
 
@@ -295,13 +300,15 @@ class Tui:
     def steady(self, seconds=20.0, warmup=3.0) -> Steady:
         time.sleep(warmup)
         first, calls, cpu, start = len(self.chunks), self._rig.counts(), self.cpu(), time.monotonic()
+        own_cpu = _cpu_of(self.proc.pid)
         time.sleep(seconds)
         cpu, wall = self.cpu() - cpu, time.monotonic() - start
         if self.proc.poll() is not None:
             raise RuntimeError(f"exited with {self.proc.returncode}: {self.output()[-800:]!r}")
+        own_cpu = _cpu_of(self.proc.pid) - own_cpu
         written = sum(len(data) for _, data in self.chunks[first:])
         rates = {fn: (n - calls.get(fn, 0)) / wall for fn, n in self._rig.counts().items() if n != calls.get(fn)}
-        return Steady(cpu / wall, written / wall, self.peak_rss_mib(), rates)
+        return Steady(cpu / wall, own_cpu / wall, written / wall, self.peak_rss_mib(), rates)
 
     def wait(self, timeout=5.0) -> int | None:
         """The exit status, or None if it is still running after `timeout`."""

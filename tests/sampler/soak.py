@@ -22,6 +22,7 @@ from tests.support.screen import Screen
 
 DAY_S = 86400
 KEYS = ("down", "t", "enter", "escape", "g", "s", "l", "c", "u", "escape", "o", "down", "down")
+SIZES = ((120, 37), (60, 15), (44, 45))
 
 
 class MadeUpProcess:
@@ -73,9 +74,11 @@ def main(interval_s):
         lost += snapshot.gpus[1].status == "lost"
         if tick % 16 == 0:
             screen.press(KEYS[tick // 16 % len(KEYS)])
-            screen.text((60 + tick % 61, 15 + tick % 23))
-        if tick == 0:  # a page's first opening loads its styles, which is no growth
-            screen.press(*KEYS, "escape", "escape", "o", "i", "i")
+            screen.text(SIZES[tick // 16 % len(SIZES)])
+        if tick == 0:  # the first showing of a page or a size fills Textual's caches, which is no growth
+            for size in SIZES:
+                screen.text(size)
+                screen.press(*KEYS, "escape", "escape", "i")
         if skipped_s % 3600 < interval_s:
             gc.collect()
             resident.append(myself.memory_info().rss)

@@ -134,7 +134,7 @@ def test_a_gpus_details(open_screen):
     screen = open_screen(snapshot(*follow([card])), size=(160, 50))
     text = screen.press("enter")
     for words in ("Processes +2.0 GiB in 1", "Unattributed +12 GiB", "Reserved +512 MiB", "Limited by +the power limit",
-                  "Xid 79", "Tensor +33% .*\n +[▄▅]", "Fan, Encoder.*: not offered",
+                  "Xid 79", "Tensor +33%.*\n +▅", "Fan, Encoder.*: not offered",
                   "FP32, FP16, FP64, Integer: no work"):  # fmt: skip
         assert re.search(words, text)
     assert "COMMAND" in screen.press("escape")

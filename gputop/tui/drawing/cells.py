@@ -6,7 +6,7 @@ tick cheap. It becomes segments only when Textual asks a widget for a line.
 
 import re
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
 from math import inf
 
@@ -21,7 +21,6 @@ Line = Span
 NOTHING: Line = ("", "")
 SPACE: Line = (" ", PLAIN)
 FILLER = "\0"  # the second cell of a wide character
-_RUN = re.compile(r"(.)\1*")
 
 
 def cells(text: str) -> str:
@@ -35,11 +34,16 @@ def _spelled_out(text: str) -> str:
     return "".join((character + FILLER)[: plain_text.width(character)] for character in shown)
 
 
-def runs(shown: Line) -> Iterator[Span]:
+def runs(shown: Line) -> list[Span]:
     """Text as a terminal takes it, in one piece for each stretch of one style."""
     text, styles = shown
-    for run in _RUN.finditer(styles):
-        yield text[run.start() : run.end()].replace(FILLER, ""), run[1]
+    pieces = []
+    while styles:
+        rest = styles.lstrip(styles[0])
+        length = len(styles) - len(rest)
+        pieces.append((text[:length].replace(FILLER, ""), styles[0]))
+        text, styles = text[length:], rest
+    return pieces
 
 
 def crop(text: str, width: int) -> str:

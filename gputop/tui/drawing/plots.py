@@ -94,12 +94,11 @@ def area(track: Track, series: Series, top: float, window: Window, height: int) 
     def draw(start: float, end: float) -> Span:
         summary = track.summary(series, start, end)
         if summary is None:
-            return blank(height)
+            return " " * height, series.style
         if summary.high < top * _NOTHING_SHARE:
-            return "▁".rjust(height), DIM.rjust(height, PLAIN)
+            return "▁".rjust(height), DIM.rjust(height, series.style)
         low, mean, high = (max(round(min(value / top, 1) * most), 1) for value in summary)
-        column = _area_column(low, mean, high, height)
-        return column, (series.style * len(column.lstrip())).rjust(height, PLAIN)
+        return _area_column(low, mean, high, height), series.style
 
     text, styles = _columns(track, (series, top), window, height, draw)
     return [(text[row::height], styles[row::height]) for row in range(height)]
