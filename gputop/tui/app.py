@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import time
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
@@ -95,7 +94,6 @@ class Monitor(App[None], inherit_bindings=False):
     def on_mount(self) -> None:
         self.app_resume_signal.subscribe(self, lambda _: self.action_repaint())  # a shell has written over it
         self.feed = Feed(self.store.source, self.store.clock, self.post_message)
-        self.set_interval(_LONGEST_S, self._redraw_if_quiet)
 
     def on_feed_arrived(self, event: Feed.Arrived) -> None:
         event.feed.acknowledge()
@@ -127,33 +125,28 @@ class Monitor(App[None], inherit_bindings=False):
             self._redraw_soon(_AFTER_A_KEY_S)
         return was_run
 
-    def _redraw_if_quiet(self) -> None:
-        if time.monotonic() - self._drawn_at >= _LONGEST_S:
-            self.redraw()
-
     def _redraw_soon(self, least_s: float) -> None:
-        wait_s = self._drawn_at + least_s - time.monotonic()
-        if wait_s <= 0:
+        due = self._drawn_at + least_s
+        if due <= asyncio.get_running_loop().time():
             self.redraw()
-        elif self._next_frame is None or least_s == _AFTER_A_KEY_S:
-            self._cancel_next_frame()
-            # A timer of Textual's is skipped if it is already due when it starts.
-            self._next_frame = asyncio.get_running_loop().call_later(wait_s, self.call_later, self.redraw)
+        elif self._next_frame is None or due < self._next_frame.when():
+            self._redraw_at(due)
 
-    def _cancel_next_frame(self) -> None:
+    def _redraw_at(self, due: float) -> None:
+        """A timer of Textual's would wake the app even when it is put off, and is skipped if it starts late."""
         if self._next_frame:
             self._next_frame.cancel()
-            self._next_frame = None
+        self._next_frame = asyncio.get_running_loop().call_at(due, self.call_later, self.redraw)
 
     def redraw(self) -> None:
-        self._cancel_next_frame()
         if self.return_code is not None:  # a late frame would land on the shell's screen
             return
         page = next(screen for screen in reversed(self.screen_stack) if isinstance(screen, Page))
         if page.is_mounted:
             page.show()
             self._painter.refresh(page)
-        self._drawn_at = time.monotonic()
+        self._drawn_at = asyncio.get_running_loop().time()
+        self._redraw_at(self._drawn_at + _LONGEST_S)
 
     # --- Pages
 

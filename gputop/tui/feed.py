@@ -1,7 +1,10 @@
 """Carries snapshots from a source's thread to the app, as messages."""
 
+import asyncio
 import threading
 from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
 
 from textual.message import Message
 
@@ -30,6 +33,8 @@ class Feed:
         self._source = source
         self._clock = clock
         self._post = post
+        self._loop = asyncio.get_running_loop()
+        self._context = copy_context()
         self._room = threading.Semaphore(_MOST_WAITING)
         threading.Thread(target=self._listen, daemon=True).start()
 
@@ -41,6 +46,11 @@ class Feed:
         try:
             for snapshot in self._source:
                 if self._room.acquire(blocking=False):
-                    self._post(self.Arrived(self, snapshot, self._clock()))
+                    self._send(self.Arrived(self, snapshot, self._clock()))
         except Exception as error:
-            self._post(self.Failed(error))
+            self._send(self.Failed(error))
+
+    def _send(self, message: Message) -> None:
+        """Posting from this thread would work too, but Textual makes a task for each such message."""
+        with suppress(RuntimeError):  # the app has ended
+            self._loop.call_soon_threadsafe(self._post, message, context=self._context)

@@ -70,7 +70,7 @@ class Screen:
             if quiet_rounds == 2 or not self.is_running:
                 return
             self._is_busy = False
-            if self.app._next_frame:
+            if self.app._next_frame and self.app._next_frame.when() < self.app._drawn_at + 1:  # sooner, not waited for
                 self.app.redraw()
             await pilot.pause(0)
             quiet_rounds = 0 if self._is_busy else quiet_rounds + 1

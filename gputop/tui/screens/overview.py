@@ -106,11 +106,13 @@ class Overview(Page):
         items = self._items(cards)
         top, plan = self._planned(cards, items, width, height)
         if plan.table_height < 2 and self.focused is self._table:  # there is no room for both, so the cursor decides
-            top, plan = self._top(cards, width, height, wants_header=False), Plan(0, height)
+            top = self._top(cards, width, height, wants_header=False)
+            plan = Plan(0, height)
         self.top_bar.show(top)
-        self._list.show(items)
         if plan.columns:
             self._grid.show(cards, plan.columns, plan.panel_height)
+        else:
+            self._list.show(items)
         self._arrange(plan)
 
     def _narrowing(self) -> str:

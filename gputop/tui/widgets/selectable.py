@@ -34,7 +34,7 @@ class Selectable(Widget):
 
     @property
     def selected(self) -> Key | None:
-        return self.cursor if self.screen.focused is self else None
+        return self.cursor if self.cursor and self.screen.focused is self else None
 
     @property
     def position(self) -> int | None:
