@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 MAX_TEXT = 256
 MAX_MESSAGE = 1000
@@ -98,11 +99,23 @@ def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[st
     return lines
 
 
-def columns_that_fit(widths: Mapping[int, int], ranks: Sequence[int], cells: int, gap: int) -> dict[int, int]:
-    """The widths, by position, of the columns that stay. Those of the highest rank go first, and rank 0 never goes."""
+class Column(NamedTuple):
+    """Of a table that has to fit a width."""
+
+    title: str
+    rank: int
+    """In a narrow terminal the highest goes first, and rank 0 never goes."""
+    width: int = 0
+    """The least, so that changing values don't move the columns."""
+    is_text: bool = False
+    """Text is set flush left, and figures flush right."""
+
+
+def columns_that_fit(widths: Mapping[int, int], table: Sequence[Column], cells: int, gap: int) -> dict[int, int]:
+    """The widths, by position, of the columns that stay."""
     kept = dict(widths)
-    for position in sorted(widths, key=lambda position: (ranks[position], position), reverse=True):
-        if ranks[position] == 0 or sum(kept.values()) + gap * (len(kept) - 1) <= cells:
+    for position in sorted(widths, key=lambda position: (table[position].rank, position), reverse=True):
+        if table[position].rank == 0 or sum(kept.values()) + gap * (len(kept) - 1) <= cells:
             break
         del kept[position]
     return kept

@@ -15,6 +15,7 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 REAL_SIZE = (120, 30)
+PANE_SIZE = (44, 45)
 LAUNCHER = """
 import os, subprocess, sys
 for rank in range(4):
@@ -67,6 +68,8 @@ def real():
                 time.sleep(seconds)
                 if name:
                     (HERE / f"{name}.ansi").write_text(capture(REAL_SIZE))
+                if name == "training":
+                    (HERE / "pane.ansi").write_text(capture(PANE_SIZE))
                 run.kill()
 
 
@@ -79,7 +82,7 @@ def simulated():
         render(text, *size, theme).quantize(128).save(HERE / f"{name}.png", optimize=True)
 
     for path in HERE.glob("*.ansi"):
-        save(path.stem, path.read_text(), REAL_SIZE)
+        save(path.stem, path.read_text(), PANE_SIZE if path.stem == "pane" else REAL_SIZE)
     with Rig(gpus=8, moving=False) as rig:
         (rig.dir / "torchrun").write_text(LAUNCHER)
         command, pipe = [sys.executable, rig.dir / "torchrun", rig.lib / "sleeper"], subprocess.PIPE

@@ -60,3 +60,9 @@ def open_screen(monkeypatch):
     monkeypatch.setattr("gputop.tui.widgets.key_footer._AFTER_THE_ANSWER_S", 0)
     with ExitStack() as stack:
         yield lambda *snapshots, **options: stack.enter_context(closing(Screen(*snapshots, **options)))
+
+
+@pytest.fixture
+def empty_footer(open_screen, monkeypatch):
+    """For sweeps over many sizes, which would spend most of their time on building the footer anew."""
+    monkeypatch.setattr("gputop.tui.widgets.key_footer.KeyFooter.bindings_changed", lambda *_: None)

@@ -3,13 +3,12 @@
 import textwrap
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from gputop import text, units
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Gpu, MigSlice, Process, Snapshot
 from gputop.outputs import phrases
-from gputop.text import crop, printable
+from gputop.text import Column, crop, printable
 
 _NO_LIMIT = 10**6
 _GAP = 2
@@ -19,37 +18,29 @@ _NAME_CELLS = 16
 _NOTABLE_SHARED_BYTES = 256 * units.MIB  # any desktop has a little
 
 
-class _Column(NamedTuple):
-    heading: str
-    rank: int
-    """In a narrow terminal, the highest goes first."""
-    is_text: bool = False
-    """Text is set flush left, and figures flush right."""
-
-
 _UTIL = GPU_READINGS["util_pct"]
 _SMS, _TENSOR, _DRAM = (GPU_READINGS[f"activity.{unit}_pct"] for unit in ("sm", "tensor", "dram"))
 _TEMPERATURE = GPU_READINGS["temperature.gpu_c"]
 _GPU_COLUMNS = (
-    _Column("GPU", 0),
-    _Column("NAME", 2, is_text=True),
-    _Column(_UTIL.heading, 0),
-    _Column(_SMS.heading, 1),
-    _Column(_TENSOR.heading, 6),
-    _Column(_DRAM.heading, 5),
-    _Column(GPU_READINGS["memory.used_bytes"].heading, 0),
-    _Column(_TEMPERATURE.heading, 3),
-    _Column(GPU_READINGS["power.draw_w"].heading, 4),
-    _Column("STATE", 0, is_text=True),
+    Column("GPU", 0),
+    Column("NAME", 2, is_text=True),
+    Column(_UTIL.heading, 0),
+    Column(_SMS.heading, 1),
+    Column(_TENSOR.heading, 6),
+    Column(_DRAM.heading, 5),
+    Column(GPU_READINGS["memory.used_bytes"].heading, 0),
+    Column(_TEMPERATURE.heading, 3),
+    Column(GPU_READINGS["power.draw_w"].heading, 4),
+    Column("STATE", 0, is_text=True),
 )
 
 _RANKS_OF_A_PROCESS = {"memory_bytes": 0, "util_pct": 2, "cpu_pct": 3, "host_memory_bytes": 5}
 _PROCESS_COLUMNS = (
-    _Column("GPU", 0),
-    _Column("PID", 0),
-    _Column("USER", 1, is_text=True),
-    *(_Column(PROCESS_READINGS[path].heading, rank) for path, rank in _RANKS_OF_A_PROCESS.items()),
-    _Column(PROCESS_READINGS["run_time_s"].heading, 4),
+    Column("GPU", 0),
+    Column("PID", 0),
+    Column("USER", 1, is_text=True),
+    *(Column(PROCESS_READINGS[path].heading, rank) for path, rank in _RANKS_OF_A_PROCESS.items()),
+    Column(PROCESS_READINGS["run_time_s"].heading, 4),
 )
 
 
@@ -68,14 +59,14 @@ def _wrapped(sentences: Sequence[str], width: int) -> list[str]:
     return [line for sentence in sentences for line in wrapper.wrap(printable(sentence))]
 
 
-def _table(columns: Sequence[_Column], rows: Sequence[Sequence[str]], width: int) -> list[str]:
+def _table(columns: Sequence[Column], rows: Sequence[Sequence[str]], width: int) -> list[str]:
     """Without the columns that say nothing, and then without those that don't fit."""
     widths = {}
     for position, cells in enumerate(zip(*rows, strict=True)):
         if any(cell not in ("", units.UNKNOWN) for cell in cells):
-            widths[position] = max(map(text.width, (columns[position].heading, *cells)))
-    kept = text.columns_that_fit(widths, [column.rank for column in columns], width, _GAP)
-    headings = [column.heading for column in columns]
+            widths[position] = max(map(text.width, (columns[position].title, *cells)))
+    kept = text.columns_that_fit(widths, columns, width, _GAP)
+    headings = [column.title for column in columns]
     figures = [number for number, position in enumerate(kept) if not columns[position].is_text]
     return text.columns([[row[position] for position in kept] for row in (headings, *rows)], right=figures)
 

@@ -5,6 +5,7 @@ import gc
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar
 
+from textual import events
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.driver import Driver
@@ -18,6 +19,7 @@ from gputop.tui.data.view import View
 from gputop.tui.feed import Feed
 from gputop.tui.screens.help import Help
 from gputop.tui.screens.keys import key, name_of
+from gputop.tui.screens.live_screen import LiveScreen
 from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
 from gputop.tui.screens.usage_page import UsagePage
@@ -37,7 +39,6 @@ class Monitor(App[None], inherit_bindings=False):
     CSS_PATH = "app.tcss"
     ENABLE_COMMAND_PALETTE = False
     ALLOW_SELECT = False
-    NOTIFICATION_TIMEOUT = 2.5
     BINDINGS: ClassVar[list[BindingType]] = [
         key("ctrl+c,ctrl+q", "quit"),
         key("ctrl+z", "suspend_process"),
@@ -83,6 +84,21 @@ class Monitor(App[None], inherit_bindings=False):
         if not self.is_headless:
             process_signals.end_on_signals(self.exit, self._leave_at_once)
 
+    def on_app_blur(self, event: events.AppBlur) -> None:
+        """Textual would take the focus away, and the cursor with it. But a monitor's pane is seldom the active one."""
+        event.prevent_default()
+
+    async def on_event(self, event: events.Event) -> None:
+        if not (isinstance(event, events.Key) and self._offer_as_typing(event)):
+            await super().on_event(event)
+
+    def _offer_as_typing(self, event: events.Key) -> bool:
+        """Whether the screen in front has taken it."""
+        screen = self.screen
+        if event.is_forwarded or not (event.character and event.is_printable and isinstance(screen, LiveScreen)):
+            return False
+        return screen.take_typed(event.character, event.key)
+
     def action_repaint(self) -> None:
         self.screen.refresh()
 
@@ -115,7 +131,7 @@ class Monitor(App[None], inherit_bindings=False):
 
     # --- Frames
 
-    def on_page_outdated(self) -> None:
+    def on_live_screen_outdated(self) -> None:
         self._redraw_soon(_AFTER_A_KEY_S)
 
     async def run_action(self, *arguments: Any, **options: Any) -> bool:
@@ -141,10 +157,10 @@ class Monitor(App[None], inherit_bindings=False):
     def redraw(self) -> None:
         if self.return_code is not None:  # a late frame would land on the shell's screen
             return
-        page = next(screen for screen in reversed(self.screen_stack) if isinstance(screen, Page))
-        if page.is_mounted:
-            page.show()
-            self._painter.refresh(page)
+        screen = self.screen
+        if isinstance(screen, LiveScreen) and screen.is_mounted:
+            screen.show()
+            self._painter.refresh(screen)
         self._drawn_at = asyncio.get_running_loop().time()
         self._redraw_at(self._drawn_at + _LONGEST_S)
 
@@ -162,7 +178,8 @@ class Monitor(App[None], inherit_bindings=False):
 
     async def action_help(self) -> None:
         bindings = [each for each in (*Overview.BINDINGS, *Page.BINDINGS) if isinstance(each, Binding)]
-        await self.push_screen(Help(each for each in bindings if each.tooltip and self._overview.offers(each)))
+        listed = [each for each in bindings if each.tooltip and self._overview.offers(each)]
+        await self.push_screen(Help(self.store, listed))
 
     async def action_usage(self) -> None:
         await self.push_screen(UsagePage(self.store, self._view))

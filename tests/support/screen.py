@@ -16,6 +16,8 @@ from gputop.tui.data.view import View
 from gputop.tui.feed import Feed
 from gputop.tui.widgets.line_widget import LineWidget
 
+_CONTROLS = {"\r": "enter", "\x7f": "backspace", "\x15": "ctrl+u"}
+
 
 class Silent(Source):
     paused = False
@@ -52,7 +54,7 @@ class Screen:
 
     async def _serve(self, size):
         """Textual keeps the active app in a context variable, so every step runs in this one task."""
-        async with self.app.run_test(size=size, notifications=True, message_hook=self._note) as pilot:
+        async with self.app.run_test(size=size, message_hook=self._note) as pilot:
             while request := await self._steps.get():
                 step, done = request
                 await step(pilot)
@@ -127,9 +129,7 @@ class Screen:
 
         async def step(pilot):
             for character in text:
-                self.app.post_message(
-                    events.Key("enter" if character == "\r" else _character_to_key(character), character)
-                )
+                self.app.post_message(events.Key(_CONTROLS.get(character) or _character_to_key(character), character))
             await pilot.pause()
 
         return self.do(step)

@@ -134,7 +134,7 @@ def test_a_gpus_details(open_screen):
     screen = open_screen(snapshot(*follow([card])), size=(160, 50))
     text = screen.press("enter")
     for words in ("Processes +2.0 GiB in 1", "Unattributed +12 GiB", "Reserved +512 MiB", "Limited by +the power limit",
-                  "Xid 79", "Tensor +33%.*\n +▅", "Fan, Encoder.*: not offered",
+                  "Xid 79", "Tensor +33% +▅", "Fan, Encoder.*: not offered",
                   "FP32, FP16, FP64, Integer: no work"):  # fmt: skip
         assert re.search(words, text)
     assert "COMMAND" in screen.press("escape")
@@ -203,8 +203,19 @@ def test_replay_keys(open_screen):
 def test_keys_that_arrive_at_once_keep_their_order(open_screen):
     screen = open_screen(three(3, 2, 1))
     assert scripts(screen.type_at_once("/serve\r")) == ["serve"]
+    assert scripts(screen.type_at_once("/\x15trx\x7fa\r")) == ["train"]
     screen.press("escape")
+    assert screen.type_at_once("oooooo").count("Span:") == 1
     assert "Process 22" in screen.type_at_once("jjd")
+
+
+def test_a_terminal_that_loses_the_focus_shows_the_same(open_screen):
+    async def blur(pilot):
+        pilot.app.post_message(events.AppBlur())
+
+    screen = open_screen(cluster(8, 64), size=(80, 6))
+    assert screen.press("down") == screen.do(blur)
+    assert "train.py" in screen.selected()
 
 
 def test_every_printable_key_can_be_typed_into_the_filter(open_screen):

@@ -33,6 +33,7 @@ def fills(screen, size):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scene", [lambda: cluster(17, 0), motley])
+@pytest.mark.usefixtures("empty_footer")
 def test_every_size_is_filled_exactly(open_screen, scene, layout):
     screen = open_screen(scene(), scene(), layout=layout)
     assert [size for size in [*ODD_SIZES, (44, 45), (120, 35)] if not fills(screen, size)] == []
@@ -41,6 +42,7 @@ def test_every_size_is_filled_exactly(open_screen, scene, layout):
 @pytest.mark.parametrize(
     "keys", ["?", "u", "enter", "right right right right enter", "down down enter", "down x", "/ a"]
 )
+@pytest.mark.usefixtures("empty_footer")
 def test_every_page_fills_every_size(open_screen, keys):
     screen = open_screen(motley())
     screen.press(*keys.split())
@@ -50,6 +52,7 @@ def test_every_page_fills_every_size(open_screen, keys):
 @pytest.mark.parametrize(
     ("gpus", "layout"), [(1, "auto"), (2, "auto"), (8, "auto"), (8, "panels"), (8, "lines"), (64, "auto")]
 )
+@pytest.mark.usefixtures("empty_footer")
 def test_no_size_hides_a_warning(open_screen, gpus, layout):
     troubled = gpus * 5 // 8
     cards = [gpu(index, util=25.0, sm=22.0, warnings=(XID,) if index == troubled else ()) for index in range(gpus)]
@@ -61,8 +64,12 @@ def test_no_size_hides_a_warning(open_screen, gpus, layout):
 def test_a_warning_stays_in_sight_on_every_page_and_wherever_the_cursor_is(open_screen):
     cards = [gpu(index, warnings=(XID,) if index == 5 else ()) for index in range(8)]
     screen = open_screen(snapshot(*cards, source="demo"), size=(30, 4))
-    for key in ("down", "enter", "escape", "tab", "enter", "u"):
+    for key in ("down", "enter", "escape", "left", "left", "left", "enter", "u", "end", "?"):
         assert re.search("DEMO.*GPU 5: Xid 79", screen.press(key))
+    live = open_screen(snapshot(*cards), size=(30, 4))
+    assert re.search("GPU 5: Xid 79.*to 1 process.*y Send", live.press("down", "x"), re.S)
+    live.press("escape", "g")
+    assert "Xid 79" in live.text((40, 1))
 
 
 def test_the_gravest_fault_comes_first_and_the_others_are_named_or_counted(open_screen):
@@ -104,6 +111,7 @@ def test_in_a_narrow_tall_pane_the_parts_stack_and_the_graphs_fill_the_height(op
     ],
     ids=["bandwidth", "estimate", "compute", "underfilled"],
 )
+@pytest.mark.usefixtures("empty_footer")
 def test_a_short_pane_keeps_the_reading_that_the_verdict_rests_on(open_screen, gpus, card, reading):
     cards = [replace(card, index=index, uuid=str(index)) for index in range(gpus)]
     text = open_screen(snapshot(*follow([cards])[0]), size=(160, 8)).text()
@@ -111,6 +119,7 @@ def test_a_short_pane_keeps_the_reading_that_the_verdict_rests_on(open_screen, g
 
 
 @pytest.mark.parametrize("layout", ["auto", "lines"])
+@pytest.mark.usefixtures("empty_footer")
 def test_the_last_free_memory_shows_to_the_mib(open_screen, layout):
     screen = open_screen(snapshot(gpu(memory=Memory(24 * GIB - 184 * MIB, 0, 184 * MIB, 24 * GIB))), layout=layout)
     assert [size for size in PANES if "184 MiB free" not in screen.text(size)] == []
@@ -118,13 +127,13 @@ def test_the_last_free_memory_shows_to_the_mib(open_screen, layout):
 
 def test_a_unit_takes_a_row_only_while_its_work_is_in_the_graphs_time(open_screen):
     def units(text):
-        return re.findall(r"│ (Tensor|FP\d\d|Integer|Encoder|Decoder) ", text)
+        return set(re.findall(r"(Tensor|FP\d\d|Integer|Encoder|Decoder) +[━╸─]", text))
 
     training = snapshot(gpu(encoder_pct=0.0, decoder_pct=0.0))
     screen = open_screen(training, size=(200, 60))
-    assert units(screen.text()) == ["Tensor"]
-    assert units(screen.show(snapshot(gpu(encoder_pct=0.0, decoder_pct=30.0)), training)) == ["Tensor", "Decoder"]
-    assert units(screen.show(*[training] * 130)) == ["Tensor"]
+    assert units(screen.text()) == {"Tensor"}
+    assert units(screen.show(snapshot(gpu(encoder_pct=0.0, decoder_pct=30.0)), training)) == {"Tensor", "Decoder"}
+    assert units(screen.show(*[training] * 130)) == {"Tensor"}
 
 
 def test_only_jobs_are_flagged_as_idle(open_screen):
@@ -189,6 +198,7 @@ def test_unknown_is_a_dash_and_a_gpu_without_counters_shows_what_it_has(open_scr
 
 
 @pytest.mark.parametrize("source", ["demo", "replay"])
+@pytest.mark.usefixtures("empty_footer")
 def test_what_is_not_live_says_so_at_every_size(open_screen, source):
     screen = open_screen(replace(cluster(8, 8), source=source))
     assert all(source.upper() in screen.text(size) for size in [*ODD_SIZES, *PANES] if size[0] >= 7)

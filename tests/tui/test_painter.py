@@ -46,8 +46,6 @@ def test_the_changes_that_are_written_add_up_to_the_screen(open_screen, written,
     for _ in range(30):
         scene = chance.choice([motley(), cluster(6, 40), snapshot(gpu(util=chance.uniform(0, 100)))])
         screen.press(chance.choice(KEYS))
-        if chance.random() < 0.7:  # otherwise a notice covers a part of the page
-            screen.app.clear_notifications()
         screen.show(scene)
         stream.feed(output := take(written))
         assert output.isascii() or not ascii_only

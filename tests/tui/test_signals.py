@@ -61,7 +61,7 @@ def test_stray_keys_kill_nothing(open_screen, start, keys):
     assert survives(child)
 
 
-@pytest.mark.parametrize("typed", ["jyx", "jxxy", "jexit\ry", "jx.y", "jsyntax"])
+@pytest.mark.parametrize("typed", ["jyx", "jxxy", "jexit\ry", "jx.y", "jxéy", "jsyntax"])
 def test_stray_keys_that_arrive_at_once_kill_nothing(open_screen, start, typed):
     child, row = start()
     open_screen(snapshot(gpu(processes=(row,)))).type_at_once(typed)

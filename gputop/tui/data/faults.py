@@ -35,7 +35,12 @@ def of_gpu(gpu: Gpu) -> list[Fault]:
     return sorted(faults)
 
 
-def of_gpus(cards: Sequence[Card], name_hosts: bool) -> list[Fault]:
+def of_all(store: Store, cards: Sequence[Card]) -> list[Fault]:
+    """Those of the hosts, and then those of these GPUs."""
+    return [*_of_hosts(store), *_of_gpus(cards, name_hosts=store.has_several_hosts)]
+
+
+def _of_gpus(cards: Sequence[Card], name_hosts: bool) -> list[Fault]:
     """The gravest first. GPUs of one host that have the same fault share its entry."""
     indexes: dict[tuple[Fault, str], list[int]] = {}
     for card in cards:
@@ -48,7 +53,7 @@ def of_gpus(cards: Sequence[Card], name_hosts: bool) -> list[Fault]:
     return sorted(faults, key=lambda fault: fault.gravity)
 
 
-def of_hosts(store: Store) -> list[Fault]:
+def _of_hosts(store: Store) -> list[Fault]:
     faults = []
     for host, snapshot in store.shown.items():
         label = "error" if snapshot.host.status == "ok" else snapshot.host.status

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from gputop import units
 from gputop.model import MigSlice, Snapshot
 from gputop.outputs import phrases
+from gputop.text import Column
 from gputop.tui.data import faults, series
 from gputop.tui.data.rows import Key
 from gputop.tui.data.series import Series
@@ -13,7 +14,7 @@ from gputop.tui.data.store import Card
 from gputop.tui.drawing import plots, status
 from gputop.tui.drawing.cells import NOTHING, Line, Span, bar, blank, cells, crop, fitting, line, padded, restyled, wrap
 from gputop.tui.drawing.plots import Window
-from gputop.tui.drawing.table import Column, Table
+from gputop.tui.drawing.table import Table
 from gputop.tui.styles import BOLD, CYAN, DIM, MAGENTA, PLAIN, RED, SELECTED, YELLOW, bold
 
 

@@ -76,6 +76,7 @@ def _under_a_caption(chart: Chart, series: Series, window: Window, rows: int) ->
 
 
 def _beside_its_name(chart: Chart, series: Series, window: Window, rows: int, margin: int) -> list[Line]:
+    """The name stands on the area's floor, where even a low value is next to it."""
     top = plots.top_of(chart.track, series, chart.subject, window)
     if chart.lists_values:
         value = series.value(chart.subject)
@@ -84,4 +85,4 @@ def _beside_its_name(chart: Chart, series: Series, window: Window, rows: int, ma
     else:
         name = spread((series.label, series.style), NOTHING, margin)
     areas = plots.area(chart.track, series, top, window, rows)
-    return [join([name if row == 0 else blank(margin), area]) for row, area in enumerate(areas)]
+    return [join([name if row == rows else blank(margin), area]) for row, area in enumerate(areas, 1)]

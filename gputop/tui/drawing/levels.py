@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from math import ceil
 
 from gputop import units
 from gputop.model import Gpu
@@ -17,6 +18,8 @@ _LABEL_WIDTH = 8
 _VALUE_WIDTH = len("184 MiB free")
 _SHORT_VALUE_WIDTH = len("100%")
 _LEAST_BAR_WIDTH = 8
+_COLUMN_WIDTH = 34
+_COLUMN_GAP = 4
 _WORKED_PCT = 0.5  # less reads as 0%
 
 # In the order of their rows. Memory ends the first group.
@@ -59,6 +62,18 @@ def draw(card: Card, span_s: float, width: int, height: int) -> list[Line]:
     return lines
 
 
+def in_columns(card: Card, span_s: float, width: int, height: int) -> list[Line]:
+    """Side by side in as many columns as the width has room for, and in at most `height` lines."""
+    columns = (width + _COLUMN_GAP) // (_COLUMN_WIDTH + _COLUMN_GAP)
+    if columns < 2:
+        return draw(card, span_s, width, height)
+    column_width = (width + _COLUMN_GAP) // columns - _COLUMN_GAP
+    bars = [each for each in draw(card, span_s, column_width, height * columns) if not each[0].isspace()]
+    rows = ceil(len(bars) / columns)
+    gap = blank(_COLUMN_GAP)
+    return [line((part for each in bars[row::rows] for part in (each, gap)), width) for row in range(rows)]
+
+
 def _most_telling_first(card: Card, usual: tuple[Series, ...], span_s: float) -> Iterator[Series]:
     first = [series.UTIL, series.MEMORY]
     if evidence := series.behind_verdict(card.gpu):
@@ -88,10 +103,13 @@ def _slices(gpu: Gpu, width: int) -> list[Line]:
 
 
 def _level(label: str, share: float | None, style: str, value: Span, width: int) -> Line:
-    """The bars are of one length where there is room for that."""
+    """The value follows its bar, or its label if it has no bar. The bars are of one length if there is room."""
     text, text_style = value
+    style_of_value = DIM if text == units.UNKNOWN else text_style
     label = label.ljust(_LABEL_WIDTH)
-    is_roomy = width >= _LABEL_WIDTH + _LEAST_BAR_WIDTH + 1 + _VALUE_WIDTH
-    text = " " + text.rjust(_VALUE_WIDTH if is_roomy else _SHORT_VALUE_WIDTH)
-    shown = bar(share, width - len(label) - len(text), style)
-    return line([(label, PLAIN), shown, (text, DIM if value[0] == units.UNKNOWN else text_style)], width)
+    if share is None:
+        return line([(label, PLAIN), (text, style_of_value)], width)
+    text = " " + text.rjust(_SHORT_VALUE_WIDTH)
+    if width >= _LABEL_WIDTH + _LEAST_BAR_WIDTH + 1 + _VALUE_WIDTH:
+        text = text.ljust(1 + _VALUE_WIDTH)
+    return line([(label, PLAIN), bar(share, width - len(label) - len(text), style), (text, style_of_value)], width)

@@ -50,7 +50,7 @@ def draw(card: Card, span_s: float, is_selected: bool, width: int, height: int, 
     room -= len(words)
     top = 1 + len(words)
     if _stacks(inner, room):
-        bars = levels.draw(card, span_s, inner, max(room * 2 // 7, _LEAST_BARS + 1))
+        bars = levels.in_columns(card, span_s, inner, max(room * 2 // 7, _LEAST_BARS + 1))
         top += len(bars) + 1 if room >= 12 else len(bars)
         graph = Region(_SIDE, top, inner, height - top)
     elif inner >= _LEAST_WIDTH_FOR_TWO_PARTS and room > 0:
@@ -74,7 +74,7 @@ def draw(card: Card, span_s: float, is_selected: bool, width: int, height: int, 
 
 def _stacks(inner: int, room: int) -> bool:
     """Whether the graphs go below the bars, instead of beside them."""
-    return room >= 8 if inner < 54 else room >= inner // 4 + 2
+    return room >= (8 if inner < 54 else 18)
 
 
 def _fault_lines(card: Card, inner: int, room: int) -> tuple[list[Line], bool]:

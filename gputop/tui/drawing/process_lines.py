@@ -8,12 +8,12 @@ from gputop import units
 from gputop.analysis.usage import memory_of
 from gputop.catalog.readings import PROCESS_READINGS
 from gputop.outputs import phrases
-from gputop.text import short_command
+from gputop.text import Column, short_command
 from gputop.tui.data.rows import ASCENDING, Entry, Row
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
 from gputop.tui.drawing.cells import Span, cells, crop
-from gputop.tui.drawing.table import Cells, Column
+from gputop.tui.drawing.table import Cells
 from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, YELLOW
 
 # The command is no column: it takes the rest of the line.
@@ -34,19 +34,19 @@ _BRANCHES = {"job": "▾ ", "folded job": "▸ ", "member": "├ ", "last member
 _FOLDERS = re.compile(r"(?<=[ =])[^ =]{2,}/(?=[^ /]+)")
 
 
-def title(name: str, text: str, view: View) -> Span:
+def titles(view: View) -> Cells:
     """That of the column by which the rows are sorted says in which direction."""
-    if name != view.sort:
-        return text, DIM
-    return text + ("▲" if (name in ASCENDING) != view.reverse else "▼"), BOLD
+    shown = {name: (column.title, DIM) for name, column in _COLUMNS.items()} | {"command": ("COMMAND", DIM)}
+    arrow = "▲" if (view.sort in ASCENDING) != view.reverse else "▼"
+    return shown | {view.sort: (shown[view.sort][0] + arrow, BOLD)}
 
 
 def columns(view: View) -> dict[str, Column]:
+    """The column by which the rows are sorted stays at any width."""
     if view.sort not in _COLUMNS:
         return _COLUMNS
-    column = _COLUMNS[view.sort]
-    text, style = title(view.sort, column.title, view)
-    return _COLUMNS | {view.sort: column._replace(title=text, title_style=style, rank=0)}
+    title, _ = titles(view)[view.sort]
+    return _COLUMNS | {view.sort: _COLUMNS[view.sort]._replace(title=title, rank=0)}
 
 
 def cells_of(row: Row, store: Store) -> Cells:

@@ -3,8 +3,9 @@
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+from gputop.text import Column
 from gputop.tui.drawing.cells import Line, Span, blank, cells, crop, line, wrap
-from gputop.tui.drawing.table import Column, Table
+from gputop.tui.drawing.table import Table
 from gputop.tui.styles import BOLD, DIM, PLAIN
 
 Fact = tuple[str, str | None]

@@ -1,26 +1,14 @@
 """Columns that drop out by rank as the pane narrows, so that what stays is whole."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
 
 from gputop import units
-from gputop.text import columns_that_fit
+from gputop.text import Column, columns_that_fit
 from gputop.tui.drawing.cells import Line, Span
 from gputop.tui.styles import DIM, PLAIN
 
 Cells = Mapping[str, Span]
 """One row, by the names of the columns."""
-
-
-class Column(NamedTuple):
-    title: str
-    rank: int
-    """The highest goes first."""
-    width: int = 0
-    """The least, so that changing values don't move the columns."""
-    is_text: bool = False
-    """Text is set flush left, and figures flush right."""
-    title_style: str = DIM
 
 
 class Table:
@@ -35,7 +23,7 @@ class Table:
             lengths = [len(row[name][0]) for row in rows if name in row]
             if lengths:
                 needed[position] = max(column.width, len(column.title), *lengths)
-        kept = columns_that_fit(needed, [column.rank for column in columns.values()], width, gap)
+        kept = columns_that_fit(needed, list(columns.values()), width, gap)
         self.widths = {names[position]: cells for position, cells in kept.items()}
 
     @property
@@ -44,7 +32,7 @@ class Table:
         return sum(self.widths.values()) + self._gap * len(self.widths)
 
     def titles(self) -> dict[str, Span]:
-        return {name: (column.title, column.title_style) for name, column in self._columns.items()}
+        return {name: (column.title, DIM) for name, column in self._columns.items()}
 
     def ends(self) -> Iterator[tuple[str, int]]:
         """Each column's name, and the cell at which the next one starts."""

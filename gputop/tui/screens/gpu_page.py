@@ -1,6 +1,5 @@
 """The details of one GPU."""
 
-from collections.abc import Sequence
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -13,6 +12,7 @@ from gputop.catalog.codes import CLOCK_LIMITS
 from gputop.catalog.readings import GPU_READINGS
 from gputop.model import Gpu
 from gputop.outputs import phrases
+from gputop.text import Column
 from gputop.tui.data import faults, series
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import Card, Store
@@ -21,7 +21,6 @@ from gputop.tui.drawing import levels, status
 from gputop.tui.drawing.cells import cells
 from gputop.tui.drawing.graphs import Chart
 from gputop.tui.drawing.prose import Fact, Facts, Listing, Paragraph
-from gputop.tui.drawing.table import Column
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
@@ -46,7 +45,7 @@ class GpuPage(DetailsPage):
     HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (116, "-wide")]  # noqa: RUF012
     DEFAULT_CSS = """
     GpuPage #head, GpuPage #readings { margin-bottom: 1; }
-    GpuPage #columns { height: auto; }
+    GpuPage #columns { height: auto; padding-right: 1; }
     GpuPage.-wide #columns { layout: horizontal; }
     GpuPage.-wide #particulars { width: 45%; max-width: 72; margin-left: 3; }
     """
@@ -70,9 +69,6 @@ class GpuPage(DetailsPage):
         yield self._head
         yield self._columns
 
-    def cards_not_shown(self) -> Sequence[Card]:
-        return [card for card in self.store.cards() if card.key != self._key]
-
     def show_details(self) -> None:
         card = next((card for card in self.store.cards() if card.key == self._key), None)
         self._columns.display = card is not None
@@ -85,6 +81,7 @@ class GpuPage(DetailsPage):
         events = [(phrases.clock_time(event.time), event.text) for event in reversed(gpu.events)]
         self._particulars.show(
             [
+                Facts("Faults", [(f"{status.FAULT_MARK} {fault.label}", fault.text) for fault in faults.of_gpu(gpu)]),
                 Facts("Memory", _memory(gpu)),
                 Listing("MIG slices", _SLICE_COLUMNS, _slices(gpu)),
                 Facts("Clocks and links", _hardware(gpu)),
@@ -127,7 +124,7 @@ def _head(card: Card) -> list[Paragraph]:
     if gpu.verdict.observed_s >= _WORTH_TELLING_S:
         verdict.append((f"  Seen for {units.duration(gpu.verdict.observed_s)}.", DIM))
     name = [(cells(f"GPU {card.place}  {gpu.name or ''}"), BOLD)]
-    return [Paragraph(spans) for spans in (name, *map(status.fault, faults.of_gpu(gpu)), verdict)]
+    return [Paragraph(name), Paragraph(verdict)]
 
 
 def _fact(gpu: Gpu, path: str, text: str | None = None) -> Fact:

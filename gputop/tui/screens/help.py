@@ -10,6 +10,7 @@ from textual.containers import Container
 from gputop import __version__
 from gputop.catalog.codes import VERDICTS, WARNINGS
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
+from gputop.tui.data.store import Store
 from gputop.tui.drawing.prose import Facts
 from gputop.tui.drawing.status import FAULT_MARK
 from gputop.tui.screens import keys
@@ -46,11 +47,12 @@ class Help(Dialog[None]):
     """
     BINDINGS: ClassVar[list[BindingType]] = [keys.QUIT, key("escape,b,enter,d,?,h,f1", "dismiss", footer="Close")]
 
-    def __init__(self, bindings: Iterable[Binding]) -> None:
-        super().__init__()
+    def __init__(self, store: Store, bindings: Iterable[Binding]) -> None:
+        super().__init__(store)
         self._keys = [(" ".join(map(keys.name_of, each.key.split(","))), each.tooltip) for each in bindings]
 
     def compose(self) -> ComposeResult:
+        yield self.top_bar
         with Scroller(id="box"), Container(id="columns"):
             yield Document(
                 Facts(f"Keys of gputop {__version__}", self._keys), Facts("Verdicts", _VERDICTS), Facts("Marks", _MARKS)

@@ -6,7 +6,6 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.widgets import Input
 
 from gputop.host.relatives import own_user
 from gputop.text import crop, printable
@@ -21,7 +20,8 @@ from gputop.tui.screens import keys, layout
 from gputop.tui.screens.gpu_page import GpuPage
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.layout import Contents, Plan
-from gputop.tui.screens.page import LEAST_HEIGHT_FOR_HEADER, Page
+from gputop.tui.screens.live_screen import LEAST_HEIGHT_FOR_HEADER
+from gputop.tui.screens.page import Page
 from gputop.tui.screens.process_page import ProcessPage
 from gputop.tui.widgets.filter_bar import FilterBar
 from gputop.tui.widgets.gpu_grid import GpuGrid
@@ -137,8 +137,7 @@ class Overview(Page):
 
     def _top(self, cards: Sequence[Card], width: int, height: int, wants_header: bool) -> list[Line]:
         """With the faults of the hosts, and of these GPUs."""
-        wrong = [*faults.of_hosts(self.store), *faults.of_gpus(cards, self.store.has_several_hosts)]
-        return top_lines.draw(self.store, wrong, width, height, wants_header)
+        return top_lines.draw(self.store, faults.of_all(self.store, cards), width, height, wants_header)
 
     def _planned(self, cards: list[Card], items: list[Item], width: int, height: int) -> tuple[list[Line], Plan]:
         """The top bar tells the GPUs' faults, unless every word of them is in sight in their panels."""
@@ -227,14 +226,11 @@ class Overview(Page):
             self._table.tagged.clear()
 
     def on_descendant_focus(self) -> None:
-        self.post_message(self.Outdated())
-
-    def on_descendant_blur(self) -> None:
-        self.post_message(self.Outdated())
+        self.outdated()  # a click can move the focus
 
     async def on_selectable_clicked(self, event: Selectable.Clicked) -> None:
         event.selectable.select(event.key)
-        self.post_message(self.Outdated())
+        self.outdated()
         if event.is_double:
             await self.action_details()
 
@@ -257,7 +253,7 @@ class Overview(Page):
     def _select_gpu(self, gpu: Key | None) -> None:
         if gpu:
             self._gpus.select(gpu)
-            self.post_message(self.Outdated())
+            self.outdated()
 
     def action_fold(self) -> None:
         self._table.toggle_fold()
@@ -290,15 +286,23 @@ class Overview(Page):
     def action_filter(self) -> None:
         self.set_focus(self._filter_bar.input, scroll_visible=False)
 
-    def on_input_changed(self, event: Input.Changed) -> None:
-        self._table.search = event.input.value
-        self.post_message(self.Outdated())
+    def take_typed(self, character: str, key: str) -> bool:
+        if self.is_typing:
+            self._filter_bar.input.put(character)
+        return self.is_typing
+
+    def on_mount(self) -> None:
+        self.watch(self._filter_bar.input, "value", self._search_for, init=False)
+
+    def _search_for(self, text: str) -> None:
+        self._table.search = text
+        self.outdated()
 
     def action_keep_filter(self) -> None:
         self.set_focus(None if self._table.position is None else self._table, scroll_visible=False)
 
     def action_clear_filter(self) -> None:
-        self._filter_bar.input.value = self._table.search = ""
+        self._filter_bar.input.clear()
         if self.is_typing:
             self.action_keep_filter()
 
@@ -316,7 +320,7 @@ class Overview(Page):
         """A second click reverses the order."""
         self.view.reverse = event.column == self.view.sort and not self.view.reverse
         self.view.sort = event.column
-        self.post_message(self.Outdated())
+        self.outdated()
 
     # --- The GPUs' look
 

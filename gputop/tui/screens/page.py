@@ -1,53 +1,49 @@
-"""What all pages have in common: the top bar, the footer, and the keys that steer time."""
+"""What all pages have in common: the footer with its notices, and the keys that steer time."""
 
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from typing import ClassVar
 
-from textual import events
+from textual import actions
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
-from textual.message import Message
-from textual.screen import Screen
-from textual.widgets import Input
+from textual.timer import Timer
+from textual.widgets import Input, Label
 
-from gputop.tui.data import faults
 from gputop.tui.data.rows import Key
-from gputop.tui.data.store import Card, Store
+from gputop.tui.data.store import Store
 from gputop.tui.data.view import SPANS, View, stepped
-from gputop.tui.drawing import top_lines
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
-from gputop.tui.screens.resizing import drop_if_outdated
+from gputop.tui.screens.live_screen import LiveScreen
 from gputop.tui.screens.signal_dialog import SignalDialog
 from gputop.tui.widgets.key_footer import KeyFooter
 from gputop.tui.widgets.scroller import Scroller
-from gputop.tui.widgets.top_bar import TopBar
 
 _SPEEDS = (0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 _LEAST_HEIGHT_FOR_FOOTER = 12
-LEAST_HEIGHT_FOR_HEADER = 6
+_LEAST_HEIGHT_FOR_NOTICE = 3
+_NOTICE_S = 2.5
 
 
-class Page(Screen[Key | None], inherit_bindings=False):
+class Page(LiveScreen[Key | None]):
     """A page composes its body, and in `show_body` hands that what the store holds now."""
 
     AUTO_FOCUS = ""
+    DEFAULT_CSS = "Page > #notice { dock: bottom; padding-left: 1; text-style: bold; text-wrap: nowrap; }"
     BINDINGS: ClassVar[list[BindingType]] = [keys.QUIT, keys.HELP]
 
-    class Outdated(Message):
-        """Something other than a snapshot or an action has changed what the page should show."""
-
     def __init__(self, store: Store, view: View) -> None:
-        super().__init__()
-        self.store = store
+        super().__init__(store)
         self.view = view
-        self.top_bar = TopBar()
         self._footer = KeyFooter()
+        self._notice = Label(id="notice", markup=False)
+        self._notice_timer: Timer | None = None
         self._conditions: object = None
 
     def compose(self) -> ComposeResult:
         yield self.top_bar
         yield from self.compose_body()
+        yield self._notice
         yield self._footer
 
     def compose_body(self) -> ComposeResult:
@@ -59,37 +55,33 @@ class Page(Screen[Key | None], inherit_bindings=False):
 
     @property
     def is_typing(self) -> bool:
-        """The line in which text is typed takes the footer's place."""
         return isinstance(self.focused, Input)
 
     def show(self) -> None:
+        """A notice, or the line in which text is typed, takes the footer's place."""
         width, height = self.app.size
-        has_footer = height >= _LEAST_HEIGHT_FOR_FOOTER and not self.is_typing
         store = self.store
-        sources_state = (store.has_a_list, store.may_signal, store.offers_demo, store.paused, store.playback)
-        conditions = (has_footer, self.is_active, sources_state)
-        if conditions != self._conditions:
-            self._conditions = conditions
+        has_notice = self._notice_timer is not None and height >= _LEAST_HEIGHT_FOR_NOTICE and not self.is_typing
+        has_footer = height >= _LEAST_HEIGHT_FOR_FOOTER and not (has_notice or self.is_typing)
+        offers = (store.has_a_list, store.may_signal, store.offers_demo, store.paused, store.playback)
+        if (has_notice, has_footer, offers) != self._conditions:
+            self._conditions = (has_notice, has_footer, offers)
+            self._notice.display = has_notice
             self._footer.display = has_footer
-            self._footer.visible = self.is_active  # under a dialog its keys do nothing
             self.refresh_bindings()
-        self.show_body(width, height - 1 if has_footer else height)
-
-    def on_mount(self) -> None:
-        self.show()  # before its first layout, which is then the only one
-
-    def on_screen_resume(self) -> None:
-        self.post_message(self.Outdated())
-
-    def on_resize(self, event: events.Resize) -> None:
-        drop_if_outdated(self, event)
-        self.post_message(self.Outdated())
+        self.show_body(width, height - 1 if has_notice or has_footer else height)
 
     def tell(self, notice: str) -> None:
-        """It replaces the notice before it."""
-        self.app.clear_notifications()
-        self.query("ToastRack > *").remove()  # Textual would leave an empty holder behind for each
-        self.notify(notice, markup=False)
+        """It replaces the notice before it. Textual's toasts would pile up, and cover the faults of a small pane."""
+        if self._notice_timer:
+            self._notice_timer.stop()
+        self._notice_timer = self.set_timer(_NOTICE_S, self._end_notice)
+        self._notice.update(notice)
+        self.outdated()
+
+    def _end_notice(self) -> None:
+        self._notice_timer = None
+        self.outdated()
 
     # --- Actions
 
@@ -107,8 +99,8 @@ class Page(Screen[Key | None], inherit_bindings=False):
         return True
 
     def offers(self, binding: Binding) -> bool:
-        action, _, _arguments = binding.action.partition("(")
-        return bool(self.check_action(action, ()))
+        _namespace, action, parameters = actions.parse(binding.action)
+        return bool(self.check_action(action, parameters))
 
     def action_pause(self) -> None:
         self.store.set_paused(True)
@@ -166,14 +158,8 @@ class DetailsPage(Page):
         raise NotImplementedError
 
     def show_body(self, width: int, height: int) -> None:
-        store = self.store
-        wrong = [*faults.of_hosts(store), *faults.of_gpus(self.cards_not_shown(), store.has_several_hosts)]
-        self.top_bar.show(top_lines.draw(store, wrong, width, height, height >= LEAST_HEIGHT_FOR_HEADER))
+        self.show_top_bar(width, height)
         self.show_details()
-
-    def cards_not_shown(self) -> Sequence[Card]:
-        """The GPUs whose faults the top bar has to tell."""
-        return self.store.cards()
 
     def action_back(self) -> None:
         self.dismiss()

@@ -50,7 +50,7 @@ class ProcessPage(DetailsPage):
 
     def _read_family(self) -> None:
         self._family = _family(relatives_of(self._process.pid, self._process.start_id, self.store.wanted.redact))
-        self.post_message(self.Outdated())
+        self.outdated()
 
     def _entry(self) -> Entry | None:
         return next((entry for entry in self.store.entries if entry.key == self._key), None)

@@ -1,12 +1,11 @@
 """The dialog that signals processes, and then tells what came of it."""
 
-import string
 from collections.abc import Collection
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
-from textual.containers import Vertical
+from textual.containers import Container, Vertical
 
 from gputop import units
 from gputop.host.signals import SIGNALS, Target
@@ -24,8 +23,6 @@ from gputop.tui.widgets.key_footer import KeyFooter
 from gputop.tui.widgets.scroller import Scroller
 
 _LOOK_AGAIN_S = 0.25
-_TYPED = set(string.ascii_letters + string.digits + string.punctuation) - set("ysjk,")
-_STRAY_KEYS = ",".join([*sorted(_TYPED), "comma", "space", "enter", "backspace"])
 
 
 class SignalDialog(Dialog[bool]):
@@ -35,7 +32,8 @@ class SignalDialog(Dialog[bool]):
     """
 
     DEFAULT_CSS = """
-    SignalDialog.-tall > #box { height: auto; max-width: 110; border: round ansi_red; }
+    SignalDialog #middle { align: center middle; }
+    SignalDialog.-tall #box { height: auto; max-width: 110; border: round ansi_red; }
     SignalDialog #question { margin: 0 1; }
     SignalDialog.-tall #question { margin: 0 1 1 1; }
     SignalDialog.-tall Scroller { height: auto; max-height: 40vh; margin-bottom: 1; }
@@ -44,15 +42,14 @@ class SignalDialog(Dialog[bool]):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("y", "send", footer="Send"),
         key("k", "escalate", footer="KILL what is left"),
-        key("escape", "cancel", footer="Cancel"),
+        key("escape,enter,backspace,delete", "cancel", footer="Cancel"),
         key("escape,enter,q,b", "close", footer="Close"),
         key("s,tab,right", "choose(1)", footer=" / ".join(SIGNALS)),
         key("left", "choose(-1)"),
-        key(_STRAY_KEYS, "stray_key"),
     ]
 
     def __init__(self, store: Store, chosen: Collection[Key]) -> None:
-        super().__init__()
+        super().__init__(store)
         self._order = SignalOrder(store, chosen)
         self._was_sent = False
         self._offers_kill = False
@@ -60,16 +57,21 @@ class SignalDialog(Dialog[bool]):
         self._targets = Document()
 
     def compose(self) -> ComposeResult:
-        with Vertical(id="box"):
+        yield self.top_bar
+        with Container(id="middle"), Vertical(id="box"):
             yield self._question
             yield Scroller(self._targets)
             yield KeyFooter()
 
     def on_mount(self) -> None:
-        self._show()
-        self.set_interval(_LOOK_AGAIN_S, self._show)
+        self.set_interval(_LOOK_AGAIN_S, self._look_again)
 
-    def _show(self) -> None:
+    def _look_again(self) -> None:
+        if self._order.is_sent:
+            self.outdated()
+
+    def show(self) -> None:
+        super().show()
         order = self._order
         self._question.show([Paragraph(self._heading())])
         unreachable = [
@@ -100,15 +102,24 @@ class SignalDialog(Dialog[bool]):
             row.append((f"{trouble}  ", RED) if trouble else ("ended  ", GREEN))
         return [*row, (cells(target.label), PLAIN)]
 
+    @property
+    def _is_asking(self) -> bool:
+        return bool(self._order.targets) and not self._order.is_sent
+
+    def take_typed(self, character: str, key: str) -> bool:
+        is_stray = self._is_asking and key not in self.active_bindings
+        if is_stray:
+            self.action_cancel()
+        return is_stray
+
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
-        is_asking = bool(self._order.targets) and not self._order.is_sent
         match action:
-            case "send" | "cancel" | "stray_key":
-                return is_asking
+            case "send" | "cancel":
+                return self._is_asking
             case "choose":
-                return is_asking and len(SIGNALS) > 1
+                return self._is_asking and len(SIGNALS) > 1
             case "close":
-                return not is_asking
+                return not self._is_asking
             case "escalate":
                 return self._offers_kill
         return True
@@ -116,18 +127,17 @@ class SignalDialog(Dialog[bool]):
     def action_send(self) -> None:
         self._order.send()
         self._was_sent = True
-        self._show()
         self.refresh_bindings()
 
     def action_escalate(self) -> None:
         self._order.escalate()
-        self._show()
+        self._offers_kill = False
+        self.refresh_bindings()
 
     def action_choose(self, step: int) -> None:
         self._order.signal = SIGNALS[(SIGNALS.index(self._order.signal) + step) % len(SIGNALS)]
-        self._show()
 
     def action_close(self) -> None:
         self.dismiss(self._was_sent)
 
-    action_cancel = action_stray_key = action_close
+    action_cancel = action_close

@@ -8,8 +8,8 @@ from textual.binding import BindingType
 from gputop import units
 from gputop.catalog.readings import PROCESS_READINGS
 from gputop.outputs import phrases
+from gputop.text import Column
 from gputop.tui.drawing.prose import Listing, Paragraph
-from gputop.tui.drawing.table import Column
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage

@@ -20,6 +20,8 @@ logger = logging.getLogger(__name__)
 _STDOUT = 1
 _ESCAPE_TICK_MS = 30
 _ESCAPE_TICKS = 20
+_STOP_REPORTING_MOVES = "\x1b[?1003l"
+_REPORT_CLICKS = "\x1b[?1000h"
 
 
 # --- For the painter
@@ -77,6 +79,12 @@ if sys.platform != "win32":
         @property
         def _is_reading(self) -> bool:
             return self._key_thread is not None and self._key_thread.is_alive()
+
+        def _enable_mouse_support(self) -> None:
+            """Only clicks and the wheel: a report of every move of the pointer would take a fifth of a core."""
+            super()._enable_mouse_support()
+            if self._mouse:
+                self.write(_STOP_REPORTING_MOVES + _REPORT_CLICKS)
 
         def disable_input(self) -> None:
             if self._is_reading:

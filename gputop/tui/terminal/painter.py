@@ -42,7 +42,7 @@ class Painter:
         self._out_of_sight: list[LineWidget] = []
 
     def refresh(self, page: Screen[Any]) -> None:
-        if page is not self._app.screen or not internals.can_write(self._app):
+        if not internals.can_write(self._app):
             for widget in page.walk_children(LineWidget):
                 widget.refresh()
             return

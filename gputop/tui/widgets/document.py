@@ -26,7 +26,8 @@ class Document(LineWidget):
         if blocks != self._blocks:
             self._blocks, self._wrapped = blocks, {}
             width, height = self.outer_size
-            self.refresh(layout=not width or len(self._wrapped_at(width)) != height)
+            if not width or len(self._wrapped_at(width)) != height:
+                self.refresh(layout=True)
 
     def _wrapped_at(self, width: int) -> list[Line]:
         if width not in self._wrapped:

@@ -1,11 +1,30 @@
 """The line in which a filter is typed, and which otherwise says what narrows the table."""
 
+from dataclasses import replace
+from typing import ClassVar
+
 from textual.app import ComposeResult
+from textual.binding import Binding, BindingType
 from textual.containers import Horizontal
 from textual.widgets import Input, Label
 
 _LONGEST_FILTER = 200
 _WITHOUT_CONTROLS = r"[^\x00-\x1f\x7f-\x9f]*"
+
+
+class FilterInput(Input):
+    """It deals with each key before the next is read. Otherwise keys that arrive at once would change their order."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        replace(binding, priority=True) for binding in Input.BINDINGS if isinstance(binding, Binding)
+    ]
+
+    def __init__(self) -> None:
+        super().__init__(compact=True, max_length=_LONGEST_FILTER, restrict=_WITHOUT_CONTROLS, select_on_focus=False)
+        self.cursor_blink = False
+
+    def put(self, character: str) -> None:
+        self.replace(character, *self.selection)
 
 
 class FilterBar(Horizontal):
@@ -17,8 +36,7 @@ class FilterBar(Horizontal):
 
     def __init__(self) -> None:
         super().__init__()
-        self.input = Input(compact=True, max_length=_LONGEST_FILTER, restrict=_WITHOUT_CONTROLS, select_on_focus=False)
-        self.input.cursor_blink = False
+        self.input = FilterInput()
         self._label = Label(markup=False)
         self._text = ""
 

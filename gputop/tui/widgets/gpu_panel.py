@@ -13,7 +13,7 @@ from gputop.tui.drawing.graphs import Chart
 from gputop.tui.widgets.graph import Graph
 from gputop.tui.widgets.line_widget import LineWidget
 
-_ROWS_OF_A_ROOMY_AREA = 6
+_ROWS_OF_A_ROOMY_AREA = 7
 
 
 class GpuPanel(LineWidget):

@@ -17,7 +17,7 @@ class KeyFooter(Footer):
         """Building it takes as long as a key may. So that waits for the key's answer, and is not done in vain."""
         bindings = [active.binding for active in screen.active_bindings.values() if active.binding.show]
         shown = (bindings, self.outer_size.width)
-        if shown != self._shown and self.display and self.app.app_focus:
+        if shown != self._shown and self.display:
             self._shown = shown
             asyncio.get_running_loop().call_later(_AFTER_THE_ANSWER_S, super().bindings_changed, screen)
 

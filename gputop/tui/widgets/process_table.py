@@ -75,12 +75,11 @@ class ProcessTable(ScrollView, LineWidget, Selectable, inherit_bindings=False):
             entries = [entry for entry in entries if entry.process.user == view.only_user]
         self._rows = rows_of(matching(entries, self.search), view.sort, view.reverse, self._folded)
         self._keys = [row.key for row in self._rows]
-        self._forget_the_ended()
 
     def _forget_the_ended(self) -> None:
         if not (self.tagged or self._folded):
             return
-        alive = {key for entry in self._entries for key in (entry.key, entry.job_key)}
+        alive = {key for entry in self._store.entries for key in (entry.key, entry.job_key)}
         if self.tagged and self.tagged.isdisjoint(alive):
             self.cursor = None  # or a signal meant for them would go to whatever the cursor is on
             self.post_message(self.TaggedEnded())
@@ -106,6 +105,7 @@ class ProcessTable(ScrollView, LineWidget, Selectable, inherit_bindings=False):
     # --- Scrolling and the mouse
 
     def show(self) -> None:
+        self._forget_the_ended()
         self.virtual_size = Size(0, 1 + len(self.rows))
         self._store.followed = self.cursor
         position = self.position if self.selected else None
@@ -145,7 +145,8 @@ class ProcessTable(ScrollView, LineWidget, Selectable, inherit_bindings=False):
         self._column_ends = dict(table.ends())
 
         position = f" {first + 1}-{first + len(shown)} of {len(rows)} " if len(shown) < len(rows) else ""
-        heading = join([SPACE, table.line(table.titles()), process_lines.title("command", "COMMAND", self._view)])
+        titles = process_lines.titles(self._view)
+        heading = join([SPACE, table.line(titles), titles["command"]])
         lines = [spread(heading, (position if len(heading[0]) + len(position) <= width else "", DIM), width)]
         selected = self.selected
         command_room = width - 1 - table.width

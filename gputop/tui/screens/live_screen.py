@@ -1,0 +1,54 @@
+"""What pages and dialogs have in common: a top bar with the faults, and a `show` that the app calls for each frame."""
+
+from typing import TypeVar
+
+from textual import events
+from textual.message import Message
+from textual.screen import Screen
+
+from gputop.tui.data import faults
+from gputop.tui.data.store import Store
+from gputop.tui.drawing import top_lines
+from gputop.tui.widgets.top_bar import TopBar
+
+T = TypeVar("T")
+
+LEAST_HEIGHT_FOR_HEADER = 6
+
+
+class LiveScreen(Screen[T], inherit_bindings=False):
+    class Outdated(Message):
+        """Something other than a snapshot or an action has changed what the screen should show."""
+
+    def __init__(self, store: Store) -> None:
+        super().__init__()
+        self.store = store
+        self.top_bar = TopBar()
+
+    def show(self) -> None:
+        """Hand the widgets what the store holds now."""
+        self.show_top_bar(*self.app.size)
+
+    def show_top_bar(self, width: int, height: int) -> None:
+        wrong = faults.of_all(self.store, self.store.cards())
+        self.top_bar.show(top_lines.draw(self.store, wrong, width, height, height >= LEAST_HEIGHT_FOR_HEADER))
+
+    def take_typed(self, character: str, key: str) -> bool:
+        """Whether it has dealt with a printable key. Unlike `on_key`, this is called before the next key is read."""
+        return False
+
+    def outdated(self) -> None:
+        self.post_message(self.Outdated())
+
+    def on_mount(self) -> None:
+        self.show()  # before its first layout, which is then the only one
+
+    def on_screen_resume(self) -> None:
+        self.outdated()
+
+    def on_resize(self, event: events.Resize) -> None:
+        # Textual answers a new size with another Resize. With two different ones in the queue, as when a window is
+        # dragged, it would switch between them for ever.
+        if event.size != self.app.size:
+            event.prevent_default()
+        self.outdated()
