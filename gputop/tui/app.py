@@ -9,7 +9,7 @@ from textual import events
 from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.driver import Driver
-from textual.filter import LineFilter, NoColor
+from textual.filter import LineFilter
 
 from gputop.errors import GputopError
 from gputop.sources.filters import Filter
@@ -24,7 +24,7 @@ from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
 from gputop.tui.screens.usage_page import UsagePage
 from gputop.tui.terminal import internals, process_signals
-from gputop.tui.terminal.ascii_filter import AsciiFilter
+from gputop.tui.terminal.filters import AsciiFilter, ColourFilter
 from gputop.tui.terminal.painter import Painter
 
 # The least time between two frames. Whatever comes sooner shares the next one.
@@ -57,11 +57,9 @@ class Monitor(App[None], inherit_bindings=False):
         self._open_demo = open_demo
         self._overview = Overview(store, view)
         self._painter = Painter(self, ascii_only, color)
-        self._line_filters: list[LineFilter] = []
+        self._line_filters: list[LineFilter] = [ColourFilter(keeps_own_colours=color)]
         if ascii_only:
             self._line_filters.append(AsciiFilter())
-        if not color:
-            self._line_filters.append(NoColor())
         self._drawn_at = 0.0
         self._next_frame: asyncio.TimerHandle | None = None
 
@@ -192,4 +190,4 @@ class Monitor(App[None], inherit_bindings=False):
     def on_ready(self) -> None:
         if not self.is_headless:
             gc.freeze()  # Textual's own objects are here to stay, so collections needn't search them
-            gc.enable()
+        gc.enable()

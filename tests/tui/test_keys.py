@@ -243,11 +243,11 @@ def test_a_gpus_page_turns_to_the_next_and_leaves_the_cursor_there(open_screen):
 
 
 def test_the_selected_gpu_stays_selected_in_another_layout(open_screen):
-    screen = open_screen(cluster(3, 3))
-    screen.press("right", "right")
+    screen = open_screen(cluster(16, 3), size=(80, 14))
+    screen.press("left", "left")
     for _ in range(4):
         screen.press("l")
-        assert screen.selected().split()[0] == "1"
+        assert screen.selected().split()[0] == "14"
 
 
 @pytest.mark.parametrize("size", [(80, 24), (200, 60), (160, 4)], ids=["lines", "panels", "side by side"])

@@ -72,4 +72,4 @@ def test_only_the_terminals_own_colours_are_used(open_screen, written, color, al
     for key in ("escape", "down", "x", "escape", "g", "right", "enter", "u"):
         screen.press(key)
     codes = {int(code or 0) for codes in re.findall(r"\x1b\[([\d;]*)m", take(written)) for code in codes.split(";")}
-    assert codes <= {0, 1, 2, 7, 39, 49} | allowed
+    assert codes <= {0, 1, 2, 7} | allowed

@@ -42,7 +42,6 @@ _SLICE_COLUMNS = {
 class GpuPage(DetailsPage):
     """It is dismissed with the key of the GPU that it showed last."""
 
-    HORIZONTAL_BREAKPOINTS = [(0, "-narrow"), (116, "-wide")]  # noqa: RUF012
     DEFAULT_CSS = """
     GpuPage #head, GpuPage #readings { margin-bottom: 1; }
     GpuPage #columns { height: auto; padding-right: 1; }

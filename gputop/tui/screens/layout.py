@@ -7,7 +7,7 @@ _PANEL_WIDTH = 48
 """The least for panels that stand side by side, or that are short."""
 _NARROW_PANEL_WIDTH = 30
 _SHORTEST_PANEL = 6
-_ROOMY_PANEL = 9
+_ROOMY_PANEL = 8
 _STACKED_PANEL = 13
 _BEST_ASPECT = 7  # a panel looks best about this many times as wide, in cells, as it is high
 _ROWS_FOR_TEN_PROCESSES = 11
@@ -75,9 +75,9 @@ def _panels(width: int, height: int, contents: Contents, layout: str) -> Plan | 
     if not fitting:
         if layout == "auto" or room < _SHORTEST_PANEL:
             return None
-        each = min(_ROOMY_PANEL, room)  # they were asked for, so they scroll
-        used = room // each * each
-        return Plan(used, height - used, choices[-1], each)
+        rows = max(room // _ROOMY_PANEL, 1)  # they were asked for, so they scroll
+        each = room // rows
+        return Plan(each * rows, height - each * rows, choices[-1], each)
 
     def merit(columns: int) -> float:
         empty_places = -gpus % columns
@@ -86,7 +86,7 @@ def _panels(width: int, height: int, contents: Contents, layout: str) -> Plan | 
     columns = max(fitting, key=merit)
     rows = ceil(gpus / columns)
     table = min(_wanted_by_table(contents.processes), max(height * 2 // 5, least_table)) if least_table else 0
-    each = max((height - table) // rows, min(panel_height(columns), max(_ROOMY_PANEL - 1, least_height)))
+    each = max((height - table) // rows, min(panel_height(columns), max(_ROOMY_PANEL, least_height)))
     return Plan(each * rows, height - each * rows, columns, each)
 
 

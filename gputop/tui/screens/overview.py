@@ -200,8 +200,10 @@ class Overview(Page):
                 table.select_position(position + step)
         elif step > 0 and table.keys:
             table.select_position(table.scroll_offset.y + step - 1)
+        elif step == -1:  # up from the table, where the cursor would have begun
+            gpus.select_position(_ALL_ROWS)
         else:
-            gpus.select_position(_ALL_ROWS if step == -1 else step - 1)
+            gpus.select_position(step - 1)
 
     def action_next_gpu(self, step: int) -> None:
         gpus = self._gpus

@@ -23,6 +23,8 @@ _SPEEDS = (0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 _LEAST_HEIGHT_FOR_FOOTER = 12
 _LEAST_HEIGHT_FOR_NOTICE = 3
 _NOTICE_S = 2.5
+_WIDE = 116
+_TALL = 24
 
 
 class Page(LiveScreen[Key | None]):
@@ -96,6 +98,8 @@ class Page(LiveScreen[Key | None]):
                 return store.paused
             case "signal" | "tag":
                 return store.may_signal
+            case "explain_no_signals":
+                return not store.may_signal
         return True
 
     def offers(self, binding: Binding) -> bool:
@@ -139,7 +143,6 @@ class DetailsPage(Page):
     """A page that is opened from the overview. Its body scrolls."""
 
     AUTO_FOCUS = "Scroller"
-    VERTICAL_BREAKPOINTS = [(0, "-short"), (24, "-tall")]  # noqa: RUF012
     DEFAULT_CSS = "DetailsPage.-tall > Scroller { margin-top: 1; }"
     BINDINGS: ClassVar[list[BindingType]] = [
         key("escape,b,enter,d", "back", footer="Back"),
@@ -148,6 +151,7 @@ class DetailsPage(Page):
     ]
 
     def compose_body(self) -> ComposeResult:
+        self._set_size_classes()
         with Scroller():
             yield from self.compose_details()
 
@@ -158,8 +162,14 @@ class DetailsPage(Page):
         raise NotImplementedError
 
     def show_body(self, width: int, height: int) -> None:
+        self._set_size_classes()
         self.show_top_bar(width, height)
         self.show_details()
+
+    def _set_size_classes(self) -> None:
+        """Textual's breakpoints would apply only after a first layout, which makes the page slow to open."""
+        self.set_class(self.app.size.width >= _WIDE, "-wide")
+        self.set_class(self.app.size.height >= _TALL, "-tall")
 
     def action_back(self) -> None:
         self.dismiss()

@@ -16,7 +16,7 @@ from textual.widget import Widget
 from gputop.tui.drawing.cells import FILLER, Line, runs
 from gputop.tui.styles import PLAIN, STYLES
 from gputop.tui.terminal import internals
-from gputop.tui.terminal.ascii_filter import in_ascii
+from gputop.tui.terminal.filters import in_ascii
 from gputop.tui.widgets.line_widget import LineWidget
 
 _ATTRIBUTES = {"bold": 1, "dim": 2, "reverse": 7}

@@ -113,10 +113,6 @@ class ProcessTable(ScrollView, LineWidget, Selectable, inherit_bindings=False):
             self._last_position = position
             self.scroll_to_cursor()
 
-    def on_resize(self) -> None:
-        if self.selected:
-            self.scroll_to_cursor()
-
     def scroll_to_cursor(self) -> None:
         if (position := self.position) is not None:
             self.scroll_to_region(Region(0, position, 1, 2), animate=False, immediate=True)  # with the heading's row

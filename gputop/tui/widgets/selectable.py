@@ -52,6 +52,10 @@ class Selectable(Widget):
         if keys := self.keys:
             self.select(keys[min(max(position, 0), len(keys) - 1)])
 
+    def on_resize(self) -> None:
+        if self.selected:
+            self.call_after_refresh(self.scroll_to_cursor)
+
     def on_click(self, event: events.Click) -> None:
         if (key := self.key_at(event)) is not None:
             self.post_message(self.Clicked(self, key, is_double=event.chain == 2))
