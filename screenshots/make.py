@@ -32,7 +32,7 @@ SCENARIO = """
 5 sm_activity 9; 5 sm_occupancy 1; 5 tensor_activity 0; 5 mem_util 3; 5 mem_used 5G; 5 power noise:130000:160000:1
 6 util 0; 6 sm_activity 0; 6 tensor_activity 0; 6 mem_util 0; 6 mem_used 72G; 6 power 118000
 7 util 0; 7 sm_activity 0; 7 tensor_activity 0; 7 mem_util 0; 7 mem_used 0; 7 power 72000
-4 temp 48; 5 temp 41; 6 temp 37; 7 temp 31
+4 sm_occupancy 11; 6 sm_occupancy 0; 7 sm_occupancy 0; 4 temp 48; 5 temp 41; 6 temp 37; 7 temp 31
 """
 
 
@@ -79,7 +79,7 @@ def simulated():
     from tests.rig import Rig
 
     def save(name, text, size, theme="dark"):
-        render(text, *size, theme).quantize(128).save(HERE / f"{name}.png", optimize=True)
+        render(text, *size, theme).save(HERE / f"{name}.png", optimize=True)
 
     for path in HERE.glob("*.ansi"):
         save(path.stem, path.read_text(), PANE_SIZE if path.stem == "pane" else REAL_SIZE)

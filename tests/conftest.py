@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -10,6 +11,8 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 GPUTOP = [sys.executable, "-m", "gputop"]
+
+gc.set_threshold(50_000)  # Textual makes many small objects, and searching them for garbage would slow its tests
 
 
 @cache
@@ -63,6 +66,8 @@ def open_screen(monkeypatch):
 
 
 @pytest.fixture
-def empty_footer(open_screen, monkeypatch):
-    """For sweeps over many sizes, which would spend most of their time on building the footer anew."""
+def sweep(monkeypatch):
+    """For a test that tries many sizes. Most of its time would go to building the footer anew, so that stays empty."""
+    if "RIG_DLLS" in os.environ:
+        pytest.skip("a sweep is slow under Wine, and draws the same as on Linux")
     monkeypatch.setattr("gputop.tui.widgets.key_footer.KeyFooter.bindings_changed", lambda *_: None)

@@ -44,6 +44,13 @@ def test_the_strip_shows_the_verdict_that_held_longest_and_leaves_gaps_blank():
     assert plots.verdict_strip(states, Window(120, 120, 36))[0] == "╍ waiting ╍╍━━━ busy ━━━      ××××××"
 
 
+def test_the_strip_reaches_as_far_as_the_areas():
+    states = StateTrack()
+    for second in range(100):
+        states.add("busy", second + 0.1, 1.0)
+    assert plots.verdict_strip(states, Window(99.1, 60, 120))[0].endswith("━━")
+
+
 def test_each_reading_of_a_graph_has_an_area_of_its_own_over_the_verdicts(open_screen):
     ticks = follow([gpu(util=25.0, sm=22.0)] * 60 + [gpu()] * 60)
     text = open_screen(size=(120, 30)).show(*map(snapshot, ticks))

@@ -33,7 +33,7 @@ def fills(screen, size):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("scene", [lambda: cluster(17, 0), motley])
-@pytest.mark.usefixtures("empty_footer")
+@pytest.mark.usefixtures("sweep")
 def test_every_size_is_filled_exactly(open_screen, scene, layout):
     screen = open_screen(scene(), scene(), layout=layout)
     assert [size for size in [*ODD_SIZES, (44, 45), (120, 35)] if not fills(screen, size)] == []
@@ -42,7 +42,7 @@ def test_every_size_is_filled_exactly(open_screen, scene, layout):
 @pytest.mark.parametrize(
     "keys", ["?", "u", "enter", "right right right right enter", "down down enter", "down x", "/ a"]
 )
-@pytest.mark.usefixtures("empty_footer")
+@pytest.mark.usefixtures("sweep")
 def test_every_page_fills_every_size(open_screen, keys):
     screen = open_screen(motley())
     screen.press(*keys.split())
@@ -52,7 +52,7 @@ def test_every_page_fills_every_size(open_screen, keys):
 @pytest.mark.parametrize(
     ("gpus", "layout"), [(1, "auto"), (2, "auto"), (8, "auto"), (8, "panels"), (8, "lines"), (64, "auto")]
 )
-@pytest.mark.usefixtures("empty_footer")
+@pytest.mark.usefixtures("sweep")
 def test_no_size_hides_a_warning(open_screen, gpus, layout):
     troubled = gpus * 5 // 8
     cards = [gpu(index, util=25.0, sm=22.0, warnings=(XID,) if index == troubled else ()) for index in range(gpus)]
@@ -111,7 +111,7 @@ def test_in_a_narrow_tall_pane_the_parts_stack_and_the_graphs_fill_the_height(op
     ],
     ids=["bandwidth", "estimate", "compute", "underfilled"],
 )
-@pytest.mark.usefixtures("empty_footer")
+@pytest.mark.usefixtures("sweep")
 def test_a_short_pane_keeps_the_reading_that_the_verdict_rests_on(open_screen, gpus, card, reading):
     cards = [replace(card, index=index, uuid=str(index)) for index in range(gpus)]
     text = open_screen(snapshot(*follow([cards])[0]), size=(160, 8)).text()
@@ -119,7 +119,7 @@ def test_a_short_pane_keeps_the_reading_that_the_verdict_rests_on(open_screen, g
 
 
 @pytest.mark.parametrize("layout", ["auto", "lines"])
-@pytest.mark.usefixtures("empty_footer")
+@pytest.mark.usefixtures("sweep")
 def test_the_last_free_memory_shows_to_the_mib(open_screen, layout):
     screen = open_screen(snapshot(gpu(memory=Memory(24 * GIB - 184 * MIB, 0, 184 * MIB, 24 * GIB))), layout=layout)
     assert [size for size in PANES if "184 MiB free" not in screen.text(size)] == []
@@ -198,7 +198,7 @@ def test_unknown_is_a_dash_and_a_gpu_without_counters_shows_what_it_has(open_scr
 
 
 @pytest.mark.parametrize("source", ["demo", "replay"])
-@pytest.mark.usefixtures("empty_footer")
+@pytest.mark.usefixtures("sweep")
 def test_what_is_not_live_says_so_at_every_size(open_screen, source):
     screen = open_screen(replace(cluster(8, 8), source=source))
     assert all(source.upper() in screen.text(size) for size in [*ODD_SIZES, *PANES] if size[0] >= 7)

@@ -153,6 +153,7 @@ class StateTrack:
         self.end = -inf
 
     def add(self, state: str, at: float, interval_s: float) -> None:
+        at = ceil(at)  # as readings are, so that the strip ends where the areas above it do
         if at <= self.end:
             return
         start = covered_since(self.end, at, interval_s)
