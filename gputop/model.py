@@ -117,12 +117,16 @@ class Ecc(Struct, frozen=True):
 
 
 class Verdict(Struct, frozen=True):
-    """What limits the GPU. `basis` is counters or estimate; `observed_s` is how long this was seen to hold."""
+    """What limits the GPU. `basis` is counters or estimate; `observed_s` is how long this was seen to hold.
+
+    `cause` says why, where the job's activity on the host shows that. `text` is then about the cause.
+    """
 
     code: str = "unknown"
     basis: str = "estimate"
     observed_s: Amount = 0.0
     text: str = "Too little to go on."
+    cause: str | None = None
 
 
 class GpuWarning(Struct, frozen=True):
@@ -295,6 +299,18 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         return parse_time(self.time)
 
 
+class PowerSample(Struct, frozen=True, array_like=True):
+    timestamp: float
+    watts: float
+
+
+class SnapshotWithPower(Snapshot, frozen=True, kw_only=True):
+    """What a sampler sends to `gputop why`. It is private, and never written to a file or an output."""
+
+    power_samples: dict[str, tuple[PowerSample, ...]] = {}
+    """By the GPU's UUID."""
+
+
 def format_time(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp, timezone.utc).isoformat(timespec="milliseconds")[:-6] + "Z"
 
@@ -308,7 +324,6 @@ class _Version(Struct):
     schema: int
 
 
-_decoder = msgspec.json.Decoder(Snapshot)
 _LAST_SECOND = 32_503_680_000  # the year 3000, where Windows can no longer format a time
 
 
@@ -324,11 +339,11 @@ def _escape(match: re.Match[str]) -> str:
     return "\\u" + match[0].encode("utf-16-be").hex("-", 2).replace("-", "\\u")
 
 
-def decode(data: bytes | str) -> Snapshot:
+def decode(data: bytes | str, kind: type[Snapshot] = Snapshot) -> Snapshot:
     """Read one snapshot, from anywhere. The error's code is `newer_schema` or `not_a_snapshot`."""
     try:
         try:
-            snapshot = _decoder.decode(data)
+            snapshot = msgspec.json.decode(data, type=kind)
         except msgspec.ValidationError:
             _check_version(msgspec.json.decode(data, type=_Version).schema)
             raise

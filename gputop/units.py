@@ -77,6 +77,16 @@ def duration(seconds: float | None) -> str:
     return f"{int(seconds / 86400)} d"
 
 
+def rough_duration(seconds: float) -> str:
+    """The same, but with tenths where whole seconds would say too little: `1.9 s`."""
+    return f"{seconds:.2g} s" if seconds < 9.95 else duration(seconds)
+
+
+def cores(count: float) -> str:
+    """`1 core`, `2.5 cores`."""
+    return "1 core" if count == 1 else f"{round(count, 2):g} cores"
+
+
 def precise_duration(seconds: float) -> str:
     """For a measured time, to about three digits: `4 us`, `1.43 ms`, `12.3 s`, `3 min 0 s`, `2 h 1 min`."""
     if seconds < 0.9995e-3:

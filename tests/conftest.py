@@ -24,6 +24,8 @@ def has_real_gpu():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not has_real_gpu():
         pytest.skip("needs a real NVIDIA GPU")
+    if item.get_closest_marker("alone") and "PYTEST_XDIST_WORKER" in os.environ:
+        pytest.skip("needs the cores to itself: run `pytest -m alone`")
 
 
 @pytest.fixture
@@ -41,6 +43,22 @@ def machine():
             return rig
 
         yield make
+
+
+@pytest.fixture
+def slow_job():
+    """Start a job of tests/support/slow_job.py. With a machine, its processes are listed on that machine's GPU 0."""
+    with ExitStack() as stack:
+
+        def start(name, rig=None, script=ROOT / "tests" / "support" / "slow_job.py"):
+            job = subprocess.Popen([sys.executable, str(script), name], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            stack.enter_context(job)  # which closes its stdin, and so ends it
+            job.pids = [int(word) for word in job.stdout.readline().split()]
+            if rig:
+                rig.add(*(f"0 proc {pid} mem=2G sm=10" for pid in job.pids))
+            return job
+
+        yield start
 
 
 @pytest.fixture

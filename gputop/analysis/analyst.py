@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from gputop.analysis import thresholds
+from gputop.analysis.causes.probe import Probe
+from gputop.analysis.causes.tracker import CauseTracker
 from gputop.analysis.idleness import IdleTracker
 from gputop.analysis.levels import Levels, latest, levels_of, mean
 from gputop.analysis.no_readings import silent_verdict
@@ -23,9 +25,10 @@ _SAME_READING_S = 0.06  # ages are rounded, so the time of one reading can seem 
 
 
 class Analyst:
-    def __init__(self, first_window_s: float = 0.0) -> None:
+    def __init__(self, first_window_s: float = 0.0, probe: Probe | None = None) -> None:
         """`first_window_s` is the time that the first readings cover, for GPUs whose counters don't say."""
         self._first_window_s = max(first_window_s, _SHORTEST_FIRST_WINDOW_S)
+        self._probe = probe or Probe()
         self._by_index: dict[int, _GpuAnalyst] = {}
         self._outliers = OutlierTracker()
 
@@ -38,7 +41,7 @@ class Analyst:
         for gpu in gpus:
             if gpu.index not in self._by_index:
                 own_rested_s = rested_s.get(gpu.index) if rested_s else None
-                self._by_index[gpu.index] = _GpuAnalyst(own_rested_s, self._first_window_s)
+                self._by_index[gpu.index] = _GpuAnalyst(own_rested_s, self._first_window_s, self._probe)
             annotated.append(self._by_index[gpu.index].annotate(gpu, teams, now, timestamp))
         outliers = self._outliers.update(self._members(team, annotated) for team in teams)
         return [_with_warnings(gpu, outliers.get(gpu.uuid)) for gpu in annotated]
@@ -48,15 +51,16 @@ class Analyst:
 
 
 class _GpuAnalyst:
-    def __init__(self, rested_s: float | None, first_window_s: float) -> None:
+    def __init__(self, rested_s: float | None, first_window_s: float, probe: Probe) -> None:
+        self._probe = probe
         self._first_window_s = first_window_s
         self._slowdowns = SlowdownTracker()
-        self._slice_verdicts: dict[str, VerdictTracker] = {}
+        self._slice_verdicts: dict[str, CauseTracker] = {}
         self._last: Gpu | None = None
         self._start_afresh(rested_s)
 
     def _start_afresh(self, rested_s: float | None = None) -> None:
-        self._verdicts = VerdictTracker(rested_s)
+        self._verdicts = CauseTracker(VerdictTracker(rested_s), self._probe)
         self._idleness = IdleTracker()
         self._hang = HangTracker()
         self._last_read_at: float | None = None
@@ -94,7 +98,7 @@ class _GpuAnalyst:
         slices = self._judge_slices(gpu, evidence)
         if slices:
             listed = ", ".join(f"{judged.index} {VERDICTS[judged.verdict.code].label}" for judged in slices)
-            verdict = replace(verdict, code="unknown", text=f"Split by MIG, and judged by slice: {listed}.")
+            verdict = replace(verdict, code="unknown", cause=None, text=f"Split by MIG, and judged by slice: {listed}.")
         return replace(gpu, verdict=verdict, mig=slices, processes=self._idleness.update(gpu, seconds))
 
     def _judge_slices(self, gpu: Gpu, evidence: Evidence) -> tuple[MigSlice, ...]:
@@ -102,7 +106,7 @@ class _GpuAnalyst:
         self._slice_verdicts = {}
         judged = []
         for mig_slice, own_evidence in zip(gpu.mig, evidence.slices, strict=True):
-            tracker = known.get(mig_slice.uuid) or VerdictTracker()
+            tracker = known.get(mig_slice.uuid) or CauseTracker(VerdictTracker(), self._probe)
             self._slice_verdicts[mig_slice.uuid] = tracker
             judged.append(replace(mig_slice, verdict=tracker.update(own_evidence)))
         return tuple(judged)

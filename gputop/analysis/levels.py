@@ -35,6 +35,11 @@ class Levels(NamedTuple):
     """Of the power limit."""
     sm_mhz: float | None = None
 
+    def of_kernel_time(self, level_pct: float | None) -> float:
+        """A counter as a share of the counters' own busy time. An unknown one gives 0."""
+        kernel_pct = self.util_pct if self.kernel_pct is None else self.kernel_pct
+        return (level_pct or 0) * 100 / max(kernel_pct or 0, 1)
+
 
 def levels_of(gpu: Gpu, seconds: float) -> Levels:
     activity = gpu.activity

@@ -60,6 +60,38 @@ SMALL_CARD_LOW_POWER_PCT = 50.0  # a small card draws up to half its limit just 
 COPY_POWER_PCT = 60.0  # copies from the host draw 19, and little more than being awake on any card
 FULL_POWER_PCT = 88.0  # matrix products draw 98
 
+# --- Why it waits. Threads and workers are in percent of one core, and the figures are from an H100 with 16 cores.
+
+FIRST_LOOK_S = 2.0  # from the first look at the host to the second, which gives the first cause
+LOOK_EVERY_S = 3.0
+FRAMEWORK_RECHECK_S = 30.0  # for a process that had loaded none
+MOST_SUSPECTS = 4  # where more processes share a GPU, its pauses are nobody's in particular
+BYSTANDER_CORES = 0.02  # a process that feeds a GPU uses more than this
+SATURATED_PCT = 75.0  # a worker that is the limit reads 98, and 12 that only just keep up read 73
+ONE_CORE_PCT = 125.0  # threads that take turns, or share Python's lock, overlap only a little
+MOSTLY_ASLEEP_PCT = 50.0  # workers with slow storage read 26
+STEP_WORK_PCT = 20.0  # a main thread that only launches the steps and waits for data reads 7 to 9
+NEVER_RUNS_PCT = 0.5
+QUEUED_PCT = 30.0  # of the time awake: 8 workers on 2 cores read 70
+THROTTLED_PCT = 50.0  # of the quota's periods; a job that fits its quota still runs out in a few
+FREE_CORE = 0.5  # with less than this free, another worker would only take time from the others
+OWN_USE_SHARE = 0.8  # of its cores: a job that uses this much has them to itself
+LAUNCH_BOUND_SM_PCT = 35.0  # of the time in kernels: a tiny transformer reads 6, and decoding at batch 1 reads 20
+LARGE_KERNEL_SM_PCT = 50.0  # starved training reads 85 to 90
+LAUNCHING_PCT = 5.0  # a core that does nothing but launch keeps the GPU at least this busy (a tiny model reads 7),
+HARDLY_LAUNCHING_PCT = 3.0  # so below this its time goes to something else
+LEAST_POWER_SAMPLES = 8
+FLAT_RATIO = 1.15  # of the highest power sample to the lowest: launch-bound jobs read 1.02 and 1.07
+BURST_RATIO = 1.4  # a job that copies its gradients out at each step reads 5.4
+STILL_POWER_SHARE = 0.25  # of the way from the lowest sample to the highest
+NO_STILL_MOMENT_PCT = 90.0  # above this utilization, a dip in power is a lighter kernel
+PAUSED_PCT = 15.0  # a job that stops for this share of each cycle is waiting, however well it works in between
+SHORTEST_PAUSE_S = 1.0  # a shorter one can't be timed with a reading every second
+LONG_CYCLE_S = 10.0
+CHECKPOINT_BYTES_PER_S = 10 * MIB  # logs stay far below this, and a checkpoint every 20 steps read 330 MiB
+FP32_PCT = 30.0  # of the time in kernels: a transformer reads 61 in FP32, and 3 in BF16
+TENSOR_UNUSED_PCT = 10.0  # it reads 3.5 in FP32, and 33 in BF16
+
 # --- Warnings
 
 WARNING_LINGER_S = 5.0  # throttling comes and goes between ticks

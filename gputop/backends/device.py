@@ -1,10 +1,10 @@
 """What a backend provides for each GPU, and the entry of a GPU that gave no readings."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from gputop.backends.readings import MEASURED_FIELDS
-from gputop.model import Gpu, Unknown
+from gputop.model import Gpu, PowerSample, Unknown
 
 
 class Device(ABC):
@@ -33,6 +33,10 @@ class Device(ABC):
     def read_energy(self) -> float | None:
         """The running total in joules."""
         return None
+
+    def read_power_samples(self) -> Sequence[PowerSample]:
+        """The draw of the last few seconds, oldest first, where the driver samples it many times a second."""
+        return ()
 
 
 def blank(gpu: Gpu, status: str, reason: Unknown, age_s: float = 0.0) -> Gpu:

@@ -54,6 +54,18 @@ VERDICTS = {
 }
 
 
+# The values of `verdict.cause`.
+CAUSES = {
+    "loader_workers": "The job waits for its data loader, whose workers are all busy while cores are free.",
+    "cpu_limit": "The job needs more cores than its affinity, its quota or other processes leave it.",
+    "input_wait": "The job and its workers mostly sleep, as they do when storage or the network is slow.",
+    "main_thread": "The job's main thread works on the host while the GPU stands still.",
+    "launch_bound": "A whole core launches kernels that are too small to keep the GPU busy.",
+    "pauses": "The job stops for seconds at a time, as it does for checkpoints.",
+    "tensor_unused": "A machine-learning job computes in FP32, and leaves the tensor cores unused.",
+}
+
+
 class WarningCode(NamedTuple):
     label: str
     help: str

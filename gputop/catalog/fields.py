@@ -40,6 +40,7 @@ _DESCRIPTIONS = {
     "verdict.basis": "counters, or estimate where other readings stood in for them.",
     "verdict.observed_s": "For how long the verdict was seen to hold.",
     "verdict.text": "The evidence for the verdict, and what to try.",
+    "verdict.cause": "Why the GPU waits or works slowly, where the host shows that.",
     "warnings.code": "The GPU's warnings, as codes.",
     "warnings.text": "The GPU's warnings, in sentences.",
     "events.time": "When each of the GPU's latest events happened.",

@@ -9,7 +9,7 @@ from prometheus_client import CollectorRegistry, start_http_server
 from prometheus_client.metrics_core import Metric
 
 from gputop import __version__
-from gputop.catalog.codes import CLOCK_LIMITS, STATUSES, VERDICTS, WARNINGS
+from gputop.catalog.codes import CAUSES, CLOCK_LIMITS, STATUSES, VERDICTS, WARNINGS
 from gputop.catalog.columns import Reading
 from gputop.catalog.readings import GPU_READINGS
 from gputop.errors import GputopError
@@ -119,6 +119,9 @@ def _of_a_gpu_that_answers(gpu: Gpu) -> Iterator[_Series]:
     for code in VERDICTS:
         yield _Series("gpu_verdict", "1 for what limits the GPU.", gpu.verdict.code == code, {"verdict": code})
     yield _Series("gpu_verdict_observed_seconds", "For how long the verdict was seen to hold.", gpu.verdict.observed_s)
+    if (cause := gpu.verdict.cause) is not None:
+        for code in CAUSES:
+            yield _Series("gpu_cause", "1 for the cause of the verdict.", code == cause, {"cause": code})
     if (limits := gpu.clocks.limited_by) is not None:
         for code in CLOCK_LIMITS:
             yield _Series("gpu_clock_limited", "1 for what holds the clocks down.", code in limits, {"reason": code})

@@ -2,22 +2,24 @@
 
 import os
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gputop.analysis.analyst import Analyst
+from gputop.analysis.causes.probe import Probe
 from gputop.analysis.no_readings import errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import CudaView, cuda_view
-from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
+from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, SnapshotWithPower, format_time
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.redaction import redacted
 
 
 class Assembler:
-    def __init__(self, config: SamplerConfig, startup_errors: tuple[Error, ...]) -> None:
+    def __init__(self, config: SamplerConfig, startup_errors: tuple[Error, ...], probe: Probe) -> None:
         self._config = config
         self._startup_errors = startup_errors
-        self._analyst = Analyst(config.first_window_s)
+        self._analyst = Analyst(config.first_window_s, probe)
+        self._probe = probe
 
     def snapshot(
         self, host: Host, gpus: list[Gpu], now: float, timestamp: float, rested_s: dict[int, float | None]
@@ -33,6 +35,9 @@ class Assembler:
             usage=usage_of(gpus),
             errors=(*self._startup_errors, *errors_of(gpus)),
         )
+        if self._config.power_samples:
+            samples = {gpu.uuid: tuple(self._probe.power_samples(gpu.index)) for gpu in gpus if gpu.processes}
+            snapshot = SnapshotWithPower(**asdict(snapshot), power_samples=samples)
         return redacted(snapshot) if self._config.redact else snapshot
 
 

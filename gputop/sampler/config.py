@@ -21,3 +21,5 @@ class SamplerConfig(NamedTuple):
     """Ask for the energy total in the first snapshot, and in those of `Live.sample_now`."""
     first_window_s: float = 0.0
     """The least time that the first snapshot's rates cover. Backends lengthen it to what they need."""
+    power_samples: bool = False
+    """Make each snapshot a `SnapshotWithPower`."""

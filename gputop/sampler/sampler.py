@@ -42,8 +42,11 @@ class Sampler:
 
         # The analysis is imported only now, inside the first window instead of before it.
         from gputop.sampler.assembler import Assembler
+        from gputop.sampler.probe import MachineProbe
 
-        self._assembler = Assembler(config, tuple(Error(failure.code, str(failure)) for failure in failures))
+        self._probe = MachineProbe(self._watchers)
+        errors = tuple(Error(failure.code, str(failure)) for failure in failures)
+        self._assembler = Assembler(config, errors, self._probe)
         if devices:
             self._collect_until(ready_at)
 
@@ -91,6 +94,7 @@ class Sampler:
         for gpu in gpus:
             pids.extend(process.pid for process in gpu.processes or ())
         self._processes.refresh(pids, _PROCESS_BUDGET_S)
+        self._probe.begin_tick(pids)
         return [self._completed(gpu) for gpu in gpus]
 
     def _completed(self, gpu: Gpu) -> Gpu:

@@ -2,14 +2,15 @@
 
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any
 
 from msgspec.structs import replace
 
 from gputop.backends.device import Device, blank
 from gputop.call_thread import Call, CallThread
-from gputop.model import Gpu, GpuWarning, Unknown
+from gputop.model import Gpu, GpuWarning, PowerSample, Unknown
 
 logger = logging.getLogger(__name__)
 
@@ -27,7 +28,7 @@ class Watcher:
         self._timeout_s = timeout_s
         self._thread = CallThread()
         self._preparation: Call[Iterable[int]] = self._thread.submit(device.prepare)
-        self._upkeep = self._thread.submit(device.settle)  # the latest call between readings
+        self._upkeep: Call[Any] = self._thread.submit(device.settle)  # the latest call between readings
         self._pending: Call[Gpu] | None = None  # the reading that is under way
         self._last: Gpu | None = None
         now = time.monotonic()
@@ -51,6 +52,14 @@ class Watcher:
     def collect(self) -> None:
         if self._upkeep.ended_at is not None and self._pending is None:
             self._upkeep = self._thread.submit(self.device.collect)
+
+    def power_samples(self, wait_s: float) -> Sequence[PowerSample]:
+        """Empty unless the device has just answered, and does so again in time."""
+        is_free = self._upkeep.ended_at is not None and self._pending is None
+        if not is_free or wait_s <= 0 or self._last is None or self._last.status != "ok":
+            return ()
+        self._upkeep = call = self._thread.submit(self.device.read_power_samples)
+        return call.result() if call.wait(wait_s) else ()
 
     def start_reading(self, energy: bool, wait_s: float) -> None:
         """Start a reading and give it `wait_s` to end, unless the last one is still under way."""

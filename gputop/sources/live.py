@@ -110,7 +110,7 @@ class Live(Source):
 
     def _fetch(self) -> Snapshot | None:
         """None while there is no child, or while a new one is still starting."""
-        from gputop.model import decode
+        from gputop.model import Snapshot, SnapshotWithPower, decode
 
         child = self._child or self._restart_child()
         if child is None:
@@ -118,7 +118,7 @@ class Live(Source):
         line = self._request_line(child) if child.has_answered else self._first_line(child)
         if line is None:
             return None
-        snapshot = decode(line)
+        snapshot = decode(line, SnapshotWithPower if self._config.power_samples else Snapshot)
         if not snapshot.gpus:
             self._give_up_child()
         elif _has_lost_every_nvidia_gpu(snapshot):

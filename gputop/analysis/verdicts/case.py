@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels
+from gputop.analysis.verdicts.cycles import Rhythm
 from gputop.analysis.verdicts.evidence import Evidence
 
 STILL_VERDICTS = ("idle", "holding")
@@ -19,11 +20,13 @@ class Finding(NamedTuple):
 
 
 class Stillness(NamedTuple):
-    """For how long nothing has run. Only somebody who has watched the GPU over time knows it."""
+    """For how long nothing has run, and how often. Only somebody who has watched the GPU over time knows it."""
 
     seconds: float = 0.0
     is_a_pause: bool = False
     """The processes that are here now were working a short while ago."""
+    rhythm: Rhythm | None = None
+    """Of a job that keeps stopping and going."""
 
 
 def basis_of(levels: Levels) -> str:
@@ -69,8 +72,7 @@ class Case:
 
     def of_kernel_time(self, level_pct: float | None) -> float:
         """The same, but of the counters' own busy time, since a one-shot's utilization covers a longer window."""
-        kernel_pct = self.util_pct if self.levels.kernel_pct is None else self.levels.kernel_pct
-        return (level_pct or 0) * 100 / max(kernel_pct, 1)
+        return self.levels.of_kernel_time(level_pct)
 
     @property
     def busiest_pipe(self) -> str:

@@ -30,6 +30,8 @@ class Evidence(NamedTuple):
     processes: tuple[Process, ...] = ()
     slices: tuple["Evidence", ...] = ()
     """One for each of the GPU's MIG slices, in their order. Such a GPU is judged by slice, and never as a whole."""
+    gpu_index: int | None = None
+    """A slice has none."""
 
 
 def gather_evidence(gpu: Gpu, seconds: float, teams: Iterable[Team] = ()) -> Evidence:
@@ -43,6 +45,7 @@ def gather_evidence(gpu: Gpu, seconds: float, teams: Iterable[Team] = ()) -> Evi
         used_bytes=gpu.memory.used_bytes,
         processes=gpu.processes or (),
         slices=tuple(_of_slice(gpu, mig_slice, seconds) for mig_slice in gpu.mig),
+        gpu_index=gpu.index,
     )
 
 
@@ -60,4 +63,4 @@ def _of_slice(gpu: Gpu, mig_slice: MigSlice, seconds: float) -> Evidence:
     )
     evidence = gather_evidence(as_a_gpu, seconds)
     # A slice has no readings of its links, so nothing can be said about waiting for peers.
-    return evidence._replace(workload=evidence.workload._replace(has_peers=False))
+    return evidence._replace(workload=evidence.workload._replace(has_peers=False), gpu_index=None)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels
 from gputop.analysis.verdicts.case import Stillness
+from gputop.analysis.verdicts.cycles import Rhythm
 from gputop.model import Process
 
 
@@ -27,9 +28,10 @@ class PauseTracker:
             busy_s = max(busy_s, thresholds.WORKED_S / 2)
         self._worked_s += busy_s
 
-    def stillness(self, processes: Sequence[Process]) -> Stillness:
+    def stillness(self, processes: Sequence[Process], rhythm: Rhythm | None = None) -> Stillness:
         worked_recently = self._worked_s >= thresholds.WORKED_S and self.still_s < thresholds.PAUSE_S
-        return Stillness(self.still_s, is_a_pause=worked_recently and self._could_have_done_the_work(processes))
+        is_a_pause = worked_recently and self._could_have_done_the_work(processes)
+        return Stillness(self.still_s, is_a_pause, rhythm)
 
     def _could_have_done_the_work(self, processes: Sequence[Process]) -> bool:
         """Not if all of them started after the work had stopped."""

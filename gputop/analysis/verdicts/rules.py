@@ -119,7 +119,10 @@ def _copying(case: Case) -> Finding | None:
 
 
 def _waiting(case: Case) -> Finding | None:
-    if case.util_pct >= thresholds.WAITING_PCT + case.margin("waiting"):
+    margin = case.margin("waiting")
+    rhythm = case.stillness.rhythm
+    stops_often = rhythm is not None and rhythm.paused_pct >= thresholds.PAUSED_PCT - margin
+    if case.util_pct >= thresholds.WAITING_PCT + margin and not stops_often:
         return None
     busy = f"Busy only {case.util_pct:.0f}% of the time"
     if case.workload.draws_frames:
@@ -153,11 +156,10 @@ def _unit_near_its_peak(case: Case) -> Finding | None:
     pipe_excess = case.of_kernel_time(pipe_pct) - thresholds.PIPE_PCT + case.margin("compute_bound")
     dram_excess = case.of_kernel_time(dram_pct) - thresholds.DRAM_PCT + case.margin("bandwidth_bound")
     if dram_excess >= 0 and dram_excess >= pipe_excess:
-        text = f"DRAM runs at {dram_pct:.0f}% of its peak bandwidth: fuse kernels, or use smaller types."
+        text = f"DRAM runs at {dram_pct:.0f}% of its peak bandwidth: fuse kernels, or do more work on each byte."
         return Finding("bandwidth_bound", text, "counters")
     if pipe_excess >= 0:
-        remark = "; tensor cores (TF32, BF16) may be faster" if pipe == "FP32" else ", near their limit"
-        return Finding("compute_bound", f"Its {pipe} pipes are {pipe_pct:.0f}% active{remark}.", "counters")
+        return Finding("compute_bound", f"Its {pipe} pipes are {pipe_pct:.0f}% active, near their limit.", "counters")
     return None
 
 

@@ -6,8 +6,8 @@ from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import Holder
 from gputop.analysis.levels import Levels, lasts, latest, typical
-from gputop.analysis.verdicts.case import STILL_VERDICTS, Finding, basis_of
-from gputop.analysis.verdicts.cycles import while_working, whole_cycles
+from gputop.analysis.verdicts.case import STILL_VERDICTS, Finding, Stillness, basis_of
+from gputop.analysis.verdicts.cycles import Rhythm, rhythm_of, while_working, whole_cycles
 from gputop.analysis.verdicts.evidence import Evidence
 from gputop.analysis.verdicts.pauses import PauseTracker
 from gputop.analysis.verdicts.rules import judge
@@ -23,6 +23,7 @@ class VerdictTracker:
     def __init__(self, rested_s: float | None = None) -> None:
         self.history: list[Levels] = []
         self._pauses = PauseTracker(rested_s)
+        self._rhythm: Rhythm | None = None
         self._since_fresh_start_s = 0.0
         """The history from before a fresh start counts only towards cycles."""
         self._pids: frozenset[int] | None = None
@@ -40,6 +41,7 @@ class VerdictTracker:
         woke_up = evidence.workload.holder is not Holder.DESKTOP and self._wakes_up(util_pct)
         if is_new_workload:
             self.history = []
+            self._rhythm = None
         if is_new_workload or woke_up or self._is_getting_going(util_pct):
             self._since_fresh_start_s = 0.0
         self._pauses.update(levels, woke_up)
@@ -51,6 +53,10 @@ class VerdictTracker:
         else:
             self._decide(evidence)
         return Verdict(self._shown.code, self._shown.basis, round(self._shown_s, 1), self._shown.text)
+
+    def stillness(self, evidence: Evidence) -> Stillness:
+        """As of the last update."""
+        return self._pauses.stillness(evidence.processes, self._rhythm)
 
     # --- When to start afresh
 
@@ -87,8 +93,10 @@ class VerdictTracker:
 
     # --- What to judge
 
-    def _judge(self, evidence: Evidence, stretch: Sequence[Levels], current: str = "unknown") -> Finding:
-        stillness = self._pauses.stillness(evidence.processes)
+    def _judge(
+        self, evidence: Evidence, stretch: Sequence[Levels], current: str = "unknown", rhythm: Rhythm | None = None
+    ) -> Finding:
+        stillness = self._pauses.stillness(evidence.processes, rhythm)
         return judge(evidence._replace(levels=typical(stretch)), current, stillness)
 
     def _window(self, seconds: float, newest: Levels) -> Sequence[Levels]:
@@ -119,13 +127,14 @@ class VerdictTracker:
     def _decide(self, evidence: Evidence) -> None:
         tick = evidence.levels
         cycles = self._cycles(evidence)
+        self._rhythm = rhythm_of(cycles) if cycles else None
         current = self._shown.code
         if self._since_fresh_start_s < thresholds.SHORT_WINDOW_S and not cycles:
             current = "unknown"  # a first impression is corrected at once
         self._since_fresh_start_s += tick.seconds
 
         if cycles:
-            overall = self._judge(evidence, cycles, current)
+            overall = self._judge(evidence, cycles, current, self._rhythm)
             length = units.duration(sum(levels.seconds for levels in cycles))
             overall = overall._replace(text=f"{overall.text.removesuffix('.')} (over {length}).")
             recent = overall

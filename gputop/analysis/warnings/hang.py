@@ -28,7 +28,7 @@ class HangTracker:
         # One tick with a little activity is noise, such as another monitor starting. Two in a row are signs of life.
         is_active = _traffic(levels) > thresholds.HUNG_BYTES_PER_S or swing > thresholds.HUNG_POWER_SWING
         shows_life = swing > 2 * thresholds.HUNG_POWER_SWING or (is_active and self._was_active_last_tick)
-        if shows_life or not _spins(levels):
+        if shows_life or not spins(levels):
             self._start_again(levels.power_w)
             return None
         self._spinning_s += levels.seconds
@@ -48,7 +48,8 @@ def _memory_pct(levels: Levels) -> float | None:
     return highest(levels.dram_pct, levels.memory_controller_pct)
 
 
-def _spins(levels: Levels) -> bool:
+def spins(levels: Levels) -> bool:
+    """Whether it is busy and moves no data."""
     memory_pct = _memory_pct(levels)
     return (
         (levels.util_pct or 0) >= thresholds.HUNG_UTIL_PCT

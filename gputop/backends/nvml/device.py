@@ -1,7 +1,7 @@
 """Finds NVIDIA's GPUs, and puts each one's readings together from the other modules of this package."""
 
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -17,12 +17,14 @@ from gputop.backends.nvml.listing import Lister
 from gputop.backends.nvml.memory import read_memory
 from gputop.backends.nvml.mig import Slices
 from gputop.backends.nvml.processes import Listings, read_processes
+from gputop.backends.nvml.samples import POWER_MILLIWATTS, fetch_samples
 from gputop.backends.nvml.sensors import read_constants, read_joules, read_sensors
 from gputop.backends.nvml.shares import Shares
 from gputop.backends.nvml.utilization import Utilization
 from gputop.backends.readings import Readings
+from gputop.catalog.readings import GPU_READINGS
 from gputop.errors import SYSTEM_LOG, GputopError
-from gputop.model import Gpu, GpuWarning, MigSlice, Unknown
+from gputop.model import Gpu, GpuWarning, MigSlice, PowerSample, Unknown
 from gputop.units import MIB
 
 _MAX_GPUS = 1024
@@ -109,6 +111,13 @@ class NvidiaGpu(Device):
 
     def read_energy(self) -> float | None:
         return read_joules(self._caller, self._handle)
+
+    def read_power_samples(self) -> Sequence[PowerSample]:
+        samples = self._caller.call("power samples", lambda: fetch_samples(self._handle, POWER_MILLIWATTS))
+        if isinstance(samples, Unknown):
+            return ()
+        in_watts = (PowerSample(sample.time_us / 1e6, sample.value / 1000) for sample in samples)
+        return [sample for sample in in_watts if GPU_READINGS["power.draw_w"].is_plausible(sample.watts)]
 
     def _connect(self) -> bool:
         if self._handle is None:

@@ -3,21 +3,15 @@
 NVML's plain call is a point sample: a job that is steadily 25% busy reads 0, 68, 34, 0.
 """
 
-import ctypes
 import math
-import struct
 import time
-from typing import NamedTuple
 
-from gputop.backends.nvml import status
-from gputop.backends.nvml.calls import Caller, call_directly
+from gputop.backends.nvml.calls import Caller
 from gputop.backends.nvml.library import nv
+from gputop.backends.nvml.samples import UTILIZATION_PCT, Sample, fetch_samples
 from gputop.backends.readings import Readings
 from gputop.model import Unknown
 
-_GPU_UTILIZATION_SAMPLES = 1  # nvmlSamplingType_t
-_SAMPLE = struct.Struct("=QI4x")  # nvmlSample_t
-_MAX_SAMPLES = 1024
 _FIRST_WINDOW_S = 2.0
 _SAMPLE_GAP_S = 0.5  # the driver takes 5 or 6 a second, so a shorter interval may see none
 _WORKING_PCT = 20
@@ -25,18 +19,11 @@ _MIN_WORKING_SAMPLES = 5  # a second of work, rather than a context being made
 _FULL_LOAD_PCT = 96
 
 
-class _Sample(NamedTuple):
-    time_us: int
-    """By the wall clock."""
-    percent: int
-
-
 class Utilization:
     def __init__(self, caller: Caller) -> None:
         self.rested_s: float | None = None
         """How long before the first reading the GPU last worked, if the driver's samples reach back to that."""
         self._caller = caller
-        self._buffer = ctypes.create_string_buffer(_SAMPLE.size * _MAX_SAMPLES)
         self._started_at = time.monotonic()
         self._point_sample: int | Unknown = Unknown.WARMING_UP
         self._newest_us = 0
@@ -81,7 +68,7 @@ class Utilization:
             window_s = max(_FIRST_WINDOW_S, time.monotonic() - self._started_at)
             samples = [sample for sample in samples if sample.time_us > newest_us - window_s * 1e6]
         self._newest_us = newest_us
-        percents = [sample.percent for sample in samples if sample.percent <= 100]
+        percents = [sample.value for sample in samples if sample.value <= 100]
         self._garbled = not percents
         self._sum += sum(percents)
         self._count += len(percents)
@@ -98,30 +85,14 @@ class Utilization:
         self._sum = 0
         self._count = 0
 
-    def _fetch(self, handle: object) -> list[_Sample]:
+    def _fetch(self, handle: object) -> list[Sample]:
         """The new samples, oldest first."""
         # Asking from a time that a step of the clock has left in the future would find nothing.
-        since_us = min(self._newest_us, _wall_clock_us())
-        value_type = ctypes.c_int()
-        count = ctypes.c_uint(_MAX_SAMPLES)
-        code = call_directly(
-            "nvmlDeviceGetSamples",
-            handle,
-            _GPU_UTILIZATION_SAMPLES,
-            ctypes.c_ulonglong(since_us),
-            ctypes.byref(value_type),
-            ctypes.byref(count),
-            self._buffer,
-            allow=(status.NOT_FOUND,),
-        )
-        if code == status.NOT_FOUND:
-            return []
-        records = _SAMPLE.iter_unpack(memoryview(self._buffer)[: count.value * _SAMPLE.size])
-        return sorted(_Sample(time_us, percent) for time_us, percent in records if time_us > since_us)
+        return fetch_samples(handle, UTILIZATION_PCT, since_us=min(self._newest_us, _wall_clock_us()))
 
 
-def _seconds_since_work(samples: list[_Sample]) -> float | None:
-    working = [sample for sample in samples if _WORKING_PCT <= sample.percent <= 100]
+def _seconds_since_work(samples: list[Sample]) -> float | None:
+    working = [sample for sample in samples if _WORKING_PCT <= sample.value <= 100]
     if len(working) < _MIN_WORKING_SAMPLES:
         return None
     return (samples[-1].time_us - working[-1].time_us) / 1e6

@@ -12,7 +12,7 @@ from gputop.backends.windows.monitor import Monitor
 from gputop.backends.windows.spill import with_spill_warning
 from gputop.backends.windows.usage import Usage
 from gputop.catalog.readings import GPU_READINGS
-from gputop.model import Gpu, Process, Unknown
+from gputop.model import Gpu, PowerSample, Process, Unknown
 
 _MEMORY_FROM_NVML = [
     reading
@@ -41,6 +41,9 @@ class JoinedGpu(Device):
 
     def read_energy(self) -> float | None:
         return self._device.read_energy()
+
+    def read_power_samples(self) -> Sequence[PowerSample]:
+        return self._device.read_power_samples()
 
     def read(self) -> Gpu:
         gpu = self._device.read()

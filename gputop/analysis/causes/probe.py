@@ -1,0 +1,20 @@
+"""What the analysis may ask for beyond a GPU's readings. Each answer costs time, so it asks only when it must."""
+
+from collections.abc import Sequence
+
+from gputop.host.activity.model import JobReading
+from gputop.model import PowerSample
+
+
+class Probe:
+    """This one knows nothing. The sampler's subclass reads the machine, and may also have no answer in time."""
+
+    def read_job(self, pid: int) -> JobReading | None:
+        return None
+
+    def framework_of(self, pid: int) -> str | None:
+        return None
+
+    def power_samples(self, gpu_index: int) -> Sequence[PowerSample]:
+        """Those of the last few seconds, oldest first."""
+        return ()

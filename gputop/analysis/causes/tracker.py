@@ -1,0 +1,159 @@
+"""Decides when to look at the host, and keeps a GPU's cause from flickering."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gputop.analysis import thresholds
+from gputop.analysis.causes import rules
+from gputop.analysis.causes.probe import Probe
+from gputop.analysis.causes.rules import Cause, Wait
+from gputop.analysis.holders import is_job
+from gputop.analysis.levels import Levels, lasts, latest, mean
+from gputop.analysis.power import Swing, swing_of
+from gputop.analysis.verdicts.evidence import Evidence
+from gputop.analysis.verdicts.tracker import VerdictTracker
+from gputop.catalog.codes import VERDICTS
+from gputop.host.activity.model import JobActivity, JobReading, activity_between
+from gputop.model import Verdict
+
+_READINGS_KEPT = 3  # the activity is that between the oldest and the newest
+_SHORTEST_TICK_FOR_A_LOOK_S = 0.5  # a one-shot would only pay for a first reading, and never take a second
+
+
+class _WriteRate(NamedTuple):
+    bytes_per_s: float
+    seen_at_s: float
+
+
+class CauseTracker:
+    """Adds the cause to the verdicts on one GPU or MIG slice."""
+
+    def __init__(self, verdicts: VerdictTracker, probe: Probe) -> None:
+        self._verdicts = verdicts
+        self._probe = probe
+        self._start_afresh(None)
+
+    def _start_afresh(self, subject: object) -> None:
+        self._subject = subject
+        """What the cause is about: the kind of verdict, and the processes."""
+        self._readings: dict[int, list[JobReading]] = {}
+        self._watched_s = 0.0
+        self._since_look_s = math.inf
+        self._write_rates: dict[int, _WriteRate] = {}
+        self._framework: str | None = None
+        self._shown: Cause | None = None
+        self._candidate: str | None = None
+        """The code that the last look gave."""
+
+    @property
+    def history(self) -> Sequence[Levels]:
+        return self._verdicts.history
+
+    def update(self, evidence: Evidence) -> Verdict:
+        verdict = self._verdicts.update(evidence)
+        is_waiting = verdict.code == "waiting"
+        works_well = VERDICTS[verdict.code].use == "good"
+        pids = _suspects(evidence)
+        if self._subject != (subject := (is_waiting, works_well, pids)):
+            self._start_afresh(subject)
+        self._watched_s += evidence.levels.seconds
+        self._since_look_s += evidence.levels.seconds
+        if pids and is_waiting:
+            self._follow_the_wait(evidence, pids)
+        elif pids and works_well:
+            self._follow_the_work(evidence, pids)
+        return replace(verdict, cause=self._shown.code, text=self._shown.text) if self._shown else verdict
+
+    # --- A GPU that works
+
+    def _follow_the_work(self, evidence: Evidence, pids: Sequence[int]) -> None:
+        if self._shown is None and not rules.computes_in_fp32(evidence.levels):
+            return
+        levels = mean(latest(self.history, min(thresholds.WINDOW_S, self._watched_s)))
+        if not rules.computes_in_fp32(levels, favoured=self._shown is not None):
+            self._shown = None
+            return
+        if self._framework is None and self._since_look_s >= thresholds.FRAMEWORK_RECHECK_S:
+            frameworks = [self._probe.framework_of(pid) for pid in pids]
+            self._framework = frameworks[0] if all(frameworks) else None
+            self._since_look_s = 0.0
+        if self._framework:
+            self._shown = rules.tensor_unused(levels, self._framework)
+
+    # --- A GPU that waits
+
+    def _follow_the_wait(self, evidence: Evidence, pids: Sequence[int]) -> None:
+        has_had_a_window = any(len(readings) > 1 for readings in self._readings.values())
+        look_every_s = thresholds.LOOK_EVERY_S if has_had_a_window else thresholds.FIRST_LOOK_S
+        if self._watched_s < _SHORTEST_TICK_FOR_A_LOOK_S or not lasts(self._since_look_s, look_every_s):
+            return
+        activities = self._look_at(pids)
+        if len(activities) < len(pids):
+            self._consider(None)
+            return
+        swing = self._swing(evidence)
+        causes = [self._judge(evidence, pid, each, swing) for pid, each in _without_bystanders(activities).items()]
+        agree = len({cause.code if cause else None for cause in causes}) == 1
+        self._consider(causes[0] if agree else None, at_once=not has_had_a_window)
+
+    def _look_at(self, pids: Sequence[int]) -> dict[int, JobActivity]:
+        """The activity of those that could be read, now and before."""
+        activities = {}
+        for pid in pids:
+            if reading := self._probe.read_job(pid):
+                self._since_look_s = 0.0  # if the probe had no time left, the next tick tries again
+                earlier = [each for each in self._readings.get(pid, ()) if each.start_id == reading.start_id]
+                self._readings[pid] = readings = [*earlier, reading][-_READINGS_KEPT:]
+                if earlier:
+                    activities[pid] = activity_between(readings[0], reading)
+        return activities
+
+    def _swing(self, evidence: Evidence) -> Swing | None:
+        if evidence.levels.sm_pct is not None or evidence.gpu_index is None:
+            return None
+        return swing_of(self._probe.power_samples(evidence.gpu_index))
+
+    def _judge(self, evidence: Evidence, pid: int, activity: JobActivity, swing: Swing | None) -> Cause | None:
+        levels = mean(latest(self.history, activity.seconds))
+        stillness = self._verdicts.stillness(evidence)
+        rhythm = stillness.rhythm
+        if rhythm and rhythm.period_s >= thresholds.LONG_CYCLE_S:
+            activity = activity._replace(written_bytes_per_s=self._highest_write_rate(pid, activity, rhythm.period_s))
+        elif rhythm is None and (levels.util_pct or 0) >= thresholds.WAITING_PCT + thresholds.MARGIN_PCT:
+            return None  # the verdict is about to change
+        paused_s = stillness.seconds if stillness.is_a_pause else 0.0
+        has_peers = evidence.workload.has_peers
+        return rules.cause_of_waiting(Wait(levels, activity, swing, rhythm, paused_s, has_peers))
+
+    def _highest_write_rate(self, pid: int, activity: JobActivity, period_s: float) -> float:
+        """Of the last cycle, since most looks fall between two checkpoints."""
+        rate = activity.written_bytes_per_s or 0.0
+        highest, seen_at_s = self._write_rates.get(pid, _WriteRate(0.0, 0.0))
+        if rate < highest and self._watched_s - seen_at_s <= period_s + thresholds.LOOK_EVERY_S:
+            return highest
+        self._write_rates[pid] = _WriteRate(rate, self._watched_s)
+        return rate
+
+    def _consider(self, cause: Cause | None, at_once: bool = False) -> None:
+        """Another cause, or none, takes the place of the one shown when two looks in a row agree on it."""
+        code = cause.code if cause else None
+        if at_once or code == self._candidate or (self._shown and code == self._shown.code):
+            self._shown = cause
+        self._candidate = code
+
+
+def _suspects(evidence: Evidence) -> tuple[int, ...]:
+    """The processes whose work the GPU may be doing. There are none unless all of them can be looked at."""
+    jobs = [process for process in evidence.processes if is_job(process)]
+    if len(jobs) > thresholds.MOST_SUSPECTS or any(process.start_id is None for process in jobs):
+        return ()
+    return tuple(sorted(process.pid for process in jobs))
+
+
+def _without_bystanders(activities: dict[int, JobActivity]) -> dict[int, JobActivity]:
+    """A notebook that holds memory beside the job does nothing on the host, so it gives the GPU no work."""
+    active = {pid: each for pid, each in activities.items() if each.used_cores >= thresholds.BYSTANDER_CORES}
+    return active or activities

@@ -1,0 +1,157 @@
+"""Two readings of a process's running totals, and the activity between them. Nothing here does I/O."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+# A child that does less than this, or than this share of the busiest one, is a helper such as a logger.
+_LEAST_WORKER_PCT = 1.0
+_LEAST_WORKER_SHARE = 0.2
+
+
+class Task(NamedTuple):
+    """The totals of a thread, or of a child process with all of its threads."""
+
+    running_s: float
+    queued_s: float | None
+    """Time spent ready to run but without a core. Some kernels, and Windows, don't count it."""
+    name: str = ""
+
+
+class Child(NamedTuple):
+    parent_pid: int
+    start_id: int
+    run_time_s: float
+    task: Task
+    cores: frozenset[int]
+    """Those that its affinity allows."""
+
+
+class Quota(NamedTuple):
+    """A cgroup's limit, which the kernel enforces anew in each period."""
+
+    cores: float
+    periods: int
+    throttled_periods: int
+
+
+class JobReading(NamedTuple):
+    """The totals of a process that is on a GPU, and of its descendants that are not."""
+
+    at: float
+    """On the monotonic clock."""
+    start_id: int
+    main_thread: Task
+    other_threads: Mapping[int, Task]
+    children: Mapping[int, Child]
+    ended_children_s: float
+    written_bytes: int | None
+    cores: frozenset[int]
+    idle_s_by_core: Sequence[float]
+    quota: Quota | None
+
+
+class Load(NamedTuple):
+    """Of a thread or a process, in percent of one core."""
+
+    running_pct: float
+    queued_pct: float | None = None
+    name: str = ""
+
+    @property
+    def awake_pct(self) -> float:
+        return self.running_pct + (self.queued_pct or 0)
+
+
+class JobActivity(NamedTuple):
+    seconds: float
+    main_thread: Load
+    other_threads: Sequence[Load] = ()
+    children: Mapping[int, Load] = {}
+    """By PID."""
+    ended_children_pct: float = 0.0
+    written_bytes_per_s: float | None = None
+    allowed_cores: int = 1
+    """By affinity: that of its workers, or else its own."""
+    free_cores: float | None = None
+    """How many more it could have kept busy, within its affinity and its quota."""
+    quota_cores: float | None = None
+    throttled_pct: float = 0.0
+    """The share of the quota's periods in which it ran out."""
+
+    @property
+    def workers(self) -> dict[int, Load]:
+        return workers_among(self.children)
+
+    @property
+    def used_cores(self) -> float:
+        loads = (self.main_thread, *self.other_threads, *self.children.values())
+        return sum(load.running_pct for load in loads) / 100
+
+
+_NOT_YET_STARTED = Task(0.0, 0.0)
+_SHORTEST_LIFE_S = 0.05  # a start is timed only to a hundredth of a second
+
+
+def workers_among(children: Mapping[int, Load]) -> dict[int, Load]:
+    """They are told by what they do, since only some frameworks name them."""
+    busiest_pct = max((load.awake_pct for load in children.values()), default=0)
+    least_pct = max(_LEAST_WORKER_PCT, busiest_pct * _LEAST_WORKER_SHARE)
+    return {pid: load for pid, load in children.items() if load.awake_pct >= least_pct}
+
+
+def lifetime_load(child: Child) -> Load:
+    return _load(_NOT_YET_STARTED, child.task, max(child.run_time_s, _SHORTEST_LIFE_S))
+
+
+def activity_between(first: JobReading, last: JobReading) -> JobActivity:
+    seconds = last.at - first.at
+    written_bytes_per_s = None
+    if first.written_bytes is not None and last.written_bytes is not None:
+        written_bytes_per_s = (last.written_bytes - first.written_bytes) / seconds
+    activity = JobActivity(
+        seconds,
+        main_thread=_load(first.main_thread, last.main_thread, seconds),
+        other_threads=[
+            _load(first.other_threads.get(thread_id, _NOT_YET_STARTED), task, seconds)
+            for thread_id, task in last.other_threads.items()
+        ],
+        children={pid: _child_load(first.children.get(pid), child, seconds) for pid, child in last.children.items()},
+        ended_children_pct=(last.ended_children_s - first.ended_children_s) / seconds * 100,
+        written_bytes_per_s=written_bytes_per_s,
+        quota_cores=last.quota.cores if last.quota else None,
+        throttled_pct=_throttled_pct(first.quota, last.quota),
+    )
+    cores = frozenset().union(*(last.children[pid].cores for pid in activity.workers)) or last.cores
+    return activity._replace(allowed_cores=len(cores), free_cores=_free_cores(first, last, cores, activity.used_cores))
+
+
+def _load(first: Task, last: Task, seconds: float) -> Load:
+    queued_pct = None
+    if first.queued_s is not None and last.queued_s is not None:
+        queued_pct = max(last.queued_s - first.queued_s, 0) / seconds * 100
+    return Load(max(last.running_s - first.running_s, 0) / seconds * 100, queued_pct, last.name)
+
+
+def _child_load(first: Child | None, last: Child, seconds: float) -> Load:
+    """Loaders start new workers for each epoch. Such a worker is measured over its own life."""
+    if first and first.start_id == last.start_id:
+        return _load(first.task, last.task, seconds)
+    return lifetime_load(last)
+
+
+def _throttled_pct(first: Quota | None, last: Quota | None) -> float:
+    if first is None or last is None or last.periods <= first.periods:
+        return 0.0
+    return (last.throttled_periods - first.throttled_periods) / (last.periods - first.periods) * 100
+
+
+def _free_cores(first: JobReading, last: JobReading, cores: frozenset[int], used_cores: float) -> float | None:
+    if not cores or max(cores) >= min(len(first.idle_s_by_core), len(last.idle_s_by_core)):
+        return None
+    if not any(last.idle_s_by_core):  # a sandbox that doesn't count idle time gives zeros
+        return None
+    idle_s = sum(last.idle_s_by_core[core] - first.idle_s_by_core[core] for core in cores)
+    free = idle_s / (last.at - first.at)
+    if last.quota:
+        free = min(free, last.quota.cores - used_cores)
+    return max(free, 0.0)

@@ -1,0 +1,266 @@
+"""Causes, from the figures of jobs that ran on an H100 (model-labelled, from how each was built) and made-up ones."""
+
+import gzip
+import itertools
+import re
+from functools import cache
+
+import pytest
+from msgspec.structs import replace
+
+from gputop.catalog.codes import CAUSES
+from gputop.jobs.tally import Tally
+from gputop.model import Activity, Memory, MigSlice, decode
+from gputop.units import GIB, MIB
+from tests.conftest import ROOT
+from tests.support.hosts import MadeUpHost, job
+from tests.support.scenes import EPOCH, follow, gpu, process, snapshot
+
+BURSTS = (115, 624, 115, 115)
+
+
+def waiting(util, sm_share=0.88, **fields):
+    return gpu(util=util, sm=sm_share and util * sm_share, tensor=util / 3, dram=util / 3, watts=200.0, **fields)
+
+
+def pipes(tensor, fp32, integer=6.0, dram=16.0):
+    return gpu(activity=Activity(1.0, 99.0, 96.0, 30.0, tensor, 0.0, fp32, 0.0, integer, dram))
+
+
+def verdict_of(card, host, **options):
+    return follow([card] * 8, probe=MadeUpHost(host, **options))[-1].verdict
+
+
+def changes(results):
+    return [cause for cause, _ in itertools.groupby(result.verdict.cause for result in results)]
+
+
+MEASURED = {
+    "no workers": (6, 0.88, BURSTS, job(92, threads=[60] * 15, free=6), "main_thread"),
+    "one worker": (10, 0.88, BURSTS, job(9, workers=[98]), "loader_workers"),
+    "8 workers on 2 cores": (18, 0.88, BURSTS, job((12, 15), workers=[(22, 70)] * 8, cores=2, free=0), "cpu_limit"),
+    "slow reads": (12, 0.88, BURSTS, job(7, workers=[26] * 4), "input_wait"),
+    "tiny transformer": (13, 0.06, (116, 118), job(48, threads=[(51, 0, "pt_autograd_0")]), "launch_bound"),
+    "decoding": (24, 0.20, (134, 144), job(100), "launch_bound"),
+    "gradients copied out": (13, 0.88, BURSTS, job(99), "main_thread"),
+    "12 workers": (67, 0.88, BURSTS, job(70, workers=[73] * 12, free=6), None),
+}
+
+
+@pytest.mark.parametrize("counters", [True, False], ids=["counters", "no counters"])
+@pytest.mark.parametrize("name", MEASURED)
+def test_measured_jobs(name, counters):
+    util, sm_share, watts, host, cause = MEASURED[name]
+    verdict = verdict_of(waiting(util, sm_share if counters else None), host, watts=watts)
+    assert (verdict.code, verdict.cause) == ("waiting", cause)
+    assert cause is None or cause in CAUSES
+
+
+@pytest.mark.parametrize(
+    ("host", "sentence"),
+    [
+        (job(9, workers=[98]), "Its one loader worker is 98% busy, with 14 cores free: add more."),
+        (job(9, workers=[98, 3]), "Its one loader worker is 98% busy, with 14 cores free: add more."),
+        (
+            job(9, threads=[25] * 4),
+            "Its loader threads fill one core, with 14 cores free: load in several worker processes.",
+        ),
+        (
+            MEASURED["8 workers on 2 cores"][3],
+            "Its 8 workers queue 76% of the time for 2 cores: give it more cores, not more workers.",
+        ),
+        (
+            job((40, 60), free=0),
+            "It queues 60% of the time for 16 cores, which other processes use too: give it more cores.",
+        ),
+        (
+            job(9, workers=[24] * 8, quota=2, throttled=96),
+            "Its CPU quota of 2 cores runs out in 96% of its periods: ask for more cores.",
+        ),
+        (
+            job(9, workers=[23] * 8, cores=2, free=0, queues=False),
+            "Its 8 workers are busy, with no core free of the 2 that it may use: give it more cores, not more workers.",
+        ),
+        (
+            job(9, workers=[95] * 2, quota=2, throttled=10),
+            "Its 2 workers are busy, with no core free of the 2 that it may use: give it more cores, not more workers.",
+        ),
+        (
+            job(7, workers=[26] * 4),
+            "Its 4 workers wait for input 74% of the time: look at storage or the network; more workers may hide it.",
+        ),
+        (job(99), "Busy only 12% of the time, while its main thread is 99% busy: `gputop why` finds the line."),
+    ],
+)
+def test_the_sentence_has_the_evidence_and_the_thing_to_try(host, sentence):
+    assert verdict_of(waiting(12), host).text == sentence
+
+
+UNCLEAR = {
+    "a process that only sleeps": (waiting(12), job(0)),
+    "a main thread that spins only while the GPU works": (waiting(60), job(65)),
+    "a busy main thread beside busy children": (waiting(12), job(99, workers=[99] * 4)),
+    "kernels of middling size": (waiting(40, 0.42), job(99)),
+    "tiny kernels, too few to fill a core": (waiting(4, 0.05), job(99)),
+    "neither counters nor power samples": (waiting(12, None), job(99)),
+    "a busy thread that pins memory": (waiting(12), job(7, threads=[95], workers=[26] * 4)),
+    "a busy backward pass": (waiting(12), job(15, threads=[(85, 0, "pt_autograd_0")])),
+    "threads that spin on many cores": (waiting(12), job(9, threads=[90] * 8)),
+    "a thread that spins between ranks": (waiting(12, processes=(process(rank=1),)), job(9, threads=[100])),
+    "a server whose main thread never runs": (waiting(12), job(0, threads=[100])),
+    "children that come and go": (waiting(12), job(7, workers=[5], ended=90)),
+    "a full machine that doesn't count queueing": (waiting(12), job(7, workers=[22] * 4, free=0, queues=False)),
+    "a host that can't be read": (waiting(12), None),
+    "a PID from another namespace": (waiting(12, processes=(process(start_id=None),)), job(99)),
+    "a game": (waiting(45, processes=(process(kinds=("graphics",)),)), job(99)),
+    "a crowd": (waiting(12, processes=tuple(map(process, range(5)))), job(99)),
+    "two jobs with different causes": (
+        waiting(12, processes=(process(1), process(2))),
+        {1: job(99), 2: job(9, workers=[98])},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", UNCLEAR)
+def test_missing_or_mixed_evidence_gives_no_cause(name):
+    card, host = UNCLEAR[name]
+    results = follow([card] * 20, probe=MadeUpHost(host))
+    assert (results[-1].verdict.code, changes(results)) == ("waiting", [None])
+
+
+def test_a_stalled_job_is_not_waiting_for_input():
+    results = follow([gpu()] * 5 + [waiting(0.0)] * 30, probe=MadeUpHost(job(0.1, workers=[3])))
+    assert changes(results) == [None]
+
+
+def test_a_notebook_that_only_holds_memory_is_no_suspect():
+    card = waiting(12, processes=(process(1), process(2)))
+    assert verdict_of(card, {1: job(0.1), 2: job(9, workers=[98])}).cause == "loader_workers"
+
+
+def test_a_mig_slice_gets_its_own_cause():
+    starved = MigSlice(0, "MIG-a", memory=Memory(5 * GIB, 0), activity=waiting(12).activity)
+    card = gpu(util=None, sm=None, mig=(starved,), processes=(process(mig_index=0),))
+    split = follow([card] * 8, probe=MadeUpHost(job(9, workers=[98])))[-1]
+    assert (split.verdict.cause, split.mig[0].verdict.cause) == (None, "loader_workers")
+
+
+# --- Over time
+
+
+def test_the_host_is_looked_at_only_while_a_gpu_waits_and_not_on_every_tick():
+    healthy, starved, one_shot = (MadeUpHost(job(99)) for _ in range(3))
+    follow([gpu()] * 60, probe=healthy)
+    follow([waiting(12)] * 60, probe=starved)
+    follow([waiting(12, activity=Activity(0.1))], probe=one_shot)
+    assert (healthy.asked, starved.asked, one_shot.asked) == ({}, {"job": 21}, {})
+
+
+def test_the_first_cause_comes_within_three_seconds_and_goes_with_its_verdict():
+    results = follow([waiting(12)] * 10 + [gpu()] * 10, probe=MadeUpHost(job(99)))
+    assert results[3].verdict.cause == "main_thread"
+    assert {each.verdict.cause for each in results if each.verdict.code == "busy"} == {None}
+
+
+def test_one_odd_look_does_not_change_the_cause_and_a_lasting_change_does():
+    def host(odd):
+        return lambda at: job(9, workers=[98])(at) if not odd(at) else None
+
+    assert changes(follow([waiting(12)] * 40, probe=MadeUpHost(host(lambda at: at == 12)))) == [None, "loader_workers"]
+    results = follow([waiting(12)] * 40, probe=MadeUpHost(host(lambda at: at >= 12)))
+    assert changes(results) == [None, "loader_workers", None]
+    assert results[16].verdict.cause is None
+
+
+def test_a_new_job_does_not_inherit_the_cause():
+    ticks = [waiting(12)] * 8 + [waiting(12, processes=(process(7),))]
+    assert follow(ticks, probe=MadeUpHost(job(99)))[-1].verdict.cause is None
+
+
+CHECKPOINTING = ([gpu(dram=85.0)] * 18 + [waiting(0.0)] * 6) * 6
+
+
+def checkpoints(at):
+    cycles, into_cycle = divmod(at, 24)
+    return 300 * MIB * (6 * cycles + max(into_cycle - 17, 0))
+
+
+def test_a_job_that_stops_for_checkpoints_is_not_bandwidth_bound():
+    settled = follow(CHECKPOINTING, probe=MadeUpHost(job(70, writes=checkpoints)))[75:]
+    assert {(each.verdict.code, each.verdict.cause) for each in settled} == {("waiting", "pauses")}
+    assert all(each.verdict.text.startswith("It stops for 6 s in every 24 s, 25% of the time, and") for each in settled)
+
+
+def test_a_single_long_checkpoint_is_named_while_it_lasts():
+    verdict = follow([gpu()] * 30 + [waiting(0.0)] * 20, probe=MadeUpHost(job(99, writes=300 * MIB)))[-1].verdict
+    assert verdict.cause == "pauses"
+    assert "and writes 300 MiB/s: save checkpoints less often" in verdict.text
+
+
+def test_the_report_of_a_job_names_a_cause_that_is_not_its_main_limit():
+    tally = Tally(longest_span_s=6)
+    tally.add(snapshot(gpu(processes=())))
+    tally.begin(EPOCH, lambda pid: True)
+    for second, tick in enumerate(follow(CHECKPOINTING, probe=MadeUpHost(job(70))), 1):
+        tally.add(snapshot(tick, at=second))
+    main, explained = tally.limit([gpu().uuid], working=False), tally.explained_limit([gpu().uuid])
+    assert (main.code, main.cause, explained.code, explained.cause) == ("bandwidth_bound", None, "waiting", "pauses")
+    assert explained.text.endswith("`gputop run --why` finds the line.")
+
+
+# --- Precision
+
+
+@pytest.mark.parametrize(
+    ("card", "framework", "cause"),
+    [
+        (pipes(3.5, 61.0), "PyTorch", "tensor_unused"),
+        (pipes(3.5, 55.0), "PyTorch", "tensor_unused"),  # just too little to be compute-bound
+        (pipes(3.5, 61.0), None, None),  # a solver
+        (pipes(33.0, 2.6), "PyTorch", None),
+        (pipes(0.0, 35.0, integer=80.0), "PyTorch", None),
+        (gpu(sm=None), "PyTorch", None),
+    ],
+)
+def test_tensor_unused(card, framework, cause):
+    verdict = verdict_of(card, job(100), framework=framework)
+    assert verdict.cause == cause
+    assert ("BF16" in verdict.text) == (cause is not None)
+
+
+def test_a_bandwidth_bound_job_is_not_told_to_use_smaller_types():
+    verdict = verdict_of(pipes(3.1, 0.0, dram=90.0), job(100))
+    assert verdict.code == "bandwidth_bound"
+    assert "types" not in verdict.text
+
+
+def test_a_solvers_libraries_are_not_read_on_every_tick():
+    host = MadeUpHost(job(100), framework=None)
+    follow([pipes(0.0, 75.0)] * 60, probe=host)
+    assert host.asked == {"framework": 2}
+
+
+@cache
+def night():
+    with gzip.open(ROOT / "tests" / "data" / "h200-night.jsonl.gz") as file:
+        return [replace(decode(line).gpus[0], warnings=()) for line in file]
+
+
+def test_four_jobs_that_were_recorded_on_an_h200():
+    """The GPU's readings are the recorded ones. The host's are as the same jobs had them on an H100."""
+    hosts = {650: job(100), 705: job(100), 755: job(69, writes=346e6), 818: job(100)}
+    seen = {pid: [] for pid in hosts}
+    for result in follow(night(), probe=MadeUpHost(hosts)):
+        for each in result.processes:
+            seen[each.pid].append(result)
+    assert {pid: changes(results) for pid, results in seen.items()} == {
+        650: [None],
+        705: [None, "tensor_unused"],
+        755: [None, "pauses"],
+        818: [None],
+    }
+    # The job made 5.9 steps a second, and 14.2 without its checkpoint after every 20.
+    period_s, work_s = 20 / 5.9, 20 / 14.2
+    figures = re.findall(r"\d[\d.]*", seen[755][25].verdict.text)
+    truth = [period_s - work_s, period_s, 100 - 100 * work_s / period_s, 346e6 / MIB]
+    assert [float(figure) for figure in figures] == pytest.approx(truth, rel=0.05)

@@ -1,0 +1,133 @@
+"""Jobs that behave on the host as slow training jobs do, with no framework: `python slow_job.py NAME`.
+
+Each prints a line once it is going, and ends with its workers when its stdin closes.
+"""
+
+import multiprocessing
+import os
+import queue
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+
+
+def burn(seconds):
+    end = time.thread_time() + seconds
+    while time.thread_time() < end:
+        pass
+
+
+def decode_image():
+    burn(0.02)
+
+
+def read_from_storage():
+    burn(0.002)
+    time.sleep(0.05)
+
+
+def feed(batches, load, parent):
+    while os.getppid() == parent:
+        batches.put(load())
+
+
+def train_from(batches):
+    ready()
+    while True:
+        batches.get()  # the wait for data
+        burn(0.0005)
+
+
+def with_workers(count, load):
+    context = multiprocessing.get_context("fork")
+    batches = context.SimpleQueue()
+    for _ in range(count):
+        context.Process(target=feed, args=[batches, load, os.getpid()], daemon=True).start()
+    train_from(batches)
+
+
+def one_worker():
+    with_workers(1, decode_image)
+
+
+def few_cores():
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    os.nice(19)  # so as not to hold up the other tests
+    with_workers(3, decode_image)
+
+
+def slow_reads():
+    with_workers(2, read_from_storage)
+
+
+def sixteen_workers():
+    with_workers(16, lambda: (burn(0.02), time.sleep(1)))
+
+
+def loader_thread():
+    batches = queue.SimpleQueue()
+    threading.Thread(target=feed, args=[batches, decode_image, os.getppid()], daemon=True).start()
+    train_from(batches)
+
+
+def busy_main():
+    ready()
+    while True:
+        decode_image()
+
+
+def checkpoints():
+    ready()
+    with tempfile.TemporaryFile() as file:
+        while True:
+            file.seek(0)
+            file.write(bytes(2**22))
+            time.sleep(0.05)
+
+
+def in_step_with_the_power():
+    """For `power pulse:LO:HI:0.8`: the GPU works in the first half of each period."""
+    ready()
+    while True:
+        time.sleep(0.4 - time.monotonic() % 0.4)  # the step
+        log_gradients()
+
+
+def log_gradients():
+    if time.monotonic() % 0.8 >= 0.4:
+        time.sleep(0.8 - time.monotonic() % 0.8)  # the planted line
+
+
+def ranks():
+    command = [sys.executable, __file__, "rank"]
+    started = [subprocess.Popen(command, env=os.environ | {"RANK": str(n)}, stdout=subprocess.PIPE) for n in range(4)]
+    ready(*(int(each.stdout.readline()) for each in started))
+    time.sleep(600)
+
+
+def rank():
+    ready()
+    if os.environ["RANK"] == "2":
+        next_batch()
+    threading.Event().wait()  # the collective
+
+
+def next_batch():
+    queue.Queue().get()  # the empty queue
+
+
+def ready(*pids):
+    def end_with_stdin():
+        os.read(0, 1)
+        for worker in multiprocessing.active_children():
+            worker.kill()
+        os._exit(0)
+
+    threading.Thread(target=end_with_stdin, daemon=True).start()
+    print(*pids or [os.getpid()], flush=True)
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]]()
