@@ -17,6 +17,7 @@ from gputop.errors import GputopError, UsageError
 from gputop.text import printable
 
 COMMANDS = {
+    "why": "say what holds a running job back, and where in its code",
     "load": "put a load of known size on a GPU",
     "validate": "check the readings against known loads",
     "run": "run a job, then report on its use of the GPU",
@@ -28,7 +29,7 @@ COMMANDS = {
 }
 _FLAGS_OF_ALIASES = ("--ascii", "--no-color", "--readonly")
 _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
-_INTERRUPTED = 130
+INTERRUPTED = 130
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -49,7 +50,7 @@ def main(argv: list[str] | None = None) -> int:
         complain(str(error))
         return 2 if isinstance(error, UsageError) else 1
     except KeyboardInterrupt:
-        return _INTERRUPTED
+        return INTERRUPTED
     except OSError as error:
         return _output_failed(error)
     if argv is None:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from gputop import __version__, units
 from gputop.cli import complain, options
-from gputop.doctor import drivers, gpus, report, system
+from gputop.doctor import drivers, gpus, jobs, report, system
 from gputop.model import Snapshot
 from gputop.sampler.config import STARTUP_TIMEOUT_S
 from gputop.sources.live import Live
@@ -28,6 +28,7 @@ def run(args: argparse.Namespace) -> int:
     with Live(options.sampler_config(args)._replace(first_window_s=args.interval or 0.0)) as source:
         problems = _print_section(f"gputop {__version__}", system.findings())
         problems += _print_section("Drivers", drivers.findings())
+        problems += _print_section("Jobs", jobs.findings())
         snapshot = _first_snapshot(source)
     problems += _print_section("Start-up", drivers.start_up_findings(snapshot, time.monotonic() - began))
     for gpu in snapshot.gpus:

@@ -17,15 +17,20 @@ from gputop.host.launch import Launch, NotStarted, end_as
 from gputop.jobs import report_file, report_text
 from gputop.jobs.report import Report
 from gputop.jobs.watch import JobWatch
-from gputop.text import to_ascii
+from gputop.text import labelled_lines, to_ascii
+from gputop.why.permission import job_environment
 
 if TYPE_CHECKING:
     from gputop.cuda.trace.model import Trace
+    from gputop.why.answer import JobAnswer
+    from gputop.why.investigation import Investigation
 
 _EXAMPLES = """examples:
   gputop run -- python train.py
+  gputop run --why -- torchrun --nproc-per-node 4 train.py
   gputop run --kernels --report report.json -- ./app"""
 _LOG_CELLS = 160  # a log has more room for each kernel's name than most terminals
+_LAST_STRETCH_S = 0.5  # py-spy hands over its stacks as soon as the job has ended
 
 
 class _Tracing(NamedTuple):
@@ -56,7 +61,8 @@ class _OwnFailures:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = options.new_parser("run", "Run a job, then report on its use of the GPU, on stderr.", _EXAMPLES)
-    parser.usage = "%(prog)s [--kernels] [--report FILE] [options] -- CMD..."
+    parser.usage = "%(prog)s [--why] [--kernels] [--report FILE] [options] -- CMD..."
+    parser.add_argument("--why", action="store_true", help="also find the lines of Python at which the GPU waits")
     parser.add_argument("--kernels", action="store_true", help="also trace the job's kernels (Linux)")
     parser.add_argument("--report", metavar="FILE", help="save the report as JSON")
     options.add_gpu(parser, "report on these GPUs (default: those that the job uses)")
@@ -75,24 +81,31 @@ def run(args: argparse.Namespace) -> int:
     failures = _OwnFailures(with_tracebacks=args.debug)
     with ExitStack() as cleanup:
         tracing = _prepare_tracing(command[0], cleanup, failures) if args.kernels else None
-        watch = cleanup.enter_context(JobWatch(options.sampler_config(args)._replace(energy=True)))
+        variables = dict(tracing.variables) if tracing else {}
+        if args.why:
+            with failures.may_cause("the job's stacks may be denied"):
+                variables |= job_environment()
+        config = options.sampler_config(args)._replace(energy=True, power_samples=args.why)
+        watch = cleanup.enter_context(JobWatch(config))
         watch.wait_for_baseline(args.gpu)
         try:
-            job = Launch(command, tracing.variables if tracing else {})
+            job = Launch(command, variables)
         except NotStarted as error:
             complain(str(error))
             return error.exit_code
         with failures.may_cause("the job is not watched"):
             watch.begin(job)
+        investigation = _investigate(watch, args.redact, cleanup, failures) if args.why else None
         status = job.wait()
         with failures.may_cause("no report"):
             watch.end()
             trace = _read_trace(tracing, watch, failures) if tracing else None
             report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
+            why = _answer(investigation, failures) if investigation else None
             if args.report:
                 with failures.may_cause(f"can't save {args.report}"):
-                    report_file.save(args.report, report, trace, failures.notes)
-            _show(report, trace, options.wants_ascii(args))
+                    report_file.save(args.report, report, trace, why, failures.notes)
+            _show(report, trace, why, options.wants_ascii(args))
     return end_as(status)
 
 
@@ -113,11 +126,34 @@ def _read_trace(tracing: _Tracing, watch: JobWatch, failures: _OwnFailures) -> T
     return None
 
 
-def _show(report: Report, trace: Trace | None, ascii_only: bool) -> None:
+def _investigate(watch: JobWatch, redact: bool, cleanup: ExitStack, failures: _OwnFailures) -> Investigation | None:
+    with failures.may_cause("the job's stacks are not sampled"):
+        from gputop.why.investigation import Investigation
+
+        investigation = Investigation(lambda process: "the job" if watch.is_the_jobs(process) else None, redact)
+        cleanup.callback(investigation.stop)
+        watch.on_snapshot = investigation.add
+        return investigation
+    return None
+
+
+def _answer(investigation: Investigation, failures: _OwnFailures) -> JobAnswer | None:
+    """None if no process of the job was seen on a GPU, which the report says."""
+    with failures.may_cause("the job's stacks can't be summed up"):
+        investigation.stop(_LAST_STRETCH_S)
+        return next(iter(investigation.answers()), None)
+    return None
+
+
+def _show(report: Report, trace: Trace | None, why: JobAnswer | None, ascii_only: bool) -> None:
     cells = _LOG_CELLS
     with suppress(OSError):
         cells = os.get_terminal_size(sys.stderr.fileno()).columns or cells
     lines = report_text.render(report, cells)
+    if why:
+        from gputop.why.text import stack_rows
+
+        lines += ["", *labelled_lines(stack_rows(why), cells)]
     if trace:
         from gputop.cuda.trace import table
 

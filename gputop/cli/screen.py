@@ -39,7 +39,8 @@ def run(args: argparse.Namespace, source: Source) -> int:
         from gputop.tui.data.store import Store
         from gputop.tui.data.view import View
 
-        store = Store(source, options.filter_of(args), args.readonly, is_remote=bool(args.ssh))
+        config = options.sampler_config(args)
+        store = Store(source, options.filter_of(args), args.readonly, is_remote=bool(args.ssh), sampler_config=config)
         chosen = {name: value for name in ("layout", "sort", "graph", "span") if (value := getattr(args, name))}
         view = View(only_user=own_user() if args.only_mine else None, **chosen)
         app = Monitor(store, view, _open_demo, options.wants_ascii(args), options.wants_color(args))

@@ -1,4 +1,4 @@
-"""Reads a process's directory, parents and children, only when somebody asks for its details. It may block."""
+"""Reads a process's directory and parents, only when somebody asks for its details. It may block."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -23,7 +23,6 @@ class Relatives(NamedTuple):
 
     directory: str | None = None
     parents: list[Relative] | None = None
-    children: list[Relative] | None = None
 
 
 def relatives_of(pid: int, start_id: int | None, redact: bool) -> Relatives:
@@ -33,8 +32,11 @@ def relatives_of(pid: int, start_id: int | None, redact: bool) -> Relatives:
     return Relatives(
         directory=_or_none(lambda: storable(process.cwd(), _MAX_DIRECTORY)),
         parents=_or_none(lambda: [_relative(parent, redact) for parent in process.parents()]),
-        children=_or_none(lambda: [_relative(child, redact) for child in process.children()]),
     )
+
+
+def label_of(pid: int, redact: bool) -> str:
+    return _or_none(lambda: _relative(psutil.Process(pid), redact).label) or "?"
 
 
 def own_user() -> str | None:

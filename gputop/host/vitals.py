@@ -5,7 +5,7 @@ import sys
 import time
 from typing import NamedTuple
 
-_ENDED_STATES = ("Z", "X")  # zombie and dead
+ENDED_STATES = ("Z", "X")  # zombie and dead
 
 
 class Vitals(NamedTuple):
@@ -84,4 +84,4 @@ def is_alive(pid: int, start_id: int | None) -> bool:
         vitals = read_vitals(pid)
     except OSError:
         return False
-    return vitals.start_id == start_id and vitals.state not in _ENDED_STATES
+    return vitals.start_id == start_id and vitals.state not in ENDED_STATES

@@ -10,7 +10,7 @@ from gputop.analysis.verdicts.case import Finding
 from gputop.analysis.verdicts.evidence import gather_evidence
 from gputop.jobs.memory import Held, Measure, Peak, PeakTracker
 from gputop.jobs.ownership import Belongs, Ownership
-from gputop.jobs.phases import Phases
+from gputop.jobs.phases import Caused, Phases
 from gputop.jobs.report import GpuReport, Sharer
 from gputop.model import Activity, Gpu, Process
 
@@ -80,9 +80,9 @@ class GpuTally:
 
         evidence = gather_evidence(gpu, seconds, teams)
         if not gpu.mig:
-            self._phases.add(evidence)
+            self._phases.add(evidence, gpu.verdict)
         for mig_slice, own_evidence in zip(gpu.mig, evidence.slices, strict=True):
-            self._slice_phases[mig_slice.index].add(own_evidence)
+            self._slice_phases[mig_slice.index].add(own_evidence, mig_slice.verdict)
 
     def add_processes(self, gpu: Gpu, ownership: Ownership) -> Held:
         """Returns the memory that the job holds on this GPU now."""
@@ -142,6 +142,12 @@ class GpuTally:
             for code, seconds in phases.seconds().items():
                 total[code] += seconds / len(slices)
         return total
+
+    def causes(self, ours: Belongs) -> list[Caused]:
+        slices = self._jobs_slices(ours)
+        of_slices = (caused for phases in slices for caused in phases.causes.values())
+        shared_out = [caused._replace(seconds=caused.seconds / len(slices)) for caused in of_slices]
+        return [*self._phases.causes.values(), *shared_out]
 
     def explain(self, code: str, ours: Belongs) -> Finding:
         candidates = [self._phases, *self._jobs_slices(ours)]

@@ -42,6 +42,10 @@ class Ownership:
         self._current[process.pid] = answer
         return answer.belongs
 
+    def latest(self, pid: int) -> Belongs | None:
+        """The answer that was given in this snapshot."""
+        return self._current[pid].belongs if pid in self._current else None
+
     def _look_up(self, process: Process) -> Belongs:
         if process.unidentified == "other_namespace":
             return Belongs.UNCERTAIN

@@ -5,18 +5,25 @@ Here each tick is judged alone, from the same evidence and by the same rules.
 """
 
 from collections import defaultdict
+from typing import NamedTuple
 
 from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels, mean
 from gputop.analysis.verdicts.case import STILL_VERDICTS, Finding, basis_of
 from gputop.analysis.verdicts.evidence import Evidence, Workload
 from gputop.analysis.verdicts.rules import judge, judge_gap
+from gputop.model import Verdict
 
 # The rules' sentences for these speak of the present moment, which is over when the report is read.
 _STILL_IN_HINDSIGHT = {
     "idle": "The job left the GPU unused: that time went to start-up, or to work on the host.",
     "holding": "The job held GPU memory but ran nothing: that time went to work on the host, or to waiting.",
 }
+
+
+class Caused(NamedTuple):
+    seconds: float
+    latest: Verdict
 
 
 class _Phase:
@@ -45,8 +52,15 @@ class Phases:
         self._since_last_work: dict[str, _Phase] = {}
         """Still time, which turns out to have been waiting if work follows soon."""
         self._has_worked = False
+        self.causes: dict[tuple[str, str], Caused] = {}
+        """By the codes of the verdict and of its cause."""
 
-    def add(self, evidence: Evidence) -> None:
+    def add(self, evidence: Evidence, on_screen: Verdict) -> None:
+        """A cause takes seconds of watching the host, so it is the one that the sampler gave."""
+        if on_screen.cause:
+            key = (on_screen.code, on_screen.cause)
+            earlier_s = self.causes[key].seconds if key in self.causes else 0.0
+            self.causes[key] = Caused(earlier_s + evidence.levels.seconds, on_screen)
         finding = judge(evidence)
         tick = _Phase(evidence.levels, evidence.workload, finding)
         if finding.code in STILL_VERDICTS:

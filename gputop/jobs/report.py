@@ -41,10 +41,14 @@ class Limit(Struct, frozen=True):
     basis: str
     time_pct: float
     text: str
+    cause: str | None = None
 
 
 class Report(Struct, frozen=True):
-    """`exit_code` is as a shell shows it. `working_limit` is the main limit while the GPUs were not idle."""
+    """`exit_code` is as a shell shows it. `working_limit` is the main limit while the GPUs were not idle.
+
+    `explained_limit` is the limit whose cause was seen for longest, which may be a lesser one.
+    """
 
     schema: int
     command: tuple[str, ...]
@@ -58,3 +62,4 @@ class Report(Struct, frozen=True):
     main_limit: Limit | None
     working_limit: Limit | None
     notes: list[str]
+    explained_limit: Limit | None = None

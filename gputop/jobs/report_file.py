@@ -26,9 +26,10 @@ def check_writable(path: str) -> None:
         raise UsageError(f"can't write the report to {path}: {error.strerror}") from None
 
 
-def save(path: str, report: Report, trace: object, more_notes: Sequence[str]) -> None:
+def save(path: str, report: Report, trace: object, why: object, more_notes: Sequence[str]) -> None:
     document = asdict(report)
     document["notes"] = report.notes + [storable(note, MAX_MESSAGE) for note in more_notes]
     document["trace"] = trace
+    document["why"] = why
     with open(path, "wb", opener=open_privately) as file:
         file.write(encode(document) + b"\n")

@@ -67,6 +67,8 @@ def _findings(report: Report) -> Iterator[tuple[str, str]]:
         yield "Main limit", _limit(report.main_limit)
     if report.working_limit and report.working_limit != report.main_limit:
         yield "When working", _limit(report.working_limit)
+    if report.explained_limit and report.explained_limit not in (report.main_limit, report.working_limit):
+        yield "Also", _limit(report.explained_limit)
     for note in report.notes:
         yield "Note", note
 

@@ -4,24 +4,29 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection
 
+from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
 from gputop.analysis.teams import find_teams
 from gputop.analysis.verdicts.case import STILL_VERDICTS
 from gputop.jobs.gpu_tally import GpuTally
 from gputop.jobs.memory import Held, PeakTracker
 from gputop.jobs.ownership import Belongs, Ownership, Owns
+from gputop.jobs.phases import Caused
 from gputop.jobs.report import GpuReport, Limit
-from gputop.model import Snapshot
+from gputop.model import Process, Snapshot
 from gputop.units import precise_duration
 
 _TIME_RESOLUTION_S = 0.001  # of a snapshot's time
+_EXPLAINING_SHARE = 1 / 3  # of a verdict's time, whose first seconds never have a cause
+_WORTH_TELLING_SHARE = 0.1  # of the job's time
 
 
 class Tally:
     """Add the snapshot from before the job, call `begin`, add the rest, and call `end` before adding the last."""
 
-    def __init__(self, longest_span_s: float) -> None:
+    def __init__(self, longest_span_s: float, has_stacks: bool = False) -> None:
         """One snapshot stands for at most `longest_span_s`, so that time in which nothing was read is not made up."""
         self._longest_span_s = longest_span_s
+        self._advice_on_lines = AT_THE_LINES if has_stacks else "`gputop run --why` finds the line"
         self._gpus: dict[str, GpuTally] = {}
         self._ownership: Ownership | None = None
         self._peak = PeakTracker()
@@ -85,6 +90,9 @@ class Tally:
             return Belongs.TO_THE_JOB
         return Belongs.UNCERTAIN
 
+    def is_the_jobs(self, process: Process) -> bool:
+        return self._ownership is not None and self._ownership.latest(process.pid) is self._ours
+
     def _tallies(self, uuids: Collection[str]) -> list[GpuTally]:
         return [tally for uuid, tally in self._gpus.items() if uuid in uuids]
 
@@ -108,20 +116,46 @@ class Tally:
 
     def limit(self, uuids: Collection[str], working: bool) -> Limit | None:
         """The verdict with the most time on these GPUs. With `working`, only verdicts that mean work count."""
-        ours = self._ours
-        tallies = self._tallies(uuids)
-        total_s: defaultdict[str, float] = defaultdict(float)
-        for tally in tallies:
-            for code, seconds in tally.verdicts_s(ours).items():
-                total_s[code] += seconds
+        total_s = self._verdicts_s(uuids)
         left_out = ("unknown", *STILL_VERDICTS) if working else ("unknown",)
         codes = [code for code in total_s if code not in left_out]
-        if not codes:
-            return None
-        code = max(codes, key=total_s.__getitem__)
-        most_affected = max(tallies, key=lambda tally: tally.verdicts_s(ours).get(code, 0))
-        finding = most_affected.explain(code, ours)
+        return self._limit(uuids, max(codes, key=total_s.__getitem__)) if codes else None
+
+    def explained_limit(self, uuids: Collection[str]) -> Limit | None:
+        """A job that stops for checkpoints has another main limit, but the stops are what can be mended."""
+        total_s = self._verdicts_s(uuids)
+        for caused in self._causes(uuids):
+            code = caused.latest.code
+            if code in total_s and caused.seconds >= sum(total_s.values()) * _WORTH_TELLING_SHARE:
+                limit = self._limit(uuids, code)
+                return limit if limit.cause else None
+        return None
+
+    def _verdicts_s(self, uuids: Collection[str]) -> dict[str, float]:
+        total_s: defaultdict[str, float] = defaultdict(float)
+        for tally in self._tallies(uuids):
+            for code, seconds in tally.verdicts_s(self._ours).items():
+                total_s[code] += seconds
+        return total_s
+
+    def _causes(self, uuids: Collection[str]) -> list[Caused]:
+        """Summed over these GPUs, the longest first."""
+        total: dict[tuple[str, str | None], Caused] = {}
+        for tally in self._tallies(uuids):
+            for seconds, verdict in tally.causes(self._ours):
+                key = (verdict.code, verdict.cause)
+                total[key] = Caused(seconds + (total[key].seconds if key in total else 0), verdict)
+        return sorted(total.values(), key=lambda caused: caused.seconds, reverse=True)
+
+    def _limit(self, uuids: Collection[str], code: str) -> Limit:
+        total_s = self._verdicts_s(uuids)
         time_pct = round(100 * total_s[code] / sum(total_s.values()), 1)
+        for seconds, verdict in self._causes(uuids):
+            if verdict.code == code and seconds >= total_s[code] * _EXPLAINING_SHARE:
+                text = verdict.text.replace(ASK_WHY, self._advice_on_lines)
+                return Limit(code, verdict.basis, time_pct, text, verdict.cause)
+        most_affected = max(self._tallies(uuids), key=lambda tally: tally.verdicts_s(self._ours).get(code, 0))
+        finding = most_affected.explain(code, self._ours)
         return Limit(code, finding.basis, time_pct, finding.text)
 
     def notes(self, gpus: list[GpuReport], wall_s: float) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 
 from gputop.errors import GputopError
@@ -12,7 +12,7 @@ from gputop.host.exit_status import fatal_signal, shell_exit_code
 from gputop.host.launch import Launch
 from gputop.jobs.report import REPORT_SCHEMA, GpuReport, Report
 from gputop.jobs.tally import Tally
-from gputop.model import Gpu, format_time
+from gputop.model import Gpu, Process, Snapshot, format_time
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import choose_gpus
 from gputop.sources.live import Live
@@ -26,9 +26,11 @@ class JobWatch:
     """Inside `with`: call `wait_for_baseline`, start the job, and call `begin`, `end` and `report`."""
 
     def __init__(self, config: SamplerConfig) -> None:
+        self.on_snapshot: Callable[[Snapshot], None] | None = None
+        """Is given each snapshot too, on the sampling thread."""
         self._config = config
         self._patience_s = config.timeout_s + _GRACE_S
-        self._tally = Tally(longest_span_s=config.interval_s + self._patience_s)
+        self._tally = Tally(longest_span_s=config.interval_s + self._patience_s, has_stacks=config.power_samples)
         self._changed = threading.Condition()
         self._live: Live | None = None
         self._gpus: tuple[Gpu, ...] | None = None
@@ -65,6 +67,8 @@ class JobWatch:
                             self._gpus = snapshot.gpus
                         self._tally.add(snapshot)
                         self._changed.notify_all()
+                    if self.on_snapshot:
+                        self.on_snapshot(snapshot)
         except GputopError as error:
             self._stop(str(error))
         except Exception as error:
@@ -93,6 +97,10 @@ class JobWatch:
                 self._changed.wait_for(lambda: self._stopped or self._tally.complete, self._patience_s)
         self._stop()
 
+    def is_the_jobs(self, process: Process) -> bool:
+        """For a process of the latest snapshot."""
+        return self._tally.is_the_jobs(process)
+
     def busy_alone_s(self) -> float:
         """For how long the GPUs that only the job used were busy, in all."""
         gpus = self._tally.gpu_reports(self._tally.used_gpus(), wall_s=0)
@@ -118,6 +126,7 @@ class JobWatch:
             energy_j=_total_energy(gpus),
             main_limit=tally.limit(uuids, working=False),
             working_limit=tally.limit(uuids, working=True),
+            explained_limit=tally.explained_limit(uuids),
             notes=[storable(note, MAX_MESSAGE) for note in notes + tally.notes(gpus, job.wall_s)],
         )
 

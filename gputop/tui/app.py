@@ -11,6 +11,7 @@ from textual.binding import Binding, BindingType
 from textual.driver import Driver
 from textual.filter import LineFilter
 
+from gputop.analysis.holders import is_job
 from gputop.errors import GputopError
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
@@ -167,6 +168,8 @@ class Monitor(App[None], inherit_bindings=False):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "demo":
             return self.store.offers_demo
+        if action == "why":
+            return self.store.is_local and self.store.has_a_list and not self._overview.is_typing
         return self.store.has_a_list if action == "usage" else True
 
     def action_demo(self) -> None:
@@ -181,6 +184,19 @@ class Monitor(App[None], inherit_bindings=False):
 
     async def action_usage(self) -> None:
         await self.push_screen(UsagePage(self.store, self._view))
+
+    async def action_why(self) -> None:
+        from gputop.tui.screens.why_page import WhyPage  # the first screen need not wait for all that it imports
+
+        page = self.screen
+        assert isinstance(page, Page)
+        if page.subject is None:
+            await self.push_screen(WhyPage(self.store, self._view, pid=None))
+        elif jobs := list(filter(is_job, page.subject)):
+            largest = max(jobs, key=lambda process: process.memory_bytes or 0)
+            await self.push_screen(WhyPage(self.store, self._view, largest.pid))
+        else:
+            page.tell("There is no job here to ask about.")
 
     async def action_filter(self) -> None:
         while self.screen is not self._overview:

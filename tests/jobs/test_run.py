@@ -21,6 +21,7 @@ from gputop.model import (
     Power,
     Process,
     Snapshot,
+    Verdict,
     format_time,
 )
 from gputop.units import GIB, precise_duration
@@ -284,7 +285,7 @@ def test_rarer_signals_reach_the_job_instead_of_orphaning_it(name, tmp_path):
 def test_a_phase_without_counters_is_explained_by_its_mean_traffic():
     phases = Phases()
     for gib in (16, 24, 26):
-        phases.add(gather_evidence(Gpu(0, "GPU-0", util_pct=99, pcie=Pcie(rx_bytes_per_s=gib * GIB)), 1))
+        phases.add(gather_evidence(Gpu(0, "GPU-0", util_pct=99, pcie=Pcie(rx_bytes_per_s=gib * GIB)), 1), Verdict())
     assert phases.seconds() == {"copying": 3}
     assert "22 GiB/s" in phases.explain("copying").text
 

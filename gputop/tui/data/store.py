@@ -4,10 +4,11 @@ import re
 import sys
 import time
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gputop.model import Gpu, Snapshot
+from gputop.model import Gpu, Process, Snapshot
+from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import Filter
 from gputop.sources.source import Playback, Source
 from gputop.tui.data import history, series
@@ -50,7 +51,10 @@ class Store:
         readonly: bool = False,
         is_remote: bool = False,
         clock: Callable[[], float] = boot_clock,
+        sampler_config: SamplerConfig | None = None,
     ) -> None:
+        self.sampler_config = sampler_config or SamplerConfig()
+        """For a page that starts a sampler of its own."""
         self.readonly = readonly
         self.clock = clock
         self._is_remote = is_remote
@@ -188,6 +192,9 @@ class Store:
     def has_a_list(self) -> bool:
         """Whether there are GPUs or hosts to list. Otherwise the driver is still starting, or can't."""
         return self.has_several_hosts or any(snapshot.gpus for snapshot in self.shown.values())
+
+    def processes_on(self, gpu_key: Key) -> Sequence[Process]:
+        return next((card.gpu.processes or () for card in self.cards() if card.key == gpu_key), ())
 
     @property
     def is_local(self) -> bool:

@@ -1,5 +1,6 @@
 """The details of one GPU."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -10,7 +11,7 @@ from gputop import units
 from gputop.analysis.usage import memory_of
 from gputop.catalog.codes import CLOCK_LIMITS
 from gputop.catalog.readings import GPU_READINGS
-from gputop.model import Gpu
+from gputop.model import Gpu, Process
 from gputop.outputs import phrases
 from gputop.text import Column
 from gputop.tui.data import faults, series
@@ -51,6 +52,7 @@ class GpuPage(DetailsPage):
     BINDINGS: ClassVar[list[BindingType]] = [
         key("n,right", "next_gpu(1)", footer="Next GPU"),
         key("N,left", "next_gpu(-1)"),
+        keys.WHY,
         *keys.TIME,
     ]
 
@@ -63,6 +65,10 @@ class GpuPage(DetailsPage):
         self._particulars = Document(id="particulars")
         readings = VerticalGroup(self._graph, self._lacking, id="readings")
         self._columns = Container(readings, self._particulars, id="columns")
+
+    @property
+    def subject(self) -> Sequence[Process]:
+        return self.store.processes_on(self._key)
 
     def compose_details(self) -> ComposeResult:
         yield self._head

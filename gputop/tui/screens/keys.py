@@ -22,6 +22,7 @@ SIGNAL = (
     key("x,f9", "signal", "Signal the selected or tagged processes, or a whole job", footer="Signal"),
     key("x,f9,t", "explain_no_signals"),
 )
+WHY = key("y", "app.why", "Why is the job slow? Reads its Python stacks", footer="Why")
 USAGE = key("u", "app.usage", "Memory by user and owner", footer="Users")
 TIME = (
     key("[,a", "seek(-1)", "Back by a quarter of the graph", footer="Seek", shown_as="[ ]"),

@@ -8,6 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop.host.relatives import own_user
+from gputop.model import Process
 from gputop.text import crop, printable
 from gputop.tui.data import faults
 from gputop.tui.data.rows import Key
@@ -62,6 +63,7 @@ class Overview(Page):
         key("r", "reverse", "Reverse the order"),
         key("c", "fold", "Fold or unfold the selected job, or all jobs"),
         key("t", "tag", "Tag a process or job, to signal several"),
+        keys.WHY,
         *keys.SIGNAL,
         *keys.TIME,
         key("g", "next_graph", f"Graph: {', '.join(GRAPHS)}", footer="Graph"),
@@ -237,6 +239,13 @@ class Overview(Page):
             await self.action_details()
 
     # --- What is selected
+
+    @property
+    def subject(self) -> Sequence[Process] | None:
+        if self._table.selected:
+            row = self._table.selected_row
+            return [entry.process for entry in row.entries] if row else ()
+        return self.store.processes_on(self._gpus.selected) if self._gpus.selected else None
 
     async def action_details(self) -> None:
         row = self._table.selected_row

@@ -1,6 +1,6 @@
 """What all pages have in common: the footer with its notices, and the keys that steer time."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import ClassVar
 
 from textual import actions
@@ -9,6 +9,7 @@ from textual.binding import Binding, BindingType
 from textual.timer import Timer
 from textual.widgets import Input, Label
 
+from gputop.model import Process
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import SPANS, View, stepped
@@ -59,6 +60,11 @@ class Page(LiveScreen[Key | None]):
     def is_typing(self) -> bool:
         return isinstance(self.focused, Input)
 
+    @property
+    def subject(self) -> Sequence[Process] | None:
+        """The processes that the page or its cursor is on. None where nothing is chosen."""
+        return None
+
     def show(self) -> None:
         """A notice, or the line in which text is typed, takes the footer's place."""
         width, height = self.app.size
@@ -103,8 +109,9 @@ class Page(LiveScreen[Key | None]):
         return True
 
     def offers(self, binding: Binding) -> bool:
-        _namespace, action, parameters = actions.parse(binding.action)
-        return bool(self.check_action(action, parameters))
+        namespace, action, parameters = actions.parse(binding.action)
+        owner = self.app if namespace == "app" else self
+        return bool(owner.check_action(action, parameters))
 
     def action_pause(self) -> None:
         self.store.set_paused(True)

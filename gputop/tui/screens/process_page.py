@@ -2,15 +2,19 @@
 
 import shlex
 import threading
+from collections.abc import Sequence
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
-from gputop.host.relatives import Relative, Relatives, relatives_of
+from gputop.host.activity.model import JobReading, activity_between
+from gputop.host.activity.reader import JobReader
+from gputop.host.relatives import Relative, Relatives, label_of, relatives_of
+from gputop.model import Process
 from gputop.outputs import phrases
-from gputop.tui.data import history, series
+from gputop.tui.data import history, series, workers
 from gputop.tui.data.rows import Entry
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import SPANS, View
@@ -22,13 +26,16 @@ from gputop.tui.widgets.document import Document
 from gputop.tui.widgets.graph import Graph
 
 _ENDED = ("State", "It has ended, or its GPU no longer lists it.")
+_UNREADABLE = f"{units.UNKNOWN} can't be read"
 _MOST_RELATIVES = 9
+_FIRST_WORKERS_S = 0.5
+_WORKERS_EVERY_S = 2.0
 _LONGEST_SPAN_S = max(span for span in SPANS.values() if span <= history.SHORT[-1].buckets * history.SHORT[-1].step_s)
 
 
 class ProcessPage(DetailsPage):
     DEFAULT_CSS = "ProcessPage Graph { min-height: 5; }"
-    BINDINGS: ClassVar[list[BindingType]] = [*keys.SIGNAL, *keys.TIME]
+    BINDINGS: ClassVar[list[BindingType]] = [keys.WHY, *keys.SIGNAL, *keys.TIME]
 
     def __init__(self, store: Store, view: View, entry: Entry) -> None:
         super().__init__(store, view)
@@ -37,6 +44,13 @@ class ProcessPage(DetailsPage):
         self._document = Document()
         self._graph = Graph()
         self._family: list[Fact] = []
+        self._workers: list[Fact] = []
+        self._has_gone = threading.Event()
+
+    @property
+    def subject(self) -> Sequence[Process]:
+        entry = self._entry()
+        return [entry.process] if entry else []
 
     def compose_details(self) -> ComposeResult:
         yield self._document
@@ -48,9 +62,26 @@ class ProcessPage(DetailsPage):
             # Textual would wait for a worker at exit, and this read can be stuck in the kernel for good.
             threading.Thread(target=self._read_family, daemon=True).start()
 
+    def on_unmount(self) -> None:
+        self._has_gone.set()
+
     def _read_family(self) -> None:
         self._family = _family(relatives_of(self._process.pid, self._process.start_id, self.store.wanted.redact))
         self.outdated()
+        self._follow_workers()
+
+    def _follow_workers(self) -> None:
+        reader = JobReader()
+        earlier: JobReading | None = None
+        labels: dict[int, str] = {}
+        while (reading := reader.read(self._process.pid)) and reading.start_id == self._process.start_id:
+            labels = {pid: labels.get(pid) or label_of(pid, self.store.wanted.redact) for pid in reading.children}
+            self._workers = [*workers.facts_of(reading, earlier and activity_between(earlier, reading), labels)]
+            self.outdated()
+            if self._has_gone.wait(_WORKERS_EVERY_S if earlier else _FIRST_WORKERS_S):
+                return
+            earlier = reading
+        self._workers = [("Workers", _UNREADABLE)]
 
     def _entry(self) -> Entry | None:
         return next((entry for entry in self.store.entries if entry.key == self._key), None)
@@ -59,7 +90,7 @@ class ProcessPage(DetailsPage):
         store, entry = self.store, self._entry()
         track = store.track_of(entry) if entry else None
         self._graph.display = track is not None
-        facts = [*_facts(entry, store), *self._family] if entry else [_ENDED]
+        facts = [*_facts(entry, store), *self._family, *self._workers] if entry else [_ENDED]
         self._document.show([Facts(f"Process {self._process.pid}", facts)])
         if entry and track:
             span_s = min(self.view.span_s, _LONGEST_SPAN_S)
@@ -101,8 +132,8 @@ def _facts(entry: Entry, store: Store) -> list[Fact]:
 
 
 def _family(found: Relatives) -> list[Fact]:
-    directory = ("Directory", found.directory or f"{units.UNKNOWN} can't be read")
-    return [directory, *_listed("Parents", found.parents), *_listed("Children", found.children)]
+    directory = ("Directory", found.directory or _UNREADABLE)
+    return [directory, *_listed("Parents", found.parents)]
 
 
 def _listed(label: str, relatives: list[Relative] | None) -> list[Fact]:

@@ -1,0 +1,61 @@
+"""`gputop why`: what holds a running job back, and where in its code."""
+
+import argparse
+import shutil
+import signal
+import sys
+
+from gputop import units
+from gputop.cli import INTERRUPTED, complain, options
+from gputop.model import encode
+from gputop.text import labelled_lines, to_ascii
+from gputop.why import text
+from gputop.why.answer import Answer
+from gputop.why.inquiry import DEFAULT_SECONDS, Inquiry
+
+_EXAMPLES = """examples:
+  gputop why                   # each of your jobs that is on a GPU
+  gputop why 4121 --seconds 30 --json"""
+_LARGEST_PID = 2**31 - 1
+_LONGEST_S = 3600
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = options.new_parser("why", "Say what holds a running job back, and where in its Python code.", _EXAMPLES)
+    pid = options.whole(1, _LARGEST_PID)
+    parser.add_argument("pid", nargs="?", type=pid, metavar="PID", help="a process of the job, or its launcher")
+    seconds = options.number(1, _LONGEST_S)
+    parser.add_argument("--seconds", type=seconds, default=DEFAULT_SECONDS, help="how long to watch (default 10)")
+    parser.add_argument("--json", action="store_true", help="print the answer as JSON")
+    options.add_sampling(parser)
+    options.add_style(parser)
+    return parser
+
+
+def run(args: argparse.Namespace) -> int:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` gets an answer too
+    inquiry = Inquiry(options.sampler_config(args), args.pid, args.seconds)
+    if sys.stderr.isatty():
+        complain(f"watching for {units.duration(args.seconds)}; Ctrl-C prints what there is")
+    try:
+        inquiry.watch()
+    except KeyboardInterrupt:
+        if (answer := inquiry.answer()).jobs:
+            _print(answer, args)
+        return INTERRUPTED
+    _print(inquiry.answer(), args)
+    return 0
+
+
+def _print(answer: Answer, args: argparse.Namespace) -> None:
+    if args.json:
+        print(encode(answer).decode(), flush=True)
+        return
+    cells = shutil.get_terminal_size((120, 24)).columns
+    sections = []
+    for job in answer.jobs:
+        heading = f"{text.title(job)}, watched for {units.duration(answer.seconds)}"
+        rows = [text.verdict_row(job), *text.stack_rows(job)]
+        sections.append("\n".join([heading, "", *labelled_lines(rows, cells)]))
+    output = "\n\n".join(sections) or "No job of yours is on a GPU. To ask about another user's, give its PID."
+    print(to_ascii(output) if options.wants_ascii(args) else output, flush=True)

@@ -1,0 +1,86 @@
+"""The answer of `gputop why`, for the job that was selected."""
+
+import threading
+import time
+from collections.abc import Iterator
+from typing import ClassVar
+
+from textual.app import ComposeResult
+from textual.binding import BindingType
+
+from gputop import units
+from gputop.errors import GputopError
+from gputop.tui.data.store import Store
+from gputop.tui.data.view import View
+from gputop.tui.drawing.cells import cells
+from gputop.tui.drawing.prose import Block, Facts, Paragraph
+from gputop.tui.screens.keys import key
+from gputop.tui.screens.page import DetailsPage
+from gputop.tui.styles import DIM, PLAIN
+from gputop.tui.widgets.document import Document
+from gputop.why import text
+from gputop.why.answer import Answer
+from gputop.why.inquiry import DEFAULT_SECONDS, Inquiry
+
+
+class WhyPage(DetailsPage):
+    BINDINGS: ClassVar[list[BindingType]] = [key("y", "ask_again", footer="Again")]
+
+    def __init__(self, store: Store, view: View, pid: int | None) -> None:
+        """Without a PID it is about each of the user's jobs."""
+        super().__init__(store, view)
+        self._pid = pid
+        self._document = Document()
+        self._inquiry: Inquiry | None = None
+        self._outcome: Answer | GputopError | None = None
+        self._changed_at = time.monotonic()
+        """When the watching began, and then when it ended."""
+
+    def compose_details(self) -> ComposeResult:
+        yield self._document
+
+    def on_mount(self) -> None:
+        self.action_ask_again()
+
+    def on_unmount(self) -> None:
+        if self._inquiry:
+            self._inquiry.close()
+
+    def action_ask_again(self) -> None:
+        if self._inquiry and self._outcome is None:
+            return
+        self._outcome = None
+        self._changed_at = time.monotonic()
+        try:
+            self._inquiry = Inquiry(self.store.sampler_config, self._pid, DEFAULT_SECONDS)
+        except GputopError as error:
+            self._outcome = error
+        else:
+            # Textual would wait for a worker at exit, and a driver can be stuck for good.
+            threading.Thread(target=self._watch, args=[self._inquiry], daemon=True).start()
+
+    def _watch(self, inquiry: Inquiry) -> None:
+        try:
+            inquiry.watch()
+            self._outcome = inquiry.answer()
+        except GputopError as error:
+            self._outcome = error
+        self._changed_at = time.monotonic()
+        self.outdated()
+
+    def show_details(self) -> None:
+        self._document.show(list(self._blocks()))
+
+    def _blocks(self) -> Iterator[Block]:
+        outcome = self._outcome
+        passed = units.duration(time.monotonic() - self._changed_at)
+        if outcome is None:
+            yield Paragraph([(f"Reading Python stacks for {units.duration(DEFAULT_SECONDS)}: {passed} so far…", PLAIN)])
+        elif isinstance(outcome, GputopError):
+            yield Paragraph([(cells(str(outcome)), PLAIN)])
+        elif not outcome.jobs:
+            yield Paragraph([("No job of yours is on a GPU.", PLAIN)])
+        else:
+            yield Paragraph([(f"Watched for {units.duration(outcome.seconds)}, until {passed} ago.", DIM)])
+            for job in outcome.jobs:
+                yield Facts(cells(text.title(job)), [text.verdict_row(job), *text.stack_rows(job)])

@@ -1,0 +1,250 @@
+"""Follows one job through snapshots, and joins its stacks to the moments at which its GPUs stood still."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
+from gputop.catalog.codes import VERDICTS
+from gputop.model import Gpu, PowerSample, Process, Verdict
+from gputop.why.answer import JobAnswer, RankGroup
+from gputop.why.chrometrace import Stay
+from gputop.why.line_tally import LineTally
+from gputop.why.permission import how_to_get_stacks
+from gputop.why.places import loads_data, main_thread_first, place_of, waits_for_others, without_torn
+from gputop.why.py_spy import Refusal
+from gputop.why.source_lines import SourceLines
+from gputop.why.stall import Stall, is_stuck
+from gputop.why.still_moments import StillMoments
+
+_GIVE_IT_WORKERS = "The main thread loads the data itself: give the DataLoader workers, with `num_workers`."
+_CAUSES_IN_WORKERS = ("loader_workers", "cpu_limit", "input_wait")
+_WAITS_FOR_WORKERS_SHARE = 0.3  # of the still time
+_LOADS_DATA_SHARE = 0.5  # of the still time
+_LEAST_STILL_SHARE = 0.03  # of the sampled time
+_LONG_STALL_S = 10.0
+_ENDING_S = 5.0  # a job that is ended in a stall stirs its GPUs once more as it goes
+_MOST_PROCESSES = 1024
+
+
+class Member(NamedTuple):
+    """A process of the job, on one GPU."""
+
+    gpu: Gpu
+    process: Process
+
+    @property
+    def verdict(self) -> Verdict:
+        own_slices = (each for each in self.gpu.mig if each.index == self.process.mig_index)
+        return next(own_slices, self.gpu).verdict
+
+    @property
+    def util_pct(self) -> float | None:
+        own_slices = (each.activity.kernel_pct for each in self.gpu.mig if each.index == self.process.mig_index)
+        return next(own_slices, self.gpu.util_pct)
+
+
+class Stretch(NamedTuple):
+    """The stacks of one process of the job, or of one of its workers."""
+
+    pid: int
+    """That of the process on the GPU, also for a worker."""
+    threads: list[list[Stay]]
+    is_of_a_worker: bool = False
+
+    @property
+    def end(self) -> float:
+        return max(stays[-1].end for stays in self.threads)
+
+
+class Case:
+    def __init__(self) -> None:
+        self.source_lines = SourceLines()
+        self.present: list[Process] = []
+        """In the latest snapshot."""
+        self.refusals: dict[int, Refusal] = {}
+        """By PID, for those whose last stretch failed."""
+        self._processes: dict[int, Process] = {}
+        self._gpu_indexes: set[int] = set()
+        self._verdict = Verdict()
+        self._verdicts_s: dict[tuple[str, str | None], tuple[float, Verdict]] = {}
+        """By code and cause, the time under each and its latest sentence."""
+        self._first_seen_at: float | None = None
+        self._last_seen_at = 0.0
+        self._moments: dict[int, StillMoments] = {}
+        """By PID."""
+        self._stall: Stall | None = None
+        self._earlier_long_stall: Stall | None = None
+
+        self._pending: list[Stretch] = []
+        """They wait for the snapshot that covers their end."""
+        self._sampled_s = 0.0
+        self._waited_for_others_s = 0.0
+        self._loaded_data_s = 0.0
+        self._main = LineTally()
+        self._workers = LineTally()
+        self._other_threads = LineTally()
+
+    # --- Snapshots
+
+    def add_tick(
+        self, start: float, end: float, members: Sequence[Member], power_samples: Mapping[str, Sequence[PowerSample]]
+    ) -> None:
+        # A process that is on several GPUs goes by the one on which it holds the most.
+        by_memory = sorted(members, key=lambda member: member.process.memory_bytes or 0)
+        main_members = list({member.process.pid: member for member in by_memory}.values())
+        self.present = [member.process for member in main_members]
+        if members:
+            self._note_members(main_members, start, end)
+            self._gpu_indexes.update(member.gpu.index for member in members)
+        for member in main_members:
+            if member.util_pct is not None and member.process.pid in self._processes:
+                samples = () if member.gpu.mig else power_samples.get(member.gpu.uuid, ())
+                moments = self._moments.setdefault(member.process.pid, StillMoments())
+                moments.add_tick(start, end, member.util_pct, samples)
+        self._join_pending(until=end)
+
+    def _note_members(self, members: Sequence[Member], start: float, end: float) -> None:
+        if self._first_seen_at is None:
+            self._first_seen_at = start
+        self._last_seen_at = end
+        for _, process in members:
+            # One that is ending has lost its name and its rank.
+            is_known = process.pid in self._processes
+            if (is_known and process.command) or (not is_known and len(self._processes) < _MOST_PROCESSES):
+                self._processes[process.pid] = process
+        self._note_verdict(max((member.verdict for member in members), key=_how_telling), end - start)
+        if all(is_stuck(member.gpu, member.util_pct) for member in members):
+            self._stall = self._stall or Stall(start)
+            self._stall.end = end
+        elif self._stall:
+            if self._stall.end - self._stall.start >= _LONG_STALL_S:
+                self._earlier_long_stall = self._stall
+            self._stall = None
+
+    def _note_verdict(self, verdict: Verdict, seconds: float) -> None:
+        earlier_s, _ = self._verdicts_s.get((verdict.code, verdict.cause), (0.0, verdict))
+        self._verdicts_s[verdict.code, verdict.cause] = (earlier_s + seconds, verdict)
+        # The sampler drops the cause as soon as one of a job's processes ends.
+        only_lost_its_cause = verdict.code == self._verdict.code and self._verdict.cause and not verdict.cause
+        if not only_lost_its_cause:
+            self._verdict = verdict
+
+    # --- Stacks
+
+    def add_stretch(self, stretch: Stretch) -> None:
+        self._pending.append(stretch)
+
+    def _join_pending(self, until: float) -> None:
+        ready = [stretch for stretch in self._pending if stretch.end <= until]
+        self._pending = [stretch for stretch in self._pending if stretch.end > until]
+        for stretch in ready:
+            self._join(stretch)
+
+    def _join(self, stretch: Stretch) -> None:
+        moments = self._moments.get(stretch.pid, StillMoments())
+        main_thread, *other_threads = map(without_torn, main_thread_first(stretch.threads))
+        if stretch.is_of_a_worker:
+            for stay in main_thread:
+                _count(stay, moments, self._workers)
+            return
+        for stay in main_thread:
+            self._sampled_s += max(min(stay.end, self._last_seen_at) - stay.start, 0)
+            still_s = _count(stay, moments, self._main)
+            if waits_for_others(stay.frames):
+                self._waited_for_others_s += still_s
+            if loads_data(stay.frames):
+                self._loaded_data_s += still_s
+            if self._stall and stay.end > self._stall.start:
+                self._stall.tallies[stretch.pid].add(place_of(stay.frames), stay.end - stay.start)
+        for stays in other_threads:
+            for stay in stays:
+                if place_of(stay.frames).is_own:  # libraries keep many threads that only wait
+                    _count(stay, moments, self._other_threads)
+
+    # --- The answer
+
+    def answer(self, is_whole_job: bool) -> JobAnswer:
+        """`is_whole_job` says that the job was followed to its end, so a stall counts if the job ended in it."""
+        self._join_pending(until=float("inf"))
+        still_share = self._main.total_s / self._sampled_s if self._sampled_s else None
+        has_lines = still_share is not None and still_share >= _LEAST_STILL_SHARE
+        main = self._main if has_lines else LineTally()
+        workers = self._busy_workers() if has_lines else LineTally()
+        loads_its_data = has_lines and self._loaded_data_s >= self._main.total_s * _LOADS_DATA_SHARE
+        first = min(self._processes.values(), key=lambda process: (process.rank or 0, process.pid))
+        stacks = "sampled" if self._sampled_s else next((each.code for each in self.refusals.values()), "unavailable")
+        return JobAnswer(
+            pids=sorted(self._processes),
+            command=first.command,
+            gpus=sorted(self._gpu_indexes),
+            verdict=self._final_verdict(is_whole_job, loads_its_data),
+            stacks=stacks,
+            still_pct=None if still_share is None else round(min(still_share, 1) * 100, 1),
+            lines=main.lines(self.source_lines.text_of, own=True),
+            library_lines=main.lines(self.source_lines.text_of, own=False),
+            worker_lines=workers.lines(self.source_lines.text_of),
+            ranks=self._ranks(is_whole_job),
+            advice=_GIVE_IT_WORKERS if loads_its_data else None,
+            notes=self._notes(is_whole_job),
+        )
+
+    def _final_verdict(self, is_whole_job: bool, loads_its_data: bool) -> Verdict:
+        verdict = self._verdict
+        if is_whole_job:
+            seconds, longest = max(self._verdicts_s.values(), key=lambda held: held[0])
+            verdict = replace(longest, observed_s=round(seconds, 1))
+        if loads_its_data and verdict.cause == "launch_bound":  # from outside, a tiny model looks the same either way
+            return replace(verdict, cause="main_thread", text="Its main thread loads data while the GPU waits.")
+        return replace(verdict, text=verdict.text.replace(ASK_WHY, AT_THE_LINES))
+
+    def _busy_workers(self) -> LineTally:
+        """Empty unless the main thread waits for them."""
+        main_waits = self._waited_for_others_s >= self._main.total_s * _WAITS_FOR_WORKERS_SHARE
+        if not main_waits and self._verdict.cause not in _CAUSES_IN_WORKERS:
+            return LineTally()
+        return self._workers if self._workers.total_s else self._other_threads
+
+    def _ranks(self, is_whole_job: bool) -> list[RankGroup]:
+        for stall in filter(None, (self._stall, self._earlier_long_stall)):
+            if is_whole_job:
+                counts = stall.end - stall.start >= _LONG_STALL_S and stall.end >= self._last_seen_at - _ENDING_S
+            else:
+                counts = (stall.start, stall.end) == (self._first_seen_at, self._last_seen_at)
+            if counts:
+                return stall.groups(self._processes, self.source_lines.text_of)
+        return []
+
+    def _notes(self, is_whole_job: bool) -> list[str]:
+        notes = []
+        if not self.present and not is_whole_job:
+            notes.append("The job left the GPU while it was watched, so this covers only the time until then.")
+        if self.refusals:
+            pid, refusal = next(iter(self.refusals.items()))
+            others = f"{len(self.refusals)} of its processes gave no stacks. " if self._sampled_s else ""
+            notes.append(others + _explain(refusal, self._processes[pid]))
+        elif not self._sampled_s:
+            notes.append("It was watched too briefly for any stacks.")
+        return notes
+
+
+def _count(stay: Stay, moments: StillMoments, tally: LineTally) -> float:
+    """Returns the time for which the GPU stood still during the stay."""
+    if still_s := moments.seconds_within(stay.start, stay.end):
+        tally.add(place_of(stay.frames), still_s)
+    return still_s
+
+
+def _how_telling(verdict: Verdict) -> tuple[bool, bool, bool]:
+    """Of a job's GPUs, the one that waits holds up the others."""
+    is_wasteful = verdict.code in VERDICTS and VERDICTS[verdict.code].use == "wasteful"
+    return verdict.code in ("waiting", "holding"), verdict.cause is not None, is_wasteful
+
+
+def _explain(refusal: Refusal, process: Process) -> str:
+    if refusal.code == "denied":
+        return how_to_get_stacks(process)
+    if refusal.code == "not_python":
+        return "It is not a Python program, so there are no lines. `gputop run --kernels` shows its kernels."
+    return refusal.detail

@@ -1,0 +1,103 @@
+"""`gputop why`: watches the jobs that are running now for some seconds."""
+
+import time
+from collections.abc import Hashable, Iterator
+
+import psutil
+
+from gputop.analysis.holders import is_job
+from gputop.errors import GputopError
+from gputop.model import Process, Snapshot
+from gputop.sampler.config import SamplerConfig
+from gputop.sources.live import Live
+from gputop.why.answer import ANSWER_SCHEMA, Answer
+from gputop.why.investigation import Investigation
+from gputop.why.permission import is_ours, is_root
+
+DEFAULT_SECONDS = 10.0
+_LAST_STRETCH_S = 2.0  # for one that began late, or that py-spy drew out
+
+
+class Inquiry:
+    """`answer` gives what there is, also after `watch` was interrupted or `close` was called from another thread."""
+
+    def __init__(self, config: SamplerConfig, pid: int | None, seconds: float = DEFAULT_SECONDS) -> None:
+        self._config = config._replace(interval_s=min(config.interval_s, 1.0), power_samples=True)
+        self._pid = pid
+        self._seconds = seconds
+        self._live = Live(self._config)
+        self._investigation: Investigation | None = None
+        self._watched_s = 0.0
+
+    def watch(self) -> None:
+        """Raises GputopError if there is no GPU, or the PID is on none."""
+        try:
+            snapshots = iter(self._live)
+            if first := next(snapshots, None):
+                self._follow(first, snapshots)
+        finally:
+            self.close()
+
+    def _follow(self, first: Snapshot, later: Iterator[Snapshot]) -> None:
+        jobs = _chosen_jobs(first, self._pid)
+        if not jobs:
+            return
+        # A process that is ending no longer shows its job.
+        job_by_pid = {process.pid: _job_of(process) for process in _processes(first) if _job_of(process) in jobs}
+        began = time.monotonic()
+        self._investigation = investigation = Investigation(
+            lambda process: job_by_pid.get(process.pid), self._config.redact, self._seconds
+        )
+        investigation.add(first)
+        for snapshot in later:
+            investigation.add(snapshot)
+            self._watched_s = time.monotonic() - began
+            has_answered = all(gpu.status == "ok" for gpu in snapshot.gpus)
+            is_over = self._watched_s >= self._seconds - self._config.interval_s / 2
+            if is_over or (has_answered and not investigation.has_a_job_left):
+                investigation.stop(_LAST_STRETCH_S)
+                return
+
+    def close(self) -> None:
+        self._live.close()
+        if self._investigation:
+            self._investigation.stop()
+
+    def answer(self) -> Answer:
+        jobs = self._investigation.answers() if self._investigation else []
+        return Answer(ANSWER_SCHEMA, round(self._watched_s, 1), jobs)
+
+
+def _processes(snapshot: Snapshot) -> list[Process]:
+    return [process for gpu in snapshot.gpus for process in gpu.processes or ()]
+
+
+def _job_of(process: Process) -> Hashable:
+    """Processes without ranks that only share a Slurm allocation are jobs of their own."""
+    if process.job and (process.job.kind == "launcher" or process.rank is not None):
+        return process.job.id
+    return process.pid
+
+
+def _chosen_jobs(snapshot: Snapshot, pid: int | None) -> set[Hashable]:
+    if not snapshot.gpus:
+        raise GputopError(snapshot.errors[0].message, snapshot.errors[0].code)
+    processes = _processes(snapshot)
+    if pid is None:
+        return {_job_of(process) for process in processes if is_job(process) and (is_root() or is_ours(process))}
+    named = [process for process in processes if pid in (process.pid, process.job and process.job.launcher_pid)]
+    if not named:
+        raise GputopError(_not_on_a_gpu(pid, snapshot))
+    if not any(map(is_job, named)):
+        raise GputopError(f"PID {pid} only draws on the GPU, and runs no job there.")
+    return {_job_of(process) for process in named}
+
+
+def _not_on_a_gpu(pid: int, snapshot: Snapshot) -> str:
+    if not psutil.pid_exists(pid):
+        return f"There is no process with PID {pid}."
+    if any(gpu.processes is None for gpu in snapshot.gpus):
+        return f"PID {pid} is not on any GPU whose processes can be listed. See `gputop doctor`."
+    if any(process.unidentified == "other_namespace" for process in _processes(snapshot)):
+        return f"PID {pid} is not listed on a GPU, but the driver gives the PIDs of the host. See `gputop doctor`."
+    return f"PID {pid} is not on a GPU. `gputop --once` lists the processes that are."

@@ -1,0 +1,61 @@
+"""Who may read a process's memory, and how a job that gputop starts lets it do so under Yama."""
+
+import os
+import sys
+from pathlib import Path
+
+from gputop.host.relatives import own_user
+from gputop.host.vitals import read_vitals
+from gputop.model import Process
+
+PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
+WHY_AS_ROOT = '`sudo "$(command -v gputop)" why {pid}`'  # sudo's own PATH lacks a virtual environment
+
+# The values of that setting.
+ONLY_ANCESTORS = 1
+ONLY_ROOT = 2
+NOBODY = 3
+
+
+def ptrace_scope() -> int:
+    """0 where there is no Yama, as that allows the same."""
+    try:
+        return int(PTRACE_SCOPE.read_text())
+    except (OSError, ValueError):
+        return 0
+
+
+def is_root() -> bool:
+    return sys.platform != "win32" and os.geteuid() == 0
+
+
+def is_ours(process: Process) -> bool:
+    return process.user is not None and process.user == own_user()
+
+
+def how_to_get_stacks(process: Process) -> str:
+    """For a process whose stacks were denied."""
+    if sys.platform == "win32":
+        return "Windows denies reading this process: run gputop as administrator to get the lines."
+    scope = ptrace_scope()
+    with_sudo = WHY_AS_ROOT.format(pid=process.pid)
+    if scope == NOBODY:
+        return "Yama's ptrace_scope is 3, so nobody can read the stacks until the machine restarts with a lower one."
+    if is_root():
+        return "Even root may not read this process. To get the lines in a container, add the capability SYS_PTRACE."
+    if not is_ours(process):
+        return f"The job is another user's. To get the lines, run {with_sudo}."
+    if scope == ONLY_ANCESTORS:
+        with_run = "start the job with `gputop run --why -- CMD`"
+        return f"Yama's ptrace_scope is 1. To get the lines, {with_run}, or run {with_sudo}."
+    cause = "Yama's ptrace_scope is 2" if scope == ONLY_ROOT else "The system denies reading this process"
+    return f"{cause}. To get the lines, run {with_sudo}."
+
+
+def job_environment() -> dict[str, str]:
+    """The variables with which each Python process of a job names gputop as its reader, where Yama asks for that."""
+    if ptrace_scope() != ONLY_ANCESTORS:
+        return {}
+    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
+    reader = f"{os.getpid()} {read_vitals(os.getpid()).start_id}"
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "GPUTOP_READER": reader}

@@ -1,0 +1,91 @@
+"""Runs py-spy on one process for a short stretch. It never stops that process, and never reads its variables."""
+
+import logging
+import os
+import re
+import shutil
+import subprocess
+import sysconfig
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import msgspec
+
+from gputop.sources.pipe import BACKGROUND_FLAGS
+from gputop.text import storable
+from gputop.why.chrometrace import Stay, read_stays
+
+logger = logging.getLogger(__name__)
+
+INSTALL_PY_SPY = "Run `pip install py-spy` beside gputop, or set GPUTOP_PY_SPY to the path of a copy."
+_GRACE_S = 4.0  # for finding the interpreter in a large process
+_DENIED = re.compile(r"permission denied|operation not permitted|access is denied", re.IGNORECASE)
+
+
+class Refusal(NamedTuple):
+    code: str
+    """denied, not_python or unavailable."""
+    detail: str = ""
+    may_pass: bool = False
+    """Whether another stretch may succeed."""
+
+
+def find_py_spy() -> str | None:
+    """Pip puts it beside gputop, in a folder that need not be on the PATH: under pipx or sudo, it isn't."""
+    if chosen := os.environ.get("GPUTOP_PY_SPY"):
+        return shutil.which(chosen)
+    schemes = (sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user"))
+    beside_gputop = os.pathsep.join(sysconfig.get_path("scripts", scheme) for scheme in schemes)
+    return shutil.which("py-spy", path=beside_gputop) or shutil.which("py-spy")
+
+
+class Recording:
+    def __init__(self, py_spy: str, pid: int, seconds: int, rate: int, folder: Path) -> None:
+        """Starts at once. Raises OSError."""
+        self._trace = folder / f"{pid}.json"
+        command = [py_spy, "record", "--nonblocking", "--idle", "--full-filenames", "--format", "chrometrace"]
+        command += ["--pid", str(pid), "--duration", str(seconds), "--rate", str(rate), "--output", str(self._trace)]
+        self._process = subprocess.Popen(
+            command,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.PIPE,
+            start_new_session=True,  # signals for the job's process group are not for it
+            creationflags=BACKGROUND_FLAGS,
+        )
+        self._started_at = time.time()
+        self._deadline = time.monotonic() + seconds + _GRACE_S
+
+    def cancel(self) -> None:
+        with suppress(OSError):
+            self._process.kill()
+
+    def finish(self) -> list[list[Stay]] | Refusal:
+        """Waits for its end. Returns the stays of each thread."""
+        try:
+            _, errors = self._process.communicate(timeout=max(self._deadline - time.monotonic(), 0.1))
+        except subprocess.TimeoutExpired:
+            self.cancel()
+            with suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel, behind the job
+                self._process.communicate(timeout=1)
+            return Refusal("unavailable", "it gave no answer in time", may_pass=True)
+        try:
+            if self._process.returncode:
+                return _refusal(errors.decode(errors="replace"), self._process.returncode)
+            return read_stays(self._trace.read_bytes(), self._started_at)
+        except (OSError, msgspec.DecodeError) as error:
+            return Refusal("unavailable", f"its output can't be read ({error})", may_pass=True)
+        finally:
+            self._trace.unlink(missing_ok=True)
+
+
+def _refusal(errors: str, status: int) -> Refusal:
+    logger.debug("py-spy ended with %s: %s", status, errors)
+    if _DENIED.search(errors):
+        return Refusal("denied")
+    first_line = storable(errors.strip().partition("\n")[0].removeprefix("Error: ").strip().rstrip("."))
+    if "Failed to find python version" in errors:
+        return Refusal("not_python", first_line)
+    return Refusal("unavailable", first_line or f"it ended with status {status}", may_pass="Unsupported" not in errors)

@@ -1,0 +1,37 @@
+"""A time in which none of a job's GPUs did any work, and where each of its ranks stood meanwhile."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+
+from gputop.analysis import thresholds
+from gputop.analysis.levels import levels_of
+from gputop.analysis.warnings.hang import spins
+from gputop.model import Gpu, Process
+from gputop.why.answer import RankGroup
+from gputop.why.line_tally import LineTally, SourceOf
+
+
+def is_stuck(gpu: Gpu, util_pct: float | None) -> bool:
+    """A rank that waits for the others keeps its GPU spinning, while that of the rank it waits for stands still."""
+    return util_pct is not None and (util_pct < thresholds.STILL_PCT or spins(levels_of(gpu, 0.0)))
+
+
+class Stall:
+    def __init__(self, start: float) -> None:
+        self.start = start
+        self.end = start
+        self.tallies: defaultdict[int, LineTally] = defaultdict(LineTally)
+        """By PID."""
+
+    def groups(self, processes: Mapping[int, Process], source_of: SourceOf) -> list[RankGroup]:
+        """The largest group comes first. Processes without ranks are numbered in the order of their PIDs."""
+        has_ranks = all(process.rank is not None for process in processes.values())
+        ranks = {pid: (processes[pid].rank or 0) if has_ranks else n for n, pid in enumerate(sorted(processes))}
+        groups: dict[tuple[str, int, str | None], RankGroup] = {}
+        for pid in sorted(self.tallies, key=ranks.__getitem__):
+            for at in self.tallies[pid].lines(source_of)[:1]:
+                nobody_yet = RankGroup([], [], at.file, at.line, at.function, at.calls, at.source)
+                group = groups.setdefault((at.file, at.line, at.calls), nobody_yet)
+                group.ranks.append(ranks[pid])
+                group.pids.append(pid)
+        return sorted(groups.values(), key=lambda group: (-len(group.ranks), group.ranks))

@@ -1,0 +1,45 @@
+"""The cause on the screen, the key that asks for the lines, and a process's workers."""
+
+import os
+import re
+import sys
+
+import pytest
+from msgspec.structs import replace
+
+from gputop.host.vitals import read_vitals
+from tests.support.hosts import MadeUpHost, job
+from tests.support.scenes import follow, gpu, process, snapshot
+
+
+@pytest.mark.parametrize("size", [(120, 35), (80, 24), (44, 45)])
+def test_the_cause_is_shown_with_its_advice(open_screen, size):
+    starved = follow([gpu(util=10.0, sm=9.0)] * 5, probe=MadeUpHost(job(9, workers=[98])))[-1]
+    words = open_screen(snapshot(starved), size=size).text().replace("│", " ").split()
+    assert "Waiting Its one loader worker is 98% busy, with 14 cores free: add more." in " ".join(words)
+
+
+def test_stacks_are_offered_only_for_this_machines_live_processes(open_screen):
+    assert "Why is the job slow" in open_screen(snapshot(gpu())).press("?")
+    for screen in (
+        open_screen(replace(snapshot(gpu()), source="replay")),
+        open_screen(snapshot(gpu()), is_remote=True),
+    ):
+        assert "COMMAND" in screen.press("down", "y")
+        assert "Why is the job slow" not in screen.press("?")
+
+
+def test_a_desktops_process_is_no_job_to_ask_about(open_screen):
+    screen = open_screen(snapshot(gpu(processes=(process(kinds=("graphics",)),))))
+    assert "There is no job here" in screen.press("down", "y")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
+def test_a_processs_details_show_its_workers_and_its_cores(open_screen, slow_job):
+    pid = slow_job("few_cores").pid
+    screen = open_screen(snapshot(gpu(processes=(process(pid, start_id=read_vitals(pid).start_id),))), size=(120, 50))
+    screen.press("down", "enter")
+    text = screen.wait_for(" free")
+    assert re.search(rf"Cores +1 \({max(os.sched_getaffinity(0))}\), 0\.\d free", text)
+    assert "CPU quota" in text
+    assert re.findall(r"([├└]) \d+ +\d+% CPU.* slow_job.py few_cores", text) == ["├", "├", "└"]

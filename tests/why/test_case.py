@@ -1,0 +1,177 @@
+"""The join of stacks and snapshots, on made-up ones."""
+
+import json
+import os
+import sys
+import time
+
+import pytest
+from msgspec.structs import replace
+
+from gputop.model import PowerSample, Verdict
+from gputop.why import text
+from gputop.why.case import Case, Member, Stretch
+from gputop.why.chrometrace import Frame, Stay, read_stays
+from gputop.why.line_tally import LineTally
+from gputop.why.places import Place, place_of
+from gputop.why.source_lines import SourceLines, origin_of
+from tests.support.scenes import gpu, process
+
+PACKAGES = "/env/lib/python3.12/site-packages"
+MAIN = Frame("/home/ann/train.py", 20, "<module>")
+BACKWARD = (MAIN, Frame(f"{PACKAGES}/torch/_tensor.py", 5, "Tensor.backward"))
+NEXT_BATCH = (MAIN, Frame(MAIN.file, 7, "next_batch"), Frame("/usr/lib/python3.12/queue.py", 171, "Queue.get"))
+STILL = {"util": 0.0, "sm": 0.0, "tensor": 0.0, "dram": 0.0, "watts": 120.0}
+SPINNING = STILL | {"util": 100.0, "sm": 12.0}
+
+
+def watch(ticks, stacks, is_whole_job=False, samples=()):
+    """`ticks` are lists of GPUs, a second apart. `stacks` gives each PID's stack, or its stays, in every second."""
+    case = Case()
+    for second, gpus in enumerate(ticks):
+        for pid, stack in stacks.items():
+            stays = stack if isinstance(stack, list) else [Stay(0, 1, stack)]
+            case.add_stretch(Stretch(pid, [[Stay(a + second, b + second, frames) for a, b, frames in stays]]))
+        power = {gpus[0].uuid: [PowerSample(second + n / len(samples), watts) for n, watts in enumerate(samples)]}
+        case.add_tick(second, second + 1, [Member(each, one) for each in gpus for one in each.processes], power)
+    return case.answer(is_whole_job)
+
+
+def ranks(*loads):
+    return [gpu(n, **load, processes=(process(100 + n, rank=n),)) for n, load in enumerate(loads)]
+
+
+HUNG = ranks(SPINNING, SPINNING, STILL, SPINNING)
+HUNG_STACKS = {100: BACKWARD, 101: BACKWARD, 102: NEXT_BATCH, 103: BACKWARD}
+HALVES = [Stay(0, 0.5, BACKWARD), Stay(0.5, 1, NEXT_BATCH)]
+
+
+def shares(answer):
+    return {line.function: round(line.share_pct) for line in answer.lines}
+
+
+def test_only_the_moments_of_low_power_count():
+    answer = watch([[gpu(util=50.0)]] * 3, {100: HALVES}, samples=[600] * 25 + [120] * 25)
+    assert (shares(answer), answer.still_pct) == ({"next_batch": 100}, 48)
+
+
+@pytest.mark.parametrize("samples", [(), [130] * 50], ids=["no samples", "flat power"])
+def test_without_bursts_every_stack_counts_while_the_gpu_waits(samples):
+    answer = watch([[gpu(util=20.0)]] * 3, {100: HALVES}, samples=samples)
+    assert (shares(answer), answer.still_pct) == ({"<module>": 50, "next_batch": 50}, 80)
+
+
+def test_a_job_that_keeps_its_gpu_busy_has_no_lines():
+    answer = watch([[gpu()]] * 3, {100: HALVES}, samples=[690, 400] * 25)
+    assert (answer.stacks, answer.lines, answer.ranks) == ("sampled", [], [])
+
+
+def test_a_hung_jobs_ranks_in_words():
+    assert [row for _, row in text.stack_rows(watch([HUNG] * 3, HUNG_STACKS))] == [
+        "No work was seen on its GPUs.",
+        "Ranks 0, 1 and 3 are at train.py:20 in <module>, calling Tensor.backward",
+        "Rank 2 is at train.py:7 in next_batch, calling Queue.get",
+    ]
+
+
+def test_ranks_are_grouped_only_if_no_gpu_worked_all_the_while():
+    working = ranks({}, {}, {}, {})
+    assert watch([working, HUNG, HUNG], HUNG_STACKS).ranks == []
+    assert watch([ranks({}, SPINNING, STILL, SPINNING)] * 3, HUNG_STACKS).ranks == []
+
+
+@pytest.mark.parametrize(("stalled_s", "then_s", "groups"), [(12, 0, 2), (12, 2, 2), (12, 30, 0), (4, 0, 0)])
+def test_a_whole_job_has_its_ranks_grouped_if_it_ended_in_a_stall(stalled_s, then_s, groups):
+    working = ranks({}, {}, {}, {})
+    ticks = [working] * 5 + [HUNG] * stalled_s + [working] * then_s
+    assert len(watch(ticks, HUNG_STACKS, is_whole_job=True).ranks) == groups
+
+
+def test_a_main_thread_that_loads_the_data_is_told_to_use_workers_however_tiny_the_kernels():
+    fetch = (MAIN, Frame(f"{PACKAGES}/torch/utils/data/_utils/fetch.py", 52, "fetch"))
+    card = replace(gpu(util=8.0), verdict=Verdict("waiting", text="Use CUDA graphs.", cause="launch_bound"))
+    answer = watch([[card]] * 3, {100: fetch})
+    assert (answer.verdict.cause, "graphs" in answer.verdict.text) == ("main_thread", False)
+    assert "num_workers" in answer.advice
+
+
+def test_a_job_with_no_code_of_its_own_gets_the_librarys_lines():
+    server = (Frame("<frozen runpy>", 198, "_run_module_as_main"), Frame(f"{PACKAGES}/vllm/core.py", 9, "schedule"))
+    answer = watch([[gpu(util=20.0)]], {100: server})
+    assert answer.lines == []
+    assert list(text.stack_rows(answer))[1][1] == "vllm/core.py:9 in schedule"
+
+
+def test_a_torn_stack_is_left_out():
+    stays = [Stay(0, 0.4, BACKWARD), Stay(0.4, 0.6, BACKWARD[1:]), Stay(0.6, 1, BACKWARD)]
+    answer = watch([[gpu(util=20.0)]], {100: stays})
+    assert (shares(answer), answer.library_lines) == ({"<module>": 100}, [])
+
+
+@pytest.mark.parametrize(
+    ("file", "is_own"),
+    [
+        ("/home/ann/lib/model.py", True),
+        ("/usr/lib/python3/dist-packages/yaml/a.py", False),
+        ("/opt/conda/lib/python3.13t/json/decoder.py", False),
+        (r"C:\Python313\Lib\queue.py", False),
+        (r"C:\Users\ann\train.py", True),
+        ("/tmp/torchinductor_ann/ab/c.py", False),
+        ("<frozen importlib._bootstrap>", False),
+        ("/tmp/ipykernel_7/123.py", True),
+    ],
+)
+def test_whose_code_a_file_is(file, is_own):
+    assert place_of([Frame(file, 1, "f")]).is_own == is_own
+
+
+def test_a_forked_worker_is_not_at_the_line_at_which_its_parent_started_it():
+    started = Frame("/usr/lib/python3.12/multiprocessing/process.py", 314, "BaseProcess._bootstrap")
+    decoding = Frame(f"{PACKAGES}/PIL/Image.py", 9, "Image.resize")
+    assert place_of([MAIN, started, decoding]) == Place(decoding, is_own=False)
+
+
+def test_wrappers_are_passed_over_for_what_they_wrap():
+    called = ["Module._call_impl", "no_grad.<locals>.wrapper", "Trainer.train", "save"]
+    place = place_of([MAIN, *(Frame(f"{PACKAGES}/a.py", 1, name) for name in called)])
+    assert (place.calls, place.inside) == ("Trainer.train", "save")
+
+
+def test_a_tally_stays_small_and_keeps_what_matters():
+    tally = LineTally()
+    for number in range(20_000):
+        tally.add(Place(MAIN, is_own=True), 1)
+        tally.add(Place(Frame("generated.py", number, "f"), is_own=True), 1)
+    assert len(tally._seconds) <= 2000
+    assert [(line.line, line.share_pct) for line in tally.lines(lambda frame: None)] == [(20, 50)]
+
+
+def source_of(frame, pid):
+    source_lines = SourceLines()
+    source_lines.read([frame], origin_of(pid))
+    return source_lines.text_of(frame)
+
+
+def test_source_that_has_changed_since_the_job_started_is_not_shown(tmp_path):
+    script = tmp_path / "train.py"
+    script.write_text("first\n  second\n")
+    os.utime(script, (0, 0))
+    assert source_of(Frame(str(script), 2, "f"), os.getpid()) == "second"
+    os.utime(script, (time.time() + 5,) * 2)
+    assert source_of(Frame(str(script), 2, "f"), os.getpid()) is None
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
+def test_a_file_name_that_is_a_pipe_is_not_opened(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    os.utime(tmp_path / "pipe", (0, 0))
+    assert source_of(Frame(str(tmp_path / "pipe"), 1, "f"), os.getpid()) is None
+
+
+def test_a_trace_becomes_stays():
+    def event(phase, seconds, frame):
+        location = {"filename": frame.file, "line": frame.line}
+        return {"ph": phase, "ts": seconds * 10**6, "tid": 2**63, "pid": 1, "name": frame.function, "args": location}
+
+    events = [event("B", 1, MAIN), event("B", 1, BACKWARD[1]), event("E", 3, BACKWARD[1]), event("E", 4, MAIN)]
+    assert read_stays(json.dumps(events).encode(), 100) == [[Stay(101, 103, BACKWARD), Stay(103, 104, (MAIN,))]]

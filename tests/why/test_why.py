@@ -1,0 +1,219 @@
+"""`gputop why` and `gputop run --why`, with real processes and the real py-spy beside the simulated driver."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from gputop.why import permission
+from gputop.why.py_spy import find_py_spy
+from tests.conftest import GPUTOP, ROOT
+from tests.support.streams import wait_until
+
+JOB = ROOT / "tests" / "support" / "slow_job.py"
+STARVED = ("0 util 12", "0 sm_activity 11", "0 tensor_activity 4")
+TINY = ("0 util 13", "0 sm_activity 1", "0 tensor_activity 0")
+STILL = ("0 util 0", "0 sm_activity 0", "0 tensor_activity 0")
+
+reads_stacks = pytest.mark.skipif(
+    not find_py_spy() or (permission.ptrace_scope() and not permission.is_root()),
+    reason="needs py-spy, and a system that lets it read a process that it did not start",
+)
+
+
+def why(rig, *words, **variables):
+    result = rig.run([*GPUTOP, "why", *map(str, words)], env=variables, timeout=60)
+    assert (result.rc, result.stderr) == (0, b"")
+    return json.loads(result.stdout)["jobs"] if "--json" in words else result.stdout.decode()
+
+
+def fake_py_spy(tmp_path, message):
+    (tmp_path / "py-spy").write_text(f"#!/bin/sh\necho \"$@\" >{tmp_path}/arguments\necho '{message}' >&2\nexit 1\n")
+    (tmp_path / "py-spy").chmod(0o755)
+    return str(tmp_path / "py-spy")
+
+
+@pytest.mark.alone
+@pytest.mark.parametrize(
+    ("name", "scenario", "cause"),
+    [
+        ("one_worker", STARVED, "loader_workers"),
+        ("loader_thread", STARVED, "loader_workers"),
+        ("few_cores", STARVED, "cpu_limit"),
+        ("slow_reads", STARVED, "input_wait"),
+        ("busy_main", STARVED, "main_thread"),
+        ("busy_main", TINY, "launch_bound"),
+        ("busy_main", (*TINY, "0 gpm_supported 0", "0 power 118000"), "launch_bound"),
+        ("busy_main", (*STARVED, "0 gpm_supported 0", "0 power pulse:115000:624000:0.3"), "main_thread"),
+    ],
+)
+def test_the_cause_of_a_real_process(machine, slow_job, name, scenario, cause):
+    rig = machine(*scenario)
+    slow_job(name, rig)
+    lines = rig.run([*GPUTOP, "--json", "--stream", "--count", "5"]).stdout.splitlines()
+    assert json.loads(lines[-1])["gpus"][0]["verdict"]["cause"] == cause
+
+
+@reads_stacks
+def test_it_names_the_line_at_which_the_gpu_stands_still_and_not_the_one_at_which_it_works(machine, slow_job):
+    rig = machine("0 util 50", "0 power pulse:120000:600000:0.8")
+    job = slow_job("in_step_with_the_power", rig)
+    [answer] = why(rig, job.pid, "--seconds", 4, "--json")
+    line = answer["lines"][0]
+    assert (answer["pids"], answer["gpus"], answer["stacks"], answer["ranks"]) == ([job.pid], [0], "sampled", [])
+    assert (line["file"], line["function"], line["calls"]) == (str(JOB), "log_gradients", None)
+    assert line["source"] == JOB.read_text().splitlines()[line["line"] - 1].strip()
+    assert "the planted line" in line["source"]
+    assert line["share_pct"] > 65  # it has half of the job's time
+
+
+@reads_stacks
+def test_where_the_main_thread_waits_for_workers_it_says_where_they_are(machine, slow_job):
+    rig = machine(*STARVED)
+    slow_job("slow_reads", rig)
+    before, _, after = why(rig, "--seconds", 4).partition("Workers")
+    assert "in train_from, calling" in before
+    assert "batches.get()  # the wait for data" in before
+    assert "in read_from_storage" in after.splitlines()[1]
+
+
+@reads_stacks
+def test_the_ranks_of_a_stalled_job_are_grouped_and_redacted(machine, slow_job):
+    rig = machine(*STILL)
+    job = slow_job("ranks", rig)
+    [answer] = why(rig, job.pid, "--seconds", 3, "--json", "--redact")  # the launcher's PID
+    groups = [(each["ranks"], each["function"], each["calls"].split(".")[-1]) for each in answer["ranks"]]
+    assert groups == [([0, 1, 3], "rank", "wait"), ([2], "next_batch", "get")]
+    assert answer["ranks"][1]["pids"] == [job.pids[2]]
+    assert "/" not in json.dumps(answer)
+    assert "the empty queue" not in json.dumps(answer)
+
+
+@reads_stacks
+def test_a_program_that_is_not_python_still_gets_its_verdict(machine):
+    rig = machine(*STARVED)
+    [answer] = why(rig, rig.spawn(["solver"]), "--seconds", 2, "--json")
+    assert (answer["stacks"], answer["lines"], answer["ranks"]) == ("not_python", [], [])
+    assert answer["verdict"]["code"] == "waiting"
+    assert answer["notes"][0].startswith("It is not a Python program")
+
+
+@pytest.mark.parametrize(
+    ("message", "stacks", "words"),
+    [
+        (None, "unavailable", "pip install py-spy"),
+        ("Permission Denied: Try running again", "denied", "To get the lines"),
+        ("Error: Unsupported version of Python: 3.99", "unavailable", "Unsupported version of Python: 3.99. If its"),
+    ],
+)
+def test_without_stacks_one_line_says_what_is_missing(machine, tmp_path, message, stacks, words):
+    rig = machine(*STARVED, procs=1)
+    py_spy = fake_py_spy(tmp_path, message) if message else "/nowhere"
+    [answer] = why(rig, "--seconds", 1, "--json", GPUTOP_PY_SPY=py_spy)
+    [note] = answer["notes"]
+    assert (answer["stacks"], answer["lines"], answer["verdict"]["code"]) == (stacks, [], "waiting")
+    assert words in note
+    if message:
+        arguments = (tmp_path / "arguments").read_text().split()
+        assert "--nonblocking" in arguments
+        assert not {"--locals", "-l"} & set(arguments)
+
+
+def test_a_pid_that_is_on_no_gpu_is_an_error(machine):
+    rig = machine()
+    for pid, words in ((os.getpid(), b"is not on a GPU"), (2**22 + 4, b"There is no process with PID")):
+        result = rig.run([*GPUTOP, "why", str(pid)])
+        assert (result.rc, result.stdout) == (1, b"")
+        assert words in result.stderr
+    assert why(rig, "--json") == []
+
+
+def watching(rig, job, tmp_path):
+    """Start `why`, and return once its first stretch is over."""
+    words = [*GPUTOP, "why", str(job.pid), "--seconds", "600", "--json"]
+    process = subprocess.Popen(words, env=rig.env(TMPDIR=str(tmp_path)), stdout=subprocess.PIPE)
+    seen = set()
+
+    def is_at_its_second_stretch():
+        seen.update(psutil.Process(process.pid).children())
+        return len(seen) > 2  # the sampler, and two py-spies
+
+    wait_until(is_at_its_second_stretch)
+    return process, seen
+
+
+@reads_stacks
+def test_ctrl_c_prints_what_there_is_and_leaves_nothing_behind(machine, slow_job, tmp_path):
+    rig = machine(*STARVED)
+    process, children = watching(rig, slow_job("checkpoints", rig), tmp_path)
+    with process:
+        process.send_signal(signal.SIGTERM if signal.getsignal(signal.SIGINT) == signal.SIG_IGN else signal.SIGINT)
+        [answer] = json.loads(process.stdout.read())["jobs"]
+    assert (process.returncode, answer["lines"][0]["function"]) == (130, "checkpoints")
+    assert [each.name() for each in children if each.is_running() and each.name() == "py-spy"] == []
+    assert list(tmp_path.iterdir()) == []
+
+
+@reads_stacks
+def test_a_job_that_ends_half_way_keeps_its_lines(machine, slow_job, tmp_path):
+    rig = machine(*STARVED)
+    job = slow_job("checkpoints", rig)
+    process, _ = watching(rig, job, tmp_path)
+    with process:
+        job.kill()
+        [answer] = json.loads(process.stdout.read())["jobs"]
+    assert (process.returncode, answer["stacks"], answer["lines"][0]["function"]) == (0, "sampled", "checkpoints")
+    assert answer["lines"][0]["source"]
+    assert answer["notes"] == ["The job left the GPU while it was watched, so this covers only the time until then."]
+
+
+RUN_JOB = """
+import os, sys, time
+with open(os.environ["FAKE_NVML_SCENARIO"], "a") as scenario:
+    print(f"0 proc {os.getpid()} mem=3G", file=scenario)
+def save_checkpoint():
+    time.sleep(6)  # \x1b[2J
+save_checkpoint()
+sys.exit(7)
+"""
+
+
+@pytest.mark.skipif(not find_py_spy() or permission.ptrace_scope() > 1, reason="needs py-spy")
+def test_run_adds_the_lines_to_its_report(machine, tmp_path):
+    rig = machine(*STARVED)
+    (tmp_path / "train.py").write_bytes(RUN_JOB.replace("\n", "\r\n").encode("utf-8-sig"))
+    report = tmp_path / "report.json"
+    result = rig.run([*GPUTOP, "run", "--why", "--report", report, "--", sys.executable, tmp_path / "train.py"])
+    assert (result.rc, result.stdout) == (7, b"")
+    assert b"train.py:6 in save_checkpoint" in result.stderr
+    assert b"time.sleep(6)  # \\x1b[2J" in result.stderr
+    assert json.loads(report.read_text())["why"]["lines"][0]["function"] == "save_checkpoint"
+
+
+def test_run_runs_the_job_without_py_spy_or_a_driver():
+    environment = os.environ | {"GPUTOP_PY_SPY": "/nowhere"}
+    words = [*GPUTOP, "run", "--why", "--", sys.executable, "-c", "print('done'); exit(3)"]
+    result = subprocess.run(words, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (3, "done\n")
+    assert "Traceback" not in result.stderr
+
+
+@reads_stacks
+def test_the_screens_key_gives_the_same_answer(machine, slow_job, open_screen, monkeypatch, tmp_path):
+    from tests.support.scenes import gpu, process, snapshot
+
+    rig = machine(*STARVED)
+    script = shutil.copy2(JOB, tmp_path / "[bold]job.py")
+    job = slow_job("checkpoints", rig, script)
+    for name in ("LD_LIBRARY_PATH", "FAKE_NVML_SCENARIO"):
+        monkeypatch.setenv(name, rig.env()[name])
+    monkeypatch.setattr("gputop.tui.screens.why_page.DEFAULT_SECONDS", 3)
+    screen = open_screen(snapshot(gpu(processes=(process(job.pid),))))
+    assert "Reading Python stacks for 3 s" in screen.press("down", "y")
+    assert "[bold]job.py:" in screen.wait_for("Watched for")
+    assert "COMMAND" in screen.press("escape")
