@@ -171,7 +171,8 @@ class Case:
         still_share = self._main.total_s / self._sampled_s if self._sampled_s else None
         has_lines = still_share is not None and still_share >= _LEAST_STILL_SHARE
         main = self._main if has_lines else LineTally()
-        workers = self._busy_workers() if has_lines else LineTally()
+        ranks = self._ranks(is_whole_job)
+        workers = self._busy_workers(has_stalled=bool(ranks)) if has_lines else LineTally()
         loads_its_data = has_lines and self._loaded_data_s >= self._main.total_s * _LOADS_DATA_SHARE
         first = min(self._processes.values(), key=lambda process: (process.rank or 0, process.pid))
         stacks = "sampled" if self._sampled_s else next((each.code for each in self.refusals.values()), "unavailable")
@@ -185,7 +186,7 @@ class Case:
             lines=main.lines(self.source_lines.text_of, own=True),
             library_lines=main.lines(self.source_lines.text_of, own=False),
             worker_lines=workers.lines(self.source_lines.text_of),
-            ranks=self._ranks(is_whole_job),
+            ranks=ranks,
             advice=_GIVE_IT_WORKERS if loads_its_data else None,
             notes=self._notes(is_whole_job),
         )
@@ -199,12 +200,12 @@ class Case:
             return replace(verdict, cause="main_thread", text="Its main thread loads data while the GPU waits.")
         return replace(verdict, text=verdict.text.replace(ASK_WHY, AT_THE_LINES))
 
-    def _busy_workers(self) -> LineTally:
-        """Empty unless the main thread waits for them."""
+    def _busy_workers(self, has_stalled: bool) -> LineTally:
+        """Empty unless the main thread waits for them. Its other threads stand in for worker processes."""
         main_waits = self._waited_for_others_s >= self._main.total_s * _WAITS_FOR_WORKERS_SHARE
         if not main_waits and self._verdict.cause not in _CAUSES_IN_WORKERS:
             return LineTally()
-        return self._workers if self._workers.total_s else self._other_threads
+        return self._workers if self._workers.total_s or has_stalled else self._other_threads
 
     def _ranks(self, is_whole_job: bool) -> list[RankGroup]:
         for stall in filter(None, (self._stall, self._earlier_long_stall)):
@@ -223,7 +224,7 @@ class Case:
         if self.refusals:
             pid, refusal = next(iter(self.refusals.items()))
             others = f"{len(self.refusals)} of its processes gave no stacks. " if self._sampled_s else ""
-            notes.append(others + _explain(refusal, self._processes[pid]))
+            notes.append(others + _explain(refusal, self._processes[pid], is_whole_job))
         elif not self._sampled_s:
             notes.append("It was watched too briefly for any stacks.")
         return notes
@@ -242,9 +243,9 @@ def _how_telling(verdict: Verdict) -> tuple[bool, bool, bool]:
     return verdict.code in ("waiting", "holding"), verdict.cause is not None, is_wasteful
 
 
-def _explain(refusal: Refusal, process: Process) -> str:
+def _explain(refusal: Refusal, process: Process, started_by_gputop: bool) -> str:
     if refusal.code == "denied":
-        return how_to_get_stacks(process)
+        return how_to_get_stacks(process, started_by_gputop)
     if refusal.code == "not_python":
         return "It is not a Python program, so there are no lines. `gputop run --kernels` shows its kernels."
     return refusal.detail

@@ -33,7 +33,7 @@ def is_ours(process: Process) -> bool:
     return process.user is not None and process.user == own_user()
 
 
-def how_to_get_stacks(process: Process) -> str:
+def how_to_get_stacks(process: Process, started_by_gputop: bool = False) -> str:
     """For a process whose stacks were denied."""
     if sys.platform == "win32":
         return "Windows denies reading this process: run gputop as administrator to get the lines."
@@ -45,6 +45,8 @@ def how_to_get_stacks(process: Process) -> str:
         return "Even root may not read this process. To get the lines in a container, add the capability SYS_PTRACE."
     if not is_ours(process):
         return f"The job is another user's. To get the lines, run {with_sudo}."
+    if scope == ONLY_ANCESTORS and started_by_gputop:
+        return "Yama's ptrace_scope is 1. To get the lines, let the job's Python keep PYTHONPATH: no -I, -E or -S."
     if scope == ONLY_ANCESTORS:
         with_run = "start the job with `gputop run --why -- CMD`"
         return f"Yama's ptrace_scope is 1. To get the lines, {with_run}, or run {with_sudo}."

@@ -32,6 +32,11 @@ def test_why_and_the_doctor_say_how_to_get_the_lines(yama, scope, remedy):
     assert not diagnosis.is_problem
 
 
+def test_a_job_that_gputop_started_is_not_told_to_start_with_gputop(yama):
+    yama(1)
+    assert "PYTHONPATH" in permission.how_to_get_stacks(process(user=own_user()), started_by_gputop=True)
+
+
 def test_another_users_job_needs_root_whatever_yama_says(yama):
     yama(1)
     assert permission.how_to_get_stacks(process(7, user="somebody else")) == (
