@@ -9,13 +9,17 @@ import argparse
 import os
 import shutil
 import statistics
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from pathlib import Path
+from subprocess import PIPE
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from tests.rig import Rig
 
+SLOW_JOB = Path(__file__).parents[1] / "tests" / "support" / "slow_job.py"
 SCREENS = {
     "gputop": ["gputop"],
     "nvitop": ["nvitop", "-m", "--interval", "1"],
@@ -74,10 +78,21 @@ def compare(rig, title, args, first_row=None):
             print(f"  {label}: {ours:.3f} s, {peer} {theirs:.3f} s ({ours / theirs:.2f}x)")
 
 
+def starved(args):
+    """Here gputop also looks at the host."""
+    with Rig(8) as rig, ExitStack() as stack:
+        rig.add("* util noise:10:25:1", "* sm_activity noise:9:22:1")
+        for gpu in range(8):
+            job = subprocess.Popen([sys.executable, SLOW_JOB, "sixteen_workers"], stdin=PIPE, stdout=PIPE)
+            rig.add(f"{gpu} proc {int(stack.enter_context(job).stdout.readline())} mem=9G sm=15")
+        compare(rig, "Simulated: 8 starved GPUs, each with a job of 16 workers and 32 threads", args)
+
+
 def simulated(args):
     for gpus, processes in ((8, 64), (1, 2)):
         with Rig(gpus, processes) as rig:
             compare(rig, f"Simulated: {gpus} GPUs, {processes} processes", args, first_row="train.py")
+    starved(args)
     with Rig(8, 64) as usual, Rig(8, 640) as crowded, Rig(8, 64, moving=False, count_calls=True) as still:
         rigs = {"usual": usual, "crowded": crowded, "still": still}
         results = steady({name: rig.tui(["gputop"]) for name, rig in rigs.items()}, args.seconds)

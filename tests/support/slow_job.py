@@ -40,11 +40,13 @@ def train_from(batches):
         burn(0.0005)
 
 
-def with_workers(count, load):
+def with_workers(count, load, idle_threads=0):
     context = multiprocessing.get_context("fork")
     batches = context.SimpleQueue()
     for _ in range(count):
         context.Process(target=feed, args=[batches, load, os.getpid()], daemon=True).start()
+    for _ in range(idle_threads):
+        threading.Thread(target=threading.Event().wait, daemon=True).start()
     train_from(batches)
 
 
@@ -63,7 +65,7 @@ def slow_reads():
 
 
 def sixteen_workers():
-    with_workers(16, lambda: (burn(0.02), time.sleep(1)))
+    with_workers(16, lambda: (burn(0.001), time.sleep(1)), idle_threads=30)
 
 
 def loader_thread():

@@ -1,0 +1,87 @@
+"""Causes, lines and advice for PyTorch jobs on a real GPU 0 that nobody else uses, with at least 16 cores."""
+
+import importlib.util
+import json
+import subprocess
+import sys
+import threading
+import time
+from contextlib import contextmanager, suppress
+
+import psutil
+import pytest
+
+from tests.conftest import GPUTOP, ROOT
+
+pytestmark = pytest.mark.gpu
+JOBS = ROOT / "tests" / "gpu_jobs" / "slow_jobs.py"
+TORCHRUN = ("-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "4")
+
+
+@contextmanager
+def running(name, launcher=()):
+    """Gives the job's process, and the growing list of the times at which it ended a step."""
+    if not all(map(importlib.util.find_spec, ("torch", "transformers", "lightning"))):
+        pytest.skip("needs PyTorch, Transformers and Lightning")
+    with subprocess.Popen([sys.executable, *launcher, JOBS, name], stdout=subprocess.PIPE) as job:
+        try:
+            steps = [float(job.stdout.readline())]
+            threading.Thread(target=lambda: [steps.append(time.monotonic()) for _ in job.stdout], daemon=True).start()
+            time.sleep(3)
+            yield job, steps
+        finally:
+            for process in (*psutil.Process(job.pid).children(recursive=True), job):
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+
+
+def why(job):
+    [answer] = json.loads(subprocess.check_output([*GPUTOP, "why", str(job.pid), "--json"]))["jobs"]
+    print(json.dumps(answer, indent=1))
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("name", "causes", "planted"),
+    [
+        ("no_workers", {"main_thread"}, "decoding"),
+        ("one_worker", {"loader_workers"}, "decoding"),
+        ("few_cores", {"cpu_limit"}, None),
+        ("slow_reads", {"input_wait"}, "slow storage"),
+        ("tiny", {"launch_bound"}, None),
+        ("decoding", {"launch_bound"}, None),
+        ("logged_gradients", {"main_thread"}, "logging"),
+        ("checkpoints", {"pauses"}, "saving"),
+        ("fp32", {"tensor_unused"}, None),
+        ("many_workers", {None, "loader_workers"}, None),
+        ("bf16", {None}, None),
+        ("growing", {None}, None),
+        ("hugging_face", {"loader_workers"}, "decoding"),
+        ("lightning", {"main_thread"}, "decoding"),
+    ],
+)
+def test_the_cause_and_the_line(name, causes, planted):
+    with running(name) as (job, _):
+        answer = why(job)
+    assert answer["verdict"]["cause"] in causes
+    if planted:
+        assert f"planted: {planted}" in (answer["worker_lines"] or answer["lines"])[0]["source"]
+
+
+def test_the_stuck_rank_of_four():
+    with running("stuck_rank", TORCHRUN) as (job, _):
+        time.sleep(4)
+        others, stuck = why(job)["ranks"]
+    assert (others["ranks"], stuck["ranks"], stuck["function"]) == ([0, 1, 3], [2], "next_batch")
+
+
+@pytest.mark.parametrize("names", [("one_worker", "many_workers"), ("fp32", "bf16"), ("tiny", "tiny_as_a_graph")])
+def test_following_the_advice_gives_more_steps(names):
+    counts = []
+    for name in names:
+        with running(name) as (_, steps):
+            before = len(steps)
+            time.sleep(8)
+            counts.append(len(steps) - before)
+    print(dict(zip(names, counts, strict=True)))
+    assert counts[1] > counts[0]
