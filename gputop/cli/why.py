@@ -55,7 +55,7 @@ def _print(answer: Answer, args: argparse.Namespace) -> None:
     sections = []
     for job in answer.jobs:
         heading = f"{text.title(job)}, watched for {units.duration(answer.seconds)}"
-        rows = [text.verdict_row(job), *text.stack_rows(job)]
+        rows = [("Verdict", f"{text.verdict_name(job)}. {job.verdict.text}"), *text.stack_rows(job)]
         sections.append("\n".join([heading, "", *labelled_lines(rows, cells)]))
     output = "\n\n".join(sections) or "No job of yours is on a GPU. To ask about another user's, give its PID."
     print(to_ascii(output) if options.wants_ascii(args) else output, flush=True)

@@ -6,11 +6,13 @@ from typing import NamedTuple, TypeVar
 import psutil
 
 from gputop.host.vitals import is_alive
-from gputop.text import short_command, storable, storable_command
+from gputop.text import crop, short_command, storable, storable_command
 
 T = TypeVar("T")
 
 _MAX_DIRECTORY = 1000
+
+_LABEL_CELLS = 80  # one parent's arguments can fill a screen
 
 
 class Relative(NamedTuple):
@@ -48,7 +50,7 @@ def _relative(process: psutil.Process, redact: bool) -> Relative:
     if not redact:
         arguments = _or_none(process.cmdline) or ()
         if command := short_command(storable_command(arguments)):
-            return Relative(process.pid, command)
+            return Relative(process.pid, crop(command, _LABEL_CELLS))
     return Relative(process.pid, storable(_or_none(process.name) or "?"))
 
 

@@ -1,4 +1,4 @@
-"""Follows one job through snapshots, and joins its stacks to the moments at which its GPUs stood still."""
+"""Follows one job through snapshots, and makes the answer from those and from its stacks."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -9,20 +9,16 @@ from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
 from gputop.catalog.codes import VERDICTS
 from gputop.model import Gpu, PowerSample, Process, Verdict
 from gputop.why.answer import JobAnswer, RankGroup
-from gputop.why.chrometrace import Stay
 from gputop.why.line_tally import LineTally
 from gputop.why.permission import how_to_get_stacks
-from gputop.why.places import loads_data, main_thread_first, place_of, waits_for_others, without_torn
 from gputop.why.py_spy import Refusal
 from gputop.why.source_lines import SourceLines
 from gputop.why.stall import Stall, is_stuck
 from gputop.why.still_moments import StillMoments
+from gputop.why.still_time import StillTime, Stretch
 
 _GIVE_IT_WORKERS = "The main thread loads the data itself: give the DataLoader workers, with `num_workers`."
 _CAUSES_IN_WORKERS = ("loader_workers", "cpu_limit", "input_wait")
-_WAITS_FOR_WORKERS_SHARE = 0.3  # of the still time
-_LOADS_DATA_SHARE = 0.5  # of the still time
-_LEAST_STILL_SHARE = 0.03  # of the sampled time
 _LONG_STALL_S = 10.0
 _ENDING_S = 5.0  # a job that is ended in a stall stirs its GPUs once more as it goes
 _MOST_PROCESSES = 1024
@@ -43,19 +39,6 @@ class Member(NamedTuple):
     def util_pct(self) -> float | None:
         own_slices = (each.activity.kernel_pct for each in self.gpu.mig if each.index == self.process.mig_index)
         return next(own_slices, self.gpu.util_pct)
-
-
-class Stretch(NamedTuple):
-    """The stacks of one process of the job, or of one of its workers."""
-
-    pid: int
-    """That of the process on the GPU, also for a worker."""
-    threads: list[list[Stay]]
-    is_of_a_worker: bool = False
-
-    @property
-    def end(self) -> float:
-        return max(stays[-1].end for stays in self.threads)
 
 
 class Case:
@@ -79,12 +62,7 @@ class Case:
 
         self._pending: list[Stretch] = []
         """They wait for the snapshot that covers their end."""
-        self._sampled_s = 0.0
-        self._waited_for_others_s = 0.0
-        self._loaded_data_s = 0.0
-        self._main = LineTally()
-        self._workers = LineTally()
-        self._other_threads = LineTally()
+        self._still_time = StillTime()
 
     # --- Snapshots
 
@@ -143,69 +121,53 @@ class Case:
             self._join(stretch)
 
     def _join(self, stretch: Stretch) -> None:
-        moments = self._moments.get(stretch.pid, StillMoments())
-        main_thread, *other_threads = map(without_torn, main_thread_first(stretch.threads))
-        if stretch.is_of_a_worker:
-            for stay in main_thread:
-                _count(stay, moments, self._workers)
-            return
-        for stay in main_thread:
-            self._sampled_s += max(min(stay.end, self._last_seen_at) - stay.start, 0)
-            still_s = _count(stay, moments, self._main)
-            if waits_for_others(stay.frames):
-                self._waited_for_others_s += still_s
-            if loads_data(stay.frames):
-                self._loaded_data_s += still_s
-            if self._stall and stay.end > self._stall.start:
-                self._stall.tallies[stretch.pid].add(place_of(stay.frames), stay.end - stay.start)
-        for stays in other_threads:
-            for stay in stays:
-                if place_of(stay.frames).is_own:  # libraries keep many threads that only wait
-                    _count(stay, moments, self._other_threads)
+        self._still_time.add(stretch, self._moments.get(stretch.pid, StillMoments()), self._last_seen_at)
+        if self._stall and not stretch.is_of_a_worker:
+            self._stall.add(stretch.pid, stretch.main_thread)
 
     # --- The answer
 
     def answer(self, is_whole_job: bool) -> JobAnswer:
         """`is_whole_job` says that the job was followed to its end, so a stall counts if the job ended in it."""
         self._join_pending(until=float("inf"))
-        still_share = self._main.total_s / self._sampled_s if self._sampled_s else None
-        has_lines = still_share is not None and still_share >= _LEAST_STILL_SHARE
-        main = self._main if has_lines else LineTally()
+        still_time = self._still_time
         ranks = self._ranks(is_whole_job)
-        workers = self._busy_workers(has_stalled=bool(ranks)) if has_lines else LineTally()
-        loads_its_data = has_lines and self._loaded_data_s >= self._main.total_s * _LOADS_DATA_SHARE
+        main = still_time.main_threads if still_time.is_enough_for_lines else LineTally()
+        workers = self._busy_workers(has_stalled=bool(ranks))
+        refused = next((refusal.code for refusal in self.refusals.values()), "unavailable")
         first = min(self._processes.values(), key=lambda process: (process.rank or 0, process.pid))
-        stacks = "sampled" if self._sampled_s else next((each.code for each in self.refusals.values()), "unavailable")
         return JobAnswer(
             pids=sorted(self._processes),
             command=first.command,
             gpus=sorted(self._gpu_indexes),
-            verdict=self._final_verdict(is_whole_job, loads_its_data),
-            stacks=stacks,
-            still_pct=None if still_share is None else round(min(still_share, 1) * 100, 1),
+            verdict=self._final_verdict(is_whole_job),
+            stacks="sampled" if still_time.sampled_s else refused,
+            still_pct=None if still_time.share is None else round(still_time.share * 100, 1),
             lines=main.lines(self.source_lines.text_of, own=True),
             library_lines=main.lines(self.source_lines.text_of, own=False),
             worker_lines=workers.lines(self.source_lines.text_of),
             ranks=ranks,
-            advice=_GIVE_IT_WORKERS if loads_its_data else None,
+            advice=_GIVE_IT_WORKERS if still_time.main_loads_data else None,
             notes=self._notes(is_whole_job),
         )
 
-    def _final_verdict(self, is_whole_job: bool, loads_its_data: bool) -> Verdict:
+    def _final_verdict(self, is_whole_job: bool) -> Verdict:
         verdict = self._verdict
         if is_whole_job:
             seconds, longest = max(self._verdicts_s.values(), key=lambda held: held[0])
             verdict = replace(longest, observed_s=round(seconds, 1))
-        if loads_its_data and verdict.cause == "launch_bound":  # from outside, a tiny model looks the same either way
+        # From outside, a tiny model looks the same whether its main thread launches kernels or loads data.
+        if verdict.cause == "launch_bound" and self._still_time.main_loads_data:
             return replace(verdict, cause="main_thread", text="Its main thread loads data while the GPU waits.")
         return replace(verdict, text=verdict.text.replace(ASK_WHY, AT_THE_LINES))
 
     def _busy_workers(self, has_stalled: bool) -> LineTally:
         """Empty unless the main thread waits for them. Its other threads stand in for worker processes."""
-        main_waits = self._waited_for_others_s >= self._main.total_s * _WAITS_FOR_WORKERS_SHARE
-        if not main_waits and self._verdict.cause not in _CAUSES_IN_WORKERS:
+        still_time = self._still_time
+        waits_for_them = still_time.main_waits_for_others or self._verdict.cause in _CAUSES_IN_WORKERS
+        if not (still_time.is_enough_for_lines and waits_for_them):
             return LineTally()
-        return self._workers if self._workers.total_s or has_stalled else self._other_threads
+        return still_time.workers if still_time.workers.total_s or has_stalled else still_time.other_threads
 
     def _ranks(self, is_whole_job: bool) -> list[RankGroup]:
         for stall in filter(None, (self._stall, self._earlier_long_stall)):
@@ -223,18 +185,11 @@ class Case:
             notes.append("The job left the GPU while it was watched, so this covers only the time until then.")
         if self.refusals:
             pid, refusal = next(iter(self.refusals.items()))
-            others = f"{len(self.refusals)} of its processes gave no stacks. " if self._sampled_s else ""
+            others = f"{len(self.refusals)} of its processes gave no stacks. " if self._still_time.sampled_s else ""
             notes.append(others + _explain(refusal, self._processes[pid], is_whole_job))
-        elif not self._sampled_s:
+        elif not self._still_time.sampled_s:
             notes.append("It was watched too briefly for any stacks.")
         return notes
-
-
-def _count(stay: Stay, moments: StillMoments, tally: LineTally) -> float:
-    """Returns the time for which the GPU stood still during the stay."""
-    if still_s := moments.seconds_within(stay.start, stay.end):
-        tally.add(place_of(stay.frames), still_s)
-    return still_s
 
 
 def _how_telling(verdict: Verdict) -> tuple[bool, bool, bool]:

@@ -20,10 +20,11 @@ from gputop.host.activity.reader import JobReader
 from gputop.host.vitals import ENDED_STATES, is_alive
 from gputop.model import Process, Snapshot, SnapshotWithPower
 from gputop.why.answer import JobAnswer
-from gputop.why.case import Case, Member, Stretch
+from gputop.why.case import Case, Member
 from gputop.why.places import file_name, place_of
 from gputop.why.py_spy import INSTALL_PY_SPY, Recording, Refusal, find_py_spy
 from gputop.why.source_lines import origin_of
+from gputop.why.still_time import Stretch
 
 logger = logging.getLogger(__name__)
 

@@ -1,14 +1,16 @@
 """A time in which none of a job's GPUs did any work, and where each of its ranks stood meanwhile."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
 from gputop.analysis import thresholds
 from gputop.analysis.levels import levels_of
 from gputop.analysis.warnings.hang import spins
 from gputop.model import Gpu, Process
 from gputop.why.answer import RankGroup
+from gputop.why.chrometrace import Stay
 from gputop.why.line_tally import LineTally, SourceOf
+from gputop.why.places import place_of
 
 
 def is_stuck(gpu: Gpu, util_pct: float | None) -> bool:
@@ -20,16 +22,21 @@ class Stall:
     def __init__(self, start: float) -> None:
         self.start = start
         self.end = start
-        self.tallies: defaultdict[int, LineTally] = defaultdict(LineTally)
+        self._tallies: defaultdict[int, LineTally] = defaultdict(LineTally)
         """By PID."""
+
+    def add(self, pid: int, main_thread: Iterable[Stay]) -> None:
+        for stay in main_thread:
+            if stay.end > self.start:
+                self._tallies[pid].add(place_of(stay.frames), stay.end - stay.start)
 
     def groups(self, processes: Mapping[int, Process], source_of: SourceOf) -> list[RankGroup]:
         """The largest group comes first. Processes without ranks are numbered in the order of their PIDs."""
         has_ranks = all(process.rank is not None for process in processes.values())
         ranks = {pid: (processes[pid].rank or 0) if has_ranks else n for n, pid in enumerate(sorted(processes))}
         groups: dict[tuple[str, int, str | None], RankGroup] = {}
-        for pid in sorted(self.tallies, key=ranks.__getitem__):
-            for at in self.tallies[pid].lines(source_of)[:1]:
+        for pid in sorted(self._tallies, key=ranks.__getitem__):
+            for at in self._tallies[pid].lines(source_of)[:1]:
                 nobody_yet = RankGroup([], [], at.file, at.line, at.function, at.calls, at.source)
                 group = groups.setdefault((at.file, at.line, at.calls), nobody_yet)
                 group.ranks.append(ranks[pid])

@@ -1,6 +1,7 @@
-"""An answer as labelled rows of text, for the command line and for the screen."""
+"""An answer in words, for the command line and for the screen. None of its texts is yet printable."""
 
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 from gputop import units
 from gputop.catalog.codes import VERDICTS
@@ -9,12 +10,25 @@ from gputop.text import crop, short_command
 from gputop.why.answer import JobAnswer, Line, RankGroup
 from gputop.why.places import short_path
 
-Row = tuple[str, str]
-"""A label, and a text that is not yet printable."""
-
 _COMMAND_CELLS = 60
 _MOST_LINES = 5
 _MOST_RANKS_LISTED = 4
+
+
+class Entry(NamedTuple):
+    """A line of code. Its three phrases read as one: `Rank 2 is at `, `train.py:7`, ` in next_batch`."""
+
+    who: str
+    location: str
+    doing: str
+    source: str | None
+    share_pct: float | None = None
+
+
+class Section(NamedTuple):
+    label: str
+    sentence: str
+    entries: Sequence[Entry] = ()
 
 
 def title(job: JobAnswer) -> str:
@@ -24,57 +38,58 @@ def title(job: JobAnswer) -> str:
     return f"{command} ({pids} on {gpus} {index_ranges(job.gpus)})"
 
 
-def verdict_row(job: JobAnswer) -> Row:
-    verdict = job.verdict
-    return "Verdict", f"{VERDICTS[verdict.code].label.capitalize()}. {verdict.text}"
+def verdict_name(job: JobAnswer) -> str:
+    return VERDICTS[job.verdict.code].label.capitalize()
 
 
-def stack_rows(job: JobAnswer) -> Iterator[Row]:
+def sections(job: JobAnswer) -> Iterator[Section]:
+    """All that follows the verdict."""
     lines = sorted([*job.lines, *job.library_lines], key=lambda line: line.share_pct, reverse=True)
     # For a lone process that stands still, the lines say the same.
     tells_ranks = bool(job.ranks) and (len(job.pids) > 1 or not lines)
     if tells_ranks:
-        yield "Stuck", "No work was seen on its GPUs." if len(job.gpus) > 1 else "No work was seen on its GPU."
-        for group in job.ranks:
-            yield "", f"{_who(group, len(job.pids))} {_where(group)}"
-            yield from _source(group)
+        sentence = "No work was seen on its GPUs." if len(job.gpus) > 1 else "No work was seen on its GPU."
+        yield Section("Stuck", sentence, [_entry(group, _who(group, len(job.pids))) for group in job.ranks])
     elif lines:
-        yield "Lines", f"The GPU stood still for {units.percent(job.still_pct)} of the time, with the job at:"
-        yield from _listed(lines)
+        sentence = f"The GPU stood still for {units.percent(job.still_pct)} of the time, with the job at:"
+        yield Section("Lines", sentence, _with_shares(lines))
     elif job.stacks == "sampled":
-        yield "Lines", "The GPU hardly stood still, so no line of Python holds it up."
+        yield Section("Lines", "The GPU hardly stood still, so no line of Python holds it up.")
     if job.worker_lines:
-        yield "Workers", "Meanwhile its workers were at:"
-        yield from _listed(job.worker_lines)
+        yield Section("Workers", "Meanwhile its workers were at:", _with_shares(job.worker_lines))
     if job.advice:
-        yield "Advice", job.advice
+        yield Section("Advice", job.advice)
     for note in job.notes:
-        yield "Note", note
+        yield Section("Note", note)
 
 
-def _listed(lines: Sequence[Line]) -> Iterator[Row]:
-    for line in lines[:_MOST_LINES]:
-        inside = f", mostly in {line.inside}" if line.inside else ""
-        yield f"{line.share_pct:11.0f}%", _where(line) + inside
-        yield from _source(line)
+def stack_rows(job: JobAnswer) -> Iterator[tuple[str, str]]:
+    """The sections as labels and texts."""
+    for section in sections(job):
+        yield section.label, section.sentence
+        for entry in section.entries:
+            share = "" if entry.share_pct is None else f"{entry.share_pct:11.0f}%"
+            yield share, entry.who + entry.location + entry.doing
+            if entry.source:
+                yield "", f"    {entry.source}"
 
 
-def _source(place: Line | RankGroup) -> Iterator[Row]:
-    if place.source:
-        yield "", f"    {place.source}"
+def _with_shares(lines: Sequence[Line]) -> list[Entry]:
+    return [_entry(line, inside=line.inside)._replace(share_pct=line.share_pct) for line in lines[:_MOST_LINES]]
 
 
-def _where(place: Line | RankGroup) -> str:
+def _entry(place: Line | RankGroup, who: str = "", inside: str | None = None) -> Entry:
     calling = f", calling {place.calls}" if place.calls else ""
-    return f"{short_path(place.file)}:{place.line} in {place.function}{calling}"
+    mostly = f", mostly in {inside}" if inside else ""
+    return Entry(who, f"{short_path(place.file)}:{place.line}", f" in {place.function}{calling}{mostly}", place.source)
 
 
 def _who(group: RankGroup, processes: int) -> str:
     if processes == 1:
-        return "It is at"
+        return "It is at "
     *others, last = group.ranks
     if not others:
-        return f"Rank {last} is at"
+        return f"Rank {last} is at "
     if len(group.ranks) > _MOST_RANKS_LISTED:
-        return f"Ranks {index_ranges(group.ranks)} are at"
-    return f"Ranks {', '.join(map(str, others))} and {last} are at"
+        return f"Ranks {index_ranges(group.ranks)} are at "
+    return f"Ranks {', '.join(map(str, others))} and {last} are at "

@@ -82,6 +82,11 @@ def test_measured_jobs(name, counters):
             "Its 8 workers are busy, with no core free of the 2 that it may use: give it more cores, not more workers.",
         ),
         (
+            job(9, workers=[98], cores=2, free=0),
+            "Its worker is busy, with no core free of the 2 that it shares with other processes: "
+            "give it more cores, not more workers.",
+        ),
+        (
             job(9, workers=[95] * 2, quota=2, throttled=10),
             "Its 2 workers are busy, with no core free of the 2 that it may use: give it more cores, not more workers.",
         ),

@@ -4,10 +4,14 @@ import os
 import re
 import sys
 
+import psutil
 import pytest
 from msgspec.structs import replace
 
+from gputop.host.relatives import label_of
 from gputop.host.vitals import read_vitals
+from gputop.tui.drawing.prose import Item, Paragraph, draw
+from gputop.tui.styles import PLAIN
 from tests.support.hosts import MadeUpHost, job
 from tests.support.scenes import follow, gpu, process, snapshot
 
@@ -17,6 +21,25 @@ def test_the_cause_is_shown_with_its_advice(open_screen, size):
     starved = follow([gpu(util=10.0, sm=9.0)] * 5, probe=MadeUpHost(job(9, workers=[98])))[-1]
     words = open_screen(snapshot(starved), size=size).text().replace("│", " ").split()
     assert "Waiting Its one loader worker is 98% busy, with 14 cores free: add more." in " ".join(words)
+
+
+@pytest.mark.parametrize(
+    ("width", "expected"),
+    [
+        (70, [" 80% ━━━━━━━━── train.py:7 in main", " " * 16 + "save()"]),
+        (16, [" 80% train.py:7", "     in main", "     save()"]),
+    ],
+)
+def test_a_lines_share_has_a_bar_where_there_is_room(width, expected):
+    item = Item([Paragraph([("train.py:7 in main", PLAIN)]), Paragraph([("save()", PLAIN)])], share_pct=80)
+    assert [text.rstrip() for text, _ in draw([item], width)] == expected
+
+
+def test_a_relatives_long_command_leaves_room_for_the_rest(monkeypatch):
+    monkeypatch.setattr(psutil.Process, "cmdline", lambda self: ["python", "agent.py", *["--flag"] * 200])
+    label = label_of(os.getpid(), redact=False)
+    assert label.startswith("agent.py --flag")
+    assert len(label) <= 80
 
 
 def test_stacks_are_offered_only_for_this_machines_live_processes(open_screen):

@@ -10,11 +10,12 @@ from msgspec.structs import replace
 
 from gputop.model import PowerSample, Verdict
 from gputop.why import text
-from gputop.why.case import Case, Member, Stretch
+from gputop.why.case import Case, Member
 from gputop.why.chrometrace import Frame, Stay, read_stays
 from gputop.why.line_tally import LineTally
 from gputop.why.places import Place, place_of
 from gputop.why.source_lines import SourceLines, origin_of
+from gputop.why.still_time import Stretch
 from tests.support.scenes import gpu, process
 
 PACKAGES = "/env/lib/python3.12/site-packages"

@@ -117,8 +117,9 @@ def _workers_fill_the_cores(wait: Wait) -> Cause | None:
     if not wait.workers_are_busy and workers_cores < available_cores * thresholds.OWN_USE_SHARE:
         return None
     busy = "Its worker is busy" if len(wait.workers) == 1 else f"Its {len(wait.workers)} workers are busy"
-    advice = "give it more cores, not more workers"
-    return Cause("cpu_limit", f"{busy}, with no core free of the {available_cores:g} that it may use: {advice}.")
+    has_them_to_itself = activity.used_cores >= available_cores * thresholds.OWN_USE_SHARE
+    cores = f"the {available_cores:g} that it {'may use' if has_them_to_itself else 'shares with other processes'}"
+    return Cause("cpu_limit", f"{busy}, with no core free of {cores}: give it more cores, not more workers.")
 
 
 # --- It waits for its data

@@ -108,7 +108,7 @@ def _level(label: str, share: float | None, style: str, value: Span, width: int)
     style_of_value = DIM if text == units.UNKNOWN else text_style
     label = label.ljust(_LABEL_WIDTH)
     if share is None:
-        return line([(label, PLAIN), (text, style_of_value)], width)
+        return line([(label, PLAIN), blank(1), (text, style_of_value)], width)
     text = " " + text.rjust(_SHORT_VALUE_WIDTH)
     if width >= _LABEL_WIDTH + _LEAST_BAR_WIDTH + 1 + _VALUE_WIDTH:
         text = text.ljust(1 + _VALUE_WIDTH)

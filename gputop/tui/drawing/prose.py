@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from gputop.text import Column
-from gputop.tui.drawing.cells import Line, Span, blank, cells, crop, line, wrap
+from gputop.tui.drawing.cells import Line, Span, bar, blank, cells, crop, join, line, wrap
 from gputop.tui.drawing.table import Table
-from gputop.tui.styles import BOLD, DIM, PLAIN
+from gputop.tui.styles import BOLD, DIM, PLAIN, YELLOW
 
 Fact = tuple[str, str | None]
 """A label and its value. A fact without a value is left out."""
@@ -14,6 +14,8 @@ Fact = tuple[str, str | None]
 _LABEL_WIDTHS = range(13, 21)
 _LEAST_VALUE_WIDTH = 16
 _WIDEST_CELL = 32
+_BAR_WIDTH = 10
+_LEAST_WIDTH_FOR_A_BAR = 70
 
 
 class Paragraph(NamedTuple):
@@ -31,7 +33,14 @@ class Listing(NamedTuple):
     rows: Sequence[Mapping[str, str]]
 
 
-Block = Paragraph | Facts | Listing
+class Item(NamedTuple):
+    """Indented paragraphs, which have a share and its bar in their margin if there is one."""
+
+    paragraphs: Sequence[Paragraph]
+    share_pct: float | None = None
+
+
+Block = Paragraph | Item | Facts | Listing
 
 
 def draw(blocks: Sequence[Block], width: int) -> list[Line]:
@@ -40,9 +49,24 @@ def draw(blocks: Sequence[Block], width: int) -> list[Line]:
     for block in blocks:
         if isinstance(block, Paragraph):
             lines += wrap(block.spans, width)
+        elif isinstance(block, Item):
+            lines += _item(block, width)
         elif body := list(_facts(block.facts, width) if isinstance(block, Facts) else _listing(block, width)):
             lines += [line([(block.title, BOLD)], width), *body, blank(width)]
     return lines
+
+
+def _item(item: Item, width: int) -> Iterator[Line]:
+    margin = blank(2)
+    if item.share_pct is not None:
+        margin = join([(f"{item.share_pct:3.0f}% ", BOLD)])
+        if width >= _LEAST_WIDTH_FOR_A_BAR:
+            margin = join([margin, bar(item.share_pct / 100, _BAR_WIDTH, YELLOW), blank(1)])
+    indent = len(margin[0])
+    for paragraph in item.paragraphs:
+        for part in wrap(paragraph.spans, width - indent):
+            yield line([margin, part], width)
+            margin = blank(indent)
 
 
 def _facts(facts: Sequence[Fact], width: int) -> Iterator[Line]:

@@ -12,15 +12,18 @@ from gputop import units
 from gputop.errors import GputopError
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
+from gputop.tui.drawing import status
 from gputop.tui.drawing.cells import cells
-from gputop.tui.drawing.prose import Block, Facts, Paragraph
+from gputop.tui.drawing.prose import Block, Item, Paragraph
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.styles import DIM, PLAIN
+from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, bold
 from gputop.tui.widgets.document import Document
 from gputop.why import text
-from gputop.why.answer import Answer
+from gputop.why.answer import Answer, JobAnswer
 from gputop.why.inquiry import DEFAULT_SECONDS, Inquiry
+
+_EMPTY_LINE = Paragraph([])
 
 
 class WhyPage(DetailsPage):
@@ -83,4 +86,18 @@ class WhyPage(DetailsPage):
         else:
             yield Paragraph([(f"Watched for {units.duration(outcome.seconds)}, until {passed} ago.", DIM)])
             for job in outcome.jobs:
-                yield Facts(cells(text.title(job)), [text.verdict_row(job), *text.stack_rows(job)])
+                yield from _job_blocks(job)
+
+
+def _job_blocks(job: JobAnswer) -> Iterator[Block]:
+    yield _EMPTY_LINE
+    yield Paragraph([(cells(text.title(job)), BOLD)])
+    verdict_style = bold(status.style_of(job.verdict.code))
+    yield Paragraph([(text.verdict_name(job), verdict_style), (f"  {cells(job.verdict.text)}", PLAIN)])
+    for section in text.sections(job):
+        yield _EMPTY_LINE
+        yield Paragraph([(cells(section.sentence), PLAIN)])
+        for entry in section.entries:
+            where = Paragraph([(entry.who, PLAIN), (cells(entry.location), BOLD), (cells(entry.doing), DIM)])
+            source = [Paragraph([(cells(entry.source), CYAN)])] if entry.source else []
+            yield Item([where, *source], entry.share_pct)
