@@ -113,6 +113,8 @@ UNCLEAR = {
     "threads that spin on many cores": (waiting(12), job(9, threads=[90] * 8)),
     "a thread that spins between ranks": (waiting(12, processes=(process(rank=1),)), job(9, threads=[100])),
     "a server whose main thread never runs": (waiting(12), job(0, threads=[100])),
+    "a thread that may be launching tiny kernels": (waiting(12, 0.06), job(5, threads=[100])),
+    "a child that only logs": (waiting(12), job(7, workers=[3])),
     "children that come and go": (waiting(12), job(7, workers=[5], ended=90)),
     "a full machine that doesn't count queueing": (waiting(12), job(7, workers=[22] * 4, free=0, queues=False)),
     "a host that can't be read": (waiting(12), None),

@@ -59,6 +59,11 @@ def test_what_a_job_writes_is_counted(slow_job):
 
 
 @linux
+def test_what_its_ended_workers_wrote_is_not(slow_job):
+    assert activity_of(slow_job("short_epochs").pid).written_bytes_per_s == 0
+
+
+@linux
 def test_the_ranks_that_a_script_started_are_not_its_workers(slow_job):
     job = slow_job("ranks")
     assert list(JobReader().read(job.pid, others=job.pids[1:]).children) == job.pids[:1]

@@ -3,9 +3,11 @@
 Each prints a line once it is going, and ends with its workers when its stdin closes.
 """
 
+import asyncio
 import multiprocessing
 import os
 import queue
+import signal
 import subprocess
 import sys
 import tempfile
@@ -62,6 +64,44 @@ def few_cores():
 
 def slow_reads():
     with_workers(2, read_from_storage)
+
+
+def full_queue():
+    context = multiprocessing.get_context("fork")
+    batches = context.Queue(2)
+    context.Process(target=feed, args=[batches, lambda: burn(0.01), os.getpid()], daemon=True).start()
+    ready()
+    while True:
+        batches.get()
+        signal.sigtimedwait([], 0.1)  # before Python 3.11, the kernel sees `time.sleep` as a poll
+
+
+def short_epochs():
+    ready()
+    while True:
+        subprocess.run(["head", "--bytes=20M", "/dev/zero"], stdout=subprocess.DEVNULL)
+        time.sleep(0.1)
+
+
+def once_busy_helper():
+    busy_then_idle = "import os, time\nwhile time.process_time() < 0.3: pass\nprint(flush=True)\nos.read(0, 1)"
+    subprocess.Popen([sys.executable, "-c", busy_then_idle], stdout=subprocess.PIPE).stdout.readline()
+    slow_reads()
+
+
+def server():
+    def generate():
+        while True:
+            decode_image()
+
+    async def serve():
+        ready()
+        while True:
+            burn(0.001)
+            await asyncio.sleep(0.05)
+
+    threading.Thread(target=generate, daemon=True).start()
+    asyncio.run(serve())
 
 
 def sixteen_workers():

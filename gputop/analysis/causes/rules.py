@@ -59,6 +59,11 @@ class Wait(NamedTuple):
         return bool(workers) and fmean(load.awake_pct for load in workers) >= thresholds.SATURATED_PCT
 
     @property
+    def is_a_server(self) -> bool:
+        """Then another thread than the main one feeds the GPU."""
+        return self.activity.runs_an_event_loop or self.activity.main_thread.awake_pct < thresholds.NEVER_RUNS_PCT
+
+    @property
     def writes_much(self) -> bool:
         return (self.activity.written_bytes_per_s or 0) >= thresholds.CHECKPOINT_BYTES_PER_S
 
@@ -135,12 +140,11 @@ def _loader_workers(wait: Wait) -> Cause | None:
 
 
 def _loader_threads(wait: Wait) -> Cause | None:
-    activity = wait.activity
-    # A main thread that never runs is not the one that feeds the GPU. Between ranks, unnamed threads spin.
-    main_waits = activity.main_thread.awake_pct >= thresholds.NEVER_RUNS_PCT and _main_sleeps(wait)
-    if wait.workers or wait.has_peers or wait.has_no_free_core or not main_waits:
+    if wait.workers or wait.has_no_free_core or not _main_sleeps(wait):
         return None
-    threads = [load.running_pct for load in activity.other_threads if not load.name.startswith(_NOT_LOADERS)]
+    if wait.is_a_server or wait.has_peers or _kernels_are_tiny(wait):
+        return None  # the busy thread may be the one that launches the kernels, or one that spins between ranks
+    threads = [load.running_pct for load in wait.activity.other_threads if not load.name.startswith(_NOT_LOADERS)]
     if not thresholds.SATURATED_PCT <= sum(threads) <= thresholds.ONE_CORE_PCT:
         return None  # threads that fill several cores may be OpenMP's, which spin
     evidence = f"Its loader threads fill one core{_with_free_cores(wait)}"
@@ -149,8 +153,10 @@ def _loader_threads(wait: Wait) -> Cause | None:
 
 def _input_wait(wait: Wait) -> Cause | None:
     activity = wait.activity
-    if not wait.workers or not _main_sleeps(wait):
+    if not wait.workers or activity.workers_are_ahead or not _main_sleeps(wait):
         return None
+    if sum(load.running_pct for load in wait.workers) < activity.main_thread.running_pct:
+        return None  # children that do so little may be loggers
     if wait.util_pct < thresholds.STILL_PCT:
         return None  # a job that has stalled sleeps too
     others_pct = sum(load.awake_pct for load in activity.other_threads) + activity.ended_children_pct
@@ -184,7 +190,7 @@ def _launch_bound(wait: Wait) -> Cause | None:
     main_pct = wait.activity.main_thread.awake_pct
     other_pct = max((load.awake_pct for load in wait.activity.other_threads), default=0)
     # The backward pass is launched by a thread of its own, and in a server the main thread may launch nothing.
-    has_a_part = main_pct >= thresholds.STEP_WORK_PCT or main_pct < thresholds.NEVER_RUNS_PCT
+    has_a_part = main_pct >= thresholds.STEP_WORK_PCT or wait.is_a_server
     take_turns = has_a_part and thresholds.SATURATED_PCT <= main_pct + other_pct <= thresholds.ONE_CORE_PCT
     if wait.main_works_pct < thresholds.SATURATED_PCT and not take_turns:
         return None

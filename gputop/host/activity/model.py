@@ -1,11 +1,22 @@
 """Two readings of a process's running totals, and the activity between them. Nothing here does I/O."""
 
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import NamedTuple
 
 # A child that does less than this, or than this share of the busiest one, is a helper such as a logger.
 _LEAST_WORKER_PCT = 1.0
 _LEAST_WORKER_SHARE = 0.2
+
+
+class Sleep(Enum):
+    """What a thread sleeps on, as far as the kernel's function tells."""
+
+    QUEUE = auto()
+    """A lock, a pipe or a poll. A read from a socket with a timeout looks the same."""
+    EVENT_LOOP = auto()
+    OTHER = auto()
+    """A timer, a disk or a socket."""
 
 
 class Task(NamedTuple):
@@ -45,9 +56,13 @@ class JobReading(NamedTuple):
     children: Mapping[int, Child]
     ended_children_s: float
     written_bytes: int | None
+    """By its main thread, where the system counts for each thread."""
     cores: frozenset[int]
     idle_s_by_core: Sequence[float]
     quota: Quota | None
+    main_sleeps_on: Sleep | None = None
+    children_ahead: frozenset[int] = frozenset()
+    """Those that waited in a queue at this moment, while the main thread slept on something else."""
 
 
 class Load(NamedTuple):
@@ -77,6 +92,10 @@ class JobActivity(NamedTuple):
     quota_cores: float | None = None
     throttled_pct: float = 0.0
     """The share of the quota's periods in which it ran out."""
+    runs_an_event_loop: bool = False
+    """In its main thread, as a server does."""
+    workers_are_ahead: bool = False
+    """Most of them were seen waiting for the main thread."""
 
     @property
     def workers(self) -> dict[int, Load]:
@@ -120,9 +139,15 @@ def activity_between(first: JobReading, last: JobReading) -> JobActivity:
         written_bytes_per_s=written_bytes_per_s,
         quota_cores=last.quota.cores if last.quota else None,
         throttled_pct=_throttled_pct(first.quota, last.quota),
+        runs_an_event_loop=Sleep.EVENT_LOOP in (first.main_sleeps_on, last.main_sleeps_on),
     )
-    cores = frozenset().union(*(last.children[pid].cores for pid in activity.workers)) or last.cores
-    return activity._replace(allowed_cores=len(cores), free_cores=_free_cores(first, last, cores, activity.used_cores))
+    workers = set(activity.workers)
+    cores = frozenset().union(*(last.children[pid].cores for pid in workers)) or last.cores
+    return activity._replace(
+        allowed_cores=len(cores),
+        free_cores=_free_cores(first, last, cores, activity.used_cores),
+        workers_are_ahead=len(workers & (first.children_ahead | last.children_ahead)) > len(workers) / 2,
+    )
 
 
 def _load(first: Task, last: Task, seconds: float) -> Load:

@@ -1,4 +1,4 @@
-"""Takes a reading of a job. It needs no more rights than `top` does, apart from the bytes written. It may block."""
+"""Takes a reading of a job. Of another user's, it can't see what it writes or sleeps on. It may block."""
 
 import logging
 import os
@@ -10,9 +10,9 @@ from contextlib import suppress
 import psutil
 
 from gputop.host.activity.children import ChildFinder
-from gputop.host.activity.model import Child, JobReading, Task
+from gputop.host.activity.model import Child, JobReading, Sleep, Task
 from gputop.host.activity.quota import quota_of
-from gputop.host.activity.threads import read_threads, scheduler_times
+from gputop.host.activity.threads import read_threads, scheduler_times, sleeps_on, written_bytes
 from gputop.host.vitals import read_vitals
 
 logger = logging.getLogger(__name__)
@@ -34,6 +34,8 @@ class JobReader:
             children = self._descendants(pid, others)
             main_thread, other_threads = read_threads(process)
             times = process.cpu_times()
+            main_sleeps_on = sleeps_on(pid)
+            may_be_ahead = children if main_sleeps_on is Sleep.OTHER else ()
             return JobReading(
                 at=time.monotonic(),
                 start_id=read_vitals(pid).start_id,
@@ -41,10 +43,12 @@ class JobReader:
                 other_threads=other_threads,
                 children=children,
                 ended_children_s=times.children_user + times.children_system,
-                written_bytes=_written_bytes(process),
+                written_bytes=written_bytes(process),
                 cores=_cores_of(pid),
                 idle_s_by_core=self._idle_times(),
                 quota=quota_of(pid),
+                main_sleeps_on=main_sleeps_on,
+                children_ahead=frozenset(child for child in may_be_ahead if sleeps_on(child) is Sleep.QUEUE),
             )
         except Exception as error:  # psutil lets bare OSErrors and parsing errors through
             logger.debug("activity of PID %s: %r", pid, error)
@@ -88,12 +92,3 @@ def _cores_of(pid: int) -> frozenset[int]:
     if sys.platform == "linux":
         return frozenset(os.sched_getaffinity(pid))  # psutil would first read the process's files again
     return frozenset(psutil.Process(pid).cpu_affinity())
-
-
-def _written_bytes(process: psutil.Process) -> int | None:
-    """Linux's count of characters includes network and in-memory file systems, which its count of bytes may not."""
-    try:
-        counters = process.io_counters()
-    except (psutil.Error, OSError, AttributeError):  # a kernel without the counts leaves psutil without the method
-        return None
-    return int(getattr(counters, "write_chars", counters.write_bytes))

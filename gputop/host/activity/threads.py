@@ -1,15 +1,18 @@
-"""Reads how long threads have run, and how long they have queued for a core."""
+"""Reads how long threads have run and queued for a core, what they sleep on, and what they have written."""
 
 import os
+import re
 import sys
 
 import psutil
 
-from gputop.host.activity.model import Task
+from gputop.host.activity.model import Sleep, Task
 from gputop.text import storable
 
 _WORTH_NAMING_S = 0.2  # a job can have hundreds of threads that never run
 _NS_PER_S = 1e9
+_QUEUE_FUNCTIONS = re.compile(rb"futex|pipe|poll|unix_stream")
+_WRITTEN = re.compile(rb"wchar: (\d+)")
 
 
 def read_threads(process: psutil.Process) -> tuple[Task, dict[int, Task]]:
@@ -40,6 +43,28 @@ def scheduler_times(pid: int, thread_id: int) -> Task | None:
         case [running_ns, queued_ns, turns] if turns:
             return Task(running_ns / _NS_PER_S, queued_ns / _NS_PER_S)
     return None
+
+
+def sleeps_on(pid: int) -> Sleep | None:
+    """Of the main thread, at this moment. None if it runs, or the system doesn't say."""
+    function = _read(pid, pid, "wchan")
+    if function in (b"", b"0"):
+        return None
+    if b"ep_poll" in function or b"epoll" in function:
+        return Sleep.EVENT_LOOP
+    return Sleep.QUEUE if _QUEUE_FUNCTIONS.search(function) else Sleep.OTHER
+
+
+def written_bytes(process: psutil.Process) -> int | None:
+    if sys.platform == "linux":
+        # The whole process's count would take in all that its ended workers had sent through their pipes.
+        # Characters, unlike bytes, include the file systems that are in memory.
+        found = _WRITTEN.search(_read(process.pid, process.pid, "io"))
+        return int(found[1]) if found else None
+    try:
+        return int(process.io_counters().write_bytes)
+    except (psutil.Error, OSError):
+        return None
 
 
 def _read(pid: int, thread_id: int, name: str) -> bytes:
