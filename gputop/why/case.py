@@ -15,9 +15,11 @@ from gputop.why.py_spy import Refusal
 from gputop.why.source_lines import SourceLines
 from gputop.why.stall import Stall, is_stuck
 from gputop.why.still_moments import StillMoments
-from gputop.why.still_time import StillTime, Stretch
+from gputop.why.still_time import StillTime
+from gputop.why.stretch import Stretch
 
 _GIVE_IT_WORKERS = "The main thread loads the data itself: give the DataLoader workers, with `num_workers`."
+_CHECK_THE_WORKERS = "Its main thread was not seen in a queue, so check that it really waits for those workers."
 _CAUSES_IN_WORKERS = ("loader_workers", "cpu_limit", "input_wait")
 _LONG_STALL_S = 10.0
 _ENDING_S = 5.0  # a job that is ended in a stall stirs its GPUs once more as it goes
@@ -159,14 +161,19 @@ class Case:
         # From outside, a tiny model looks the same whether its main thread launches kernels or loads data.
         if verdict.cause == "launch_bound" and self._still_time.main_loads_data:
             return replace(verdict, cause="main_thread", text="Its main thread loads data while the GPU waits.")
+        # From outside, workers that wait for the main thread can look like workers that wait for their input.
+        if verdict.cause == "input_wait" and self._still_time.workers_wait_for_main:
+            return replace(verdict, cause=None, text="Its workers wait for its main thread, which sleeps.")
         return replace(verdict, text=verdict.text.replace(ASK_WHY, AT_THE_LINES))
 
     def _busy_workers(self, has_stalled: bool) -> LineTally:
-        """Empty unless the main thread waits for them. Its other threads stand in for worker processes."""
+        """Empty unless the main thread waits for them, or never moves. Other threads stand in for worker processes."""
         still_time = self._still_time
         waits_for_them = still_time.main_waits_for_others or self._verdict.cause in _CAUSES_IN_WORKERS
-        if not (still_time.is_enough_for_lines and waits_for_them):
+        if not still_time.is_enough_for_lines:
             return LineTally()
+        if not waits_for_them:
+            return still_time.other_threads if still_time.only_other_threads_move and not has_stalled else LineTally()
         return still_time.workers if still_time.workers.total_s or has_stalled else still_time.other_threads
 
     def _ranks(self, is_whole_job: bool) -> list[RankGroup]:
@@ -183,11 +190,15 @@ class Case:
         notes = []
         if not self.present and not is_whole_job:
             notes.append("The job left the GPU while it was watched, so this covers only the time until then.")
+        still_time = self._still_time
+        blames_workers = self._final_verdict(is_whole_job).cause in ("loader_workers", "input_wait")
+        if blames_workers and still_time.is_enough_for_lines and not still_time.main_waits_for_others:
+            notes.append(_CHECK_THE_WORKERS)
         if self.refusals:
             pid, refusal = next(iter(self.refusals.items()))
-            others = f"{len(self.refusals)} of its processes gave no stacks. " if self._still_time.sampled_s else ""
+            others = f"{len(self.refusals)} of its processes gave no stacks. " if still_time.sampled_s else ""
             notes.append(others + _explain(refusal, self._processes[pid], is_whole_job))
-        elif not self._still_time.sampled_s:
+        elif not still_time.sampled_s:
             notes.append("It was watched too briefly for any stacks.")
         return notes
 

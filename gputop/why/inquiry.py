@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Hashable, Iterator
+from contextlib import suppress
 
 import psutil
 
@@ -96,8 +97,22 @@ def _chosen_jobs(snapshot: Snapshot, pid: int | None) -> set[Hashable]:
 def _not_on_a_gpu(pid: int, snapshot: Snapshot) -> str:
     if not psutil.pid_exists(pid):
         return f"There is no process with PID {pid}."
+    if relative := _relative_on_a_gpu(pid, snapshot):
+        return f"PID {pid} is not on a GPU, but {relative}."
     if any(gpu.processes is None for gpu in snapshot.gpus):
         return f"PID {pid} is not on any GPU whose processes can be listed. See `gputop doctor`."
     if any(process.unidentified == "other_namespace" for process in _processes(snapshot)):
         return f"PID {pid} is not listed on a GPU, but the driver gives the PIDs of the host. See `gputop doctor`."
     return f"PID {pid} is not on a GPU. `gputop --once` lists the processes that are."
+
+
+def _relative_on_a_gpu(pid: int, snapshot: Snapshot) -> str | None:
+    """The PID at hand is often that of a worker, or of the shell that started the job."""
+    on_a_gpu = {process.pid for process in _processes(snapshot) if process.start_id is not None}
+    with suppress(psutil.Error, OSError):
+        process = psutil.Process(pid)
+        for relation, relatives in (("ancestor", process.parents()), ("descendant", process.children(recursive=True))):
+            for relative in relatives:
+                if relative.pid in on_a_gpu:
+                    return f"its {relation} {relative.pid} is: try `gputop why {relative.pid}`"
+    return None

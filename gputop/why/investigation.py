@@ -3,19 +3,17 @@
 import logging
 import math
 import random
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
 from itertools import chain
-from pathlib import Path
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 from gputop.analysis.holders import is_job
 from gputop.catalog.codes import UNIDENTIFIED
-from gputop.host.activity.model import lifetime_load, workers_among
+from gputop.host.activity.model import JobReading, activity_between, lifetime_load, workers_among
 from gputop.host.activity.reader import JobReader
 from gputop.host.vitals import ENDED_STATES, is_alive
 from gputop.model import Process, Snapshot, SnapshotWithPower
@@ -24,7 +22,7 @@ from gputop.why.case import Case, Member
 from gputop.why.places import file_name, place_of
 from gputop.why.py_spy import INSTALL_PY_SPY, Recording, Refusal, find_py_spy
 from gputop.why.source_lines import origin_of
-from gputop.why.still_time import Stretch
+from gputop.why.stretch import stretch_of
 
 logger = logging.getLogger(__name__)
 
@@ -39,6 +37,7 @@ _WORKERS_SAMPLED = 2  # of each job: they all do the same
 _HIGHEST_RATE = 50  # samples a second of one process
 _TOTAL_RATE = 160  # of all processes together
 _WORKERS_RATE = 20
+_LOOK_FOR_WORKERS_S = 0.2
 _LONGEST_TICK_S = 10.0  # a longer time between two snapshots was not watched
 
 
@@ -114,17 +113,16 @@ class Investigation:
             if py_spy is None:
                 self._failure = f"py-spy was not found, so there are no lines. {INSTALL_PY_SPY}"
                 return
-            with tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True) as folder:
-                self._sample_in_stretches(py_spy, Path(folder))
+            self._sample_in_stretches(py_spy)
         except Exception as error:
             logger.debug("sampling stacks: %r", error)
             self._failure = f"The stacks could not be sampled: {error}."
 
-    def _sample_in_stretches(self, py_spy: str, folder: Path) -> None:
+    def _sample_in_stretches(self, py_spy: str) -> None:
         while not self._stopped.is_set() and (left_s := self._deadline - time.monotonic()) > 0.5:
             targets = self._targets()
             if targets:
-                self._record(py_spy, targets, round(min(max(left_s, 1), _STRETCH_S)), folder)
+                self._record(py_spy, targets, round(min(max(left_s, 1), _STRETCH_S)))
             self._stopped.wait(random.uniform(*_GAP_S) if targets and self._is_whole_job else _POLL_S)
 
     def _targets(self) -> list[_Target]:
@@ -132,17 +130,20 @@ class Investigation:
             targets = [_Target(case, process) for case in self._cases.values() for process in _readable(case)]
             gpu_pids = {process.pid for case in self._cases.values() for process in case.present}
         targets = random.sample(targets, min(len(targets), _MOST_PROCESSES_AT_ONCE))
-        one_of_each_job = {target.case: target for target in targets}.values()
-        return targets + [worker for target in one_of_each_job for worker in self._workers_of(target, gpu_pids)]
+        one_of_each_job = list({target.case: target for target in targets}.values())
+        return targets + list(self._workers_of(one_of_each_job, gpu_pids))
 
-    def _workers_of(self, target: _Target, gpu_pids: set[int]) -> list[_Target]:
-        reading = self._reader.read(target.process.pid, gpu_pids)
-        if reading is None:
-            return []
-        pids = list(workers_among({pid: lifetime_load(child) for pid, child in reading.children.items()}))
-        return [target._replace(worker_pid=pid) for pid in random.sample(pids, min(len(pids), _WORKERS_SAMPLED))]
+    def _workers_of(self, targets: list[_Target], gpu_pids: set[int]) -> Iterator[_Target]:
+        readings = [self._reader.read(target.process.pid, gpu_pids) for target in targets]
+        if any(reading and reading.children for reading in readings):
+            self._stopped.wait(_LOOK_FOR_WORKERS_S)
+        for target, first in zip(targets, readings, strict=True):
+            if first and first.children and (last := self._reader.read(target.process.pid, gpu_pids)):
+                pids = _worker_pids(first, last)
+                for pid in random.sample(pids, min(len(pids), _WORKERS_SAMPLED)):
+                    yield target._replace(worker_pid=pid)
 
-    def _record(self, py_spy: str, targets: list[_Target], seconds: int, folder: Path) -> None:
+    def _record(self, py_spy: str, targets: list[_Target], seconds: int) -> None:
         rate = min(_TOTAL_RATE // sum(1 for target in targets if target.worker_pid is None), _HIGHEST_RATE)
         origins = [None if self._redact else origin_of(target.process.pid) for target in targets]
         with self._lock:
@@ -151,7 +152,7 @@ class Investigation:
             self._recordings = recordings = []
             for _, process, worker_pid in targets:
                 own_rate = min(rate, _WORKERS_RATE) if worker_pid else rate
-                recordings.append(Recording(py_spy, worker_pid or process.pid, seconds, own_rate, folder))
+                recordings.append(Recording(py_spy, worker_pid or process.pid, seconds, own_rate))
         results = [recording.finish() for recording in recordings]
         with self._lock:
             was_cancelled = self._recordings is not recordings
@@ -159,12 +160,18 @@ class Investigation:
                 if isinstance(result, Refusal):
                     if not (worker_pid or was_cancelled) and is_alive(process.pid, process.start_id):
                         case.refusals[process.pid] = _in_words(result, process)
-                elif result:
-                    case.add_stretch(Stretch(process.pid, result, is_of_a_worker=worker_pid is not None))
+                else:
+                    case.add_stretch(stretch_of(process.pid, result, is_of_a_worker=worker_pid is not None))
                     case.refusals.pop(worker_pid or process.pid, None)
         for target, origin, result in zip(targets, origins, results, strict=True):
             if origin and not isinstance(result, Refusal):
                 target.case.source_lines.read((place_of(stay.frames).frame for stay in chain(*result)), origin)
+
+
+def _worker_pids(first: JobReading, last: JobReading) -> list[int]:
+    """Those that work now, since a helper such as a compiler may have been busy earlier. In a stall, none does."""
+    over_their_lives = {pid: lifetime_load(child) for pid, child in last.children.items()}
+    return list(activity_between(first, last).workers or workers_among(over_their_lives))
 
 
 def _has_ended(process: Process) -> bool:

@@ -1,23 +1,22 @@
 """Reduces a stack to the one line that the user can change."""
 
 import re
-from collections import Counter
 from collections.abc import Sequence
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
-from gputop.why.chrometrace import Frame, Stay
+from gputop.why.chrometrace import Frame
 
 # Installed packages, the standard library on Linux and on Windows, and code that PyTorch's compiler wrote.
 _LIBRARY_FOLDER = re.compile(
     r".*(?:[/\\](?:site|dist)-packages|/lib(?:64)?/python\d[\d.]*t?|\\Lib|/torchinductor_[^/]*)[/\\]"
 )
+_INSTALLED_COMMAND = re.compile(r"(.*[/\\])(?:bin/[^/.]+|Scripts\\[^\\]+\.exe\\__main__\.py)")
 _PACKAGES = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _WRAPPER = re.compile(r"<locals>|_call_impl$")  # decorators, and what stands between a PyTorch module and its forward
 _FETCHES_A_BATCH = re.compile(r"torch.utils.data._utils.fetch\.py$")
 _TYPED_IN = ("<stdin>", "<ipython-input", "<python-input")
 _FILES_THAT_WAIT = ("threading.py", "queue.py", "queues.py", "selectors.py", "connection.py", "synchronize.py")
-_MAIN_FUNCTIONS = ("<module>", "_run_module_as_main")
 
 
 class Place(NamedTuple):
@@ -32,8 +31,9 @@ class Place(NamedTuple):
 def place_of(frames: Sequence[Frame]) -> Place:
     frames = _since_fork(frames)
     for position in reversed(range(len(frames))):
-        if _is_own(frames[position].file):
-            return _own_place(frames[position], called=frames[position + 1 :])
+        frame, called = frames[position], frames[position + 1 :]
+        if _is_own(frame.file) and not _only_starts_a_package(frame, called):
+            return _own_place(frame, called)
     return Place(_with_short_name(frames[-1]), is_own=False)
 
 
@@ -64,6 +64,12 @@ def _is_own(file: str) -> bool:
     return bool(file) and not _LIBRARY_FOLDER.match(file)
 
 
+def _only_starts_a_package(frame: Frame, called: Sequence[Frame]) -> bool:
+    """Pip writes such a script for each command, into the environment that holds the package."""
+    command = _INSTALLED_COMMAND.fullmatch(frame.file)
+    return bool(command and called and called[0].file.startswith(command[1]) and _PACKAGES.search(called[0].file))
+
+
 def waits_for_others(frames: Sequence[Frame]) -> bool:
     """Whether it stands in a queue, a pipe or a lock of the standard library."""
     innermost = frames[-1].file
@@ -73,16 +79,6 @@ def waits_for_others(frames: Sequence[Frame]) -> bool:
 def loads_data(frames: Sequence[Frame]) -> bool:
     """Whether it does what the workers of PyTorch's DataLoader would do."""
     return any(_FETCHES_A_BATCH.search(frame.file) for frame in frames)
-
-
-def main_thread_first(threads: list[list[Stay]]) -> list[list[Stay]]:
-    return sorted(threads, key=lambda stays: not any(stay.frames[0].function in _MAIN_FUNCTIONS for stay in stays))
-
-
-def without_torn(stays: list[Stay]) -> list[Stay]:
-    """A thread runs on while it is read, so now and then its stack lacks the outer frames."""
-    [(outermost, _)] = Counter(stay.frames[0].function for stay in stays).most_common(1)
-    return [stay for stay in stays if stay.frames[0].function in (outermost, *_MAIN_FUNCTIONS)]
 
 
 def file_name(path: str) -> str:

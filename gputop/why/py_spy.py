@@ -5,10 +5,11 @@ import os
 import re
 import shutil
 import subprocess
+import sys
 import sysconfig
+import tempfile
 import time
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -42,16 +43,19 @@ def find_py_spy() -> str | None:
 
 
 class Recording:
-    def __init__(self, py_spy: str, pid: int, seconds: int, rate: int, folder: Path) -> None:
+    def __init__(self, py_spy: str, pid: int, seconds: int, rate: int) -> None:
         """Starts at once. Raises OSError."""
-        self._trace = folder / f"{pid}.json"
+        self._trace = tempfile.TemporaryFile()  # noqa: SIM115 (the system removes it, however gputop ends)
+        inherited = () if sys.platform == "win32" else (self._trace.fileno(),)
+        output = f"/dev/fd/{inherited[0]}" if inherited else str(self._trace.name)
         command = [py_spy, "record", "--nonblocking", "--idle", "--full-filenames", "--format", "chrometrace"]
-        command += ["--pid", str(pid), "--duration", str(seconds), "--rate", str(rate), "--output", str(self._trace)]
+        command += ["--pid", str(pid), "--duration", str(seconds), "--rate", str(rate), "--output", output]
         self._process = subprocess.Popen(
             command,
             stdin=subprocess.DEVNULL,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.PIPE,
+            pass_fds=inherited,
             start_new_session=True,  # signals for the job's process group are not for it
             creationflags=BACKGROUND_FLAGS,
         )
@@ -63,7 +67,11 @@ class Recording:
             self._process.kill()
 
     def finish(self) -> list[list[Stay]] | Refusal:
-        """Waits for its end. Returns the stays of each thread."""
+        """Waits for its end. Returns the stays of each thread, of which there is at least one."""
+        with self._trace:
+            return self._result()
+
+    def _result(self) -> list[list[Stay]] | Refusal:
         try:
             _, errors = self._process.communicate(timeout=max(self._deadline - time.monotonic(), 0.1))
         except subprocess.TimeoutExpired:
@@ -71,14 +79,13 @@ class Recording:
             with suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel, behind the job
                 self._process.communicate(timeout=1)
             return Refusal("unavailable", "it gave no answer in time", may_pass=True)
+        if self._process.returncode:
+            return _refusal(errors.decode(errors="replace"), self._process.returncode)
         try:
-            if self._process.returncode:
-                return _refusal(errors.decode(errors="replace"), self._process.returncode)
-            return read_stays(self._trace.read_bytes(), self._started_at)
+            threads = read_stays(self._trace.read(), self._started_at)
         except (OSError, msgspec.DecodeError) as error:
             return Refusal("unavailable", f"its output can't be read ({error})", may_pass=True)
-        finally:
-            self._trace.unlink(missing_ok=True)
+        return threads or Refusal("unavailable", "it found no stack that it could read", may_pass=True)
 
 
 def _refusal(errors: str, status: int) -> Refusal:

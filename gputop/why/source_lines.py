@@ -55,9 +55,9 @@ def _read_line(frame: Frame, origin: Origin) -> str | None:
     path = origin.root + os.path.join(origin.directory, frame.file)
     try:
         status = os.stat(path)
-    except (OSError, ValueError):
+        has_changed = status.st_mtime > origin.started_at + _START_RESOLUTION_S
+        if has_changed or not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE_BYTES:
+            return None
+        return storable(linecache.getline(path, frame.line).strip(), _LONGEST_LINE) or None
+    except (OSError, ValueError, LookupError):  # the last is for a file that declares a codec which is not for text
         return None
-    has_changed = status.st_mtime > origin.started_at + _START_RESOLUTION_S
-    if has_changed or not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE_BYTES:
-        return None
-    return storable(linecache.getline(path, frame.line).strip(), _LONGEST_LINE) or None

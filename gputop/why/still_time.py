@@ -1,36 +1,15 @@
 """Joins a job's stacks to the moments at which its GPU stood still, and sums that time by line."""
 
-from typing import NamedTuple
-
 from gputop.why.chrometrace import Stay
 from gputop.why.line_tally import LineTally
-from gputop.why.places import loads_data, main_thread_first, place_of, waits_for_others, without_torn
+from gputop.why.places import loads_data, place_of, waits_for_others
 from gputop.why.still_moments import StillMoments
+from gputop.why.stretch import Stretch, moves
 
 _WAITS_FOR_OTHERS_SHARE = 0.3  # of the still time
+_WORKERS_AHEAD_SHARE = 0.5  # of the still time
 _LOADS_DATA_SHARE = 0.5  # of the still time
 _LEAST_STILL_SHARE = 0.03  # of the sampled time
-
-
-class Stretch(NamedTuple):
-    """The stacks of one process of the job, or of one of its workers."""
-
-    pid: int
-    """That of the process on the GPU, also for a worker."""
-    threads: list[list[Stay]]
-    is_of_a_worker: bool = False
-
-    @property
-    def end(self) -> float:
-        return max(stays[-1].end for stays in self.threads)
-
-    @property
-    def main_thread(self) -> list[Stay]:
-        return without_torn(main_thread_first(self.threads)[0])
-
-    @property
-    def other_threads(self) -> list[list[Stay]]:
-        return [without_torn(stays) for stays in main_thread_first(self.threads)[1:]]
 
 
 class StillTime:
@@ -41,13 +20,18 @@ class StillTime:
         self.other_threads = LineTally()
         self.workers = LineTally()
         self._waited_for_others_s = 0.0
+        self._workers_waited_s = 0.0
         self._loaded_data_s = 0.0
+        self._main_has_moved = False
+        self._others_have_moved = False
 
     def add(self, stretch: Stretch, moments: StillMoments, last_seen_at: float) -> None:
         """A process may run on after it was last seen on its GPU, and that time doesn't count."""
         if stretch.is_of_a_worker:
             for stay in stretch.main_thread:
-                _count(stay, moments, self.workers)
+                still_s = _count(stay, moments, self.workers)
+                if waits_for_others(stay.frames):
+                    self._workers_waited_s += still_s
             return
         for stay in stretch.main_thread:
             self.sampled_s += max(min(stay.end, last_seen_at) - stay.start, 0)
@@ -56,9 +40,12 @@ class StillTime:
                 self._waited_for_others_s += still_s
             if loads_data(stay.frames):
                 self._loaded_data_s += still_s
-        for stays in stretch.other_threads:
+        moving_threads = list(filter(moves, stretch.other_threads))
+        self._main_has_moved |= moves(stretch.main_thread)
+        self._others_have_moved |= bool(moving_threads)
+        for stays in moving_threads or stretch.other_threads:
             for stay in stays:
-                if place_of(stay.frames).is_own:  # libraries keep many threads that only wait
+                if place_of(stay.frames).is_own:
                     _count(stay, moments, self.other_threads)
 
     @property
@@ -73,6 +60,15 @@ class StillTime:
     @property
     def main_waits_for_others(self) -> bool:
         return self._waited_for_others_s >= self.main_threads.total_s * _WAITS_FOR_OTHERS_SHARE
+
+    @property
+    def only_other_threads_move(self) -> bool:
+        return self._others_have_moved and not self._main_has_moved
+
+    @property
+    def workers_wait_for_main(self) -> bool:
+        workers_wait = self._workers_waited_s > self.workers.total_s * _WORKERS_AHEAD_SHARE
+        return workers_wait and not self.main_waits_for_others
 
     @property
     def main_loads_data(self) -> bool:

@@ -15,7 +15,7 @@ from gputop.why.chrometrace import Frame, Stay, read_stays
 from gputop.why.line_tally import LineTally
 from gputop.why.places import Place, place_of
 from gputop.why.source_lines import SourceLines, origin_of
-from gputop.why.still_time import Stretch
+from gputop.why.stretch import stretch_of
 from tests.support.scenes import gpu, process
 
 PACKAGES = "/env/lib/python3.12/site-packages"
@@ -26,16 +26,22 @@ STILL = {"util": 0.0, "sm": 0.0, "tensor": 0.0, "dram": 0.0, "watts": 120.0}
 SPINNING = STILL | {"util": 100.0, "sm": 12.0}
 
 
-def watch(ticks, stacks, is_whole_job=False, samples=()):
+def watch(ticks, stacks, is_whole_job=False, samples=(), threads=(), worker=None):
     """`ticks` are lists of GPUs, a second apart. `stacks` gives each PID's stack, or its stays, in every second."""
     case = Case()
     for second, gpus in enumerate(ticks):
         for pid, stack in stacks.items():
-            stays = stack if isinstance(stack, list) else [Stay(0, 1, stack)]
-            case.add_stretch(Stretch(pid, [[Stay(a + second, b + second, frames) for a, b, frames in stays]]))
+            case.add_stretch(stretch_of(pid, [in_second(second, each) for each in (*threads, stack)]))
+            if worker:
+                case.add_stretch(stretch_of(pid, [in_second(second, worker)], is_of_a_worker=True))
         power = {gpus[0].uuid: [PowerSample(second + n / len(samples), watts) for n, watts in enumerate(samples)]}
         case.add_tick(second, second + 1, [Member(each, one) for each in gpus for one in each.processes], power)
     return case.answer(is_whole_job)
+
+
+def in_second(second, stack):
+    stays = stack if isinstance(stack, list) else [Stay(0, 1, stack)]
+    return [Stay(start + second, end + second, frames) for start, end, frames in stays]
 
 
 def ranks(*loads):
@@ -103,6 +109,60 @@ def test_a_job_with_no_code_of_its_own_gets_the_librarys_lines():
     assert list(text.stack_rows(answer))[1][1] == "vllm/core.py:9 in schedule"
 
 
+THREADING = "/usr/lib/python3.12/threading.py"
+IN_A_THREAD = Frame(THREADING, 1030, "Thread._bootstrap")
+WATCHDOG = (IN_A_THREAD, Frame(MAIN.file, 3, "watchdog"))
+TRAINING = [
+    Stay(0, 0.8, (IN_A_THREAD, Frame(MAIN.file, 11, "log"))),
+    Stay(0.8, 1, (IN_A_THREAD, Frame(MAIN.file, 12, "step"))),
+]
+
+
+@pytest.mark.parametrize(
+    "main", [(MAIN, Frame(THREADING, 1147, "Thread.join")), (Frame(THREADING, 1622, "_shutdown"),)]
+)
+def test_a_main_thread_that_only_joins_another_gives_way_to_it(main):
+    answer = watch([[gpu(util=20.0)]], {100: main}, threads=[WATCHDOG, TRAINING])
+    assert shares(answer) == {"log": 80, "step": 20}
+
+
+@pytest.mark.parametrize(
+    ("main", "others"), [((MAIN,), ["log", "step"]), ([Stay(0, 0.5, (MAIN,)), Stay(0.5, 1, BACKWARD)], [])]
+)
+def test_other_threads_are_shown_beside_a_main_thread_that_never_moves(main, others):
+    answer = watch([[gpu(util=20.0)]], {100: main}, threads=[WATCHDOG, TRAINING])
+    assert (shares(answer), [line.function for line in answer.worker_lines]) == ({"<module>": 100}, others)
+
+
+@pytest.mark.parametrize(
+    ("main", "worker", "cause"),
+    [((MAIN,), NEXT_BATCH, None), (NEXT_BATCH, (MAIN,), "input_wait"), (NEXT_BATCH, NEXT_BATCH, "input_wait")],
+    ids=["the worker waits", "the main thread waits", "the worker waits for threads of its own"],
+)
+def test_workers_that_wait_for_the_main_thread_do_not_wait_for_input(main, worker, cause):
+    card = replace(gpu(util=8.0), verdict=Verdict("waiting", text="Look at storage.", cause="input_wait"))
+    verdict = watch([[card]], {100: main}, worker=worker).verdict
+    assert (verdict.cause, "storage" in verdict.text) == (cause, bool(cause))
+
+
+@pytest.mark.parametrize(("main", "is_doubted"), [(NEXT_BATCH, False), ((MAIN,), True)])
+def test_a_busy_child_may_not_be_what_the_main_thread_waits_for(main, is_doubted):
+    card = replace(gpu(util=8.0), verdict=Verdict("waiting", cause="loader_workers"))
+    assert any("really waits" in note for note in watch([[card]], {100: main}, worker=(MAIN,)).notes) == is_doubted
+
+
+@pytest.mark.parametrize(
+    ("script", "library", "is_own"),
+    [
+        ("/env/bin/vllm", f"{PACKAGES}/vllm/core.py", False),
+        (r"C:\env\Scripts\vllm.exe\__main__.py", r"C:\env\Lib\site-packages\vllm\core.py", False),
+        ("/home/ann/project/bin/train", f"{PACKAGES}/vllm/core.py", True),
+    ],
+)
+def test_an_installed_command_is_not_the_users_code(script, library, is_own):
+    assert place_of([Frame(script, 8, "<module>"), Frame(library, 9, "main")]).is_own == is_own
+
+
 def test_a_torn_stack_is_left_out():
     stays = [Stay(0, 0.4, BACKWARD), Stay(0.4, 0.6, BACKWARD[1:]), Stay(0.6, 1, BACKWARD)]
     answer = watch([[gpu(util=20.0)]], {100: stays})
@@ -160,6 +220,14 @@ def test_source_that_has_changed_since_the_job_started_is_not_shown(tmp_path):
     assert source_of(Frame(str(script), 2, "f"), os.getpid()) == "second"
     os.utime(script, (time.time() + 5,) * 2)
     assert source_of(Frame(str(script), 2, "f"), os.getpid()) is None
+
+
+@pytest.mark.parametrize(("codec", "source"), [("latin-1", "café()"), ("rot13", None)])
+def test_source_is_read_in_the_codec_that_it_declares(tmp_path, codec, source):
+    script = tmp_path / "train.py"
+    script.write_text(f"# coding: {codec}\ncafé()\n", encoding="latin-1")
+    os.utime(script, (0, 0))
+    assert source_of(Frame(str(script), 2, "f"), os.getpid()) == source
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")

@@ -24,6 +24,7 @@ reads_stacks = pytest.mark.skipif(
     not find_py_spy() or (permission.ptrace_scope() and not permission.is_root()),
     reason="needs py-spy, and a system that lets it read a process that it did not start",
 )
+names_sleeps = pytest.mark.skipif(not os.path.exists("/proc/self/wchan"), reason="needs a kernel with wchan")
 
 
 def why(rig, *words, **variables):
@@ -46,6 +47,9 @@ def fake_py_spy(tmp_path, message):
         ("loader_thread", STARVED, "loader_workers"),
         ("few_cores", STARVED, "cpu_limit"),
         ("slow_reads", STARVED, "input_wait"),
+        pytest.param("full_queue", STARVED, None, marks=names_sleeps),
+        pytest.param("server", STARVED, None, marks=names_sleeps),
+        pytest.param("server", TINY, "launch_bound", marks=names_sleeps),
         ("busy_main", STARVED, "main_thread"),
         ("busy_main", TINY, "launch_bound"),
         ("busy_main", (*TINY, "0 gpm_supported 0", "0 power 118000"), "launch_bound"),
@@ -75,11 +79,12 @@ def test_it_names_the_line_at_which_the_gpu_stands_still_and_not_the_one_at_whic
 @reads_stacks
 def test_where_the_main_thread_waits_for_workers_it_says_where_they_are(machine, slow_job):
     rig = machine(*STARVED)
-    slow_job("slow_reads", rig)
+    slow_job("once_busy_helper", rig)
     before, _, after = why(rig, "--seconds", 4).partition("Workers")
     assert "in train_from, calling" in before
     assert "batches.get()  # the wait for data" in before
     assert "in read_from_storage" in after.splitlines()[1]
+    assert "<string>" not in after
 
 
 @reads_stacks
@@ -133,6 +138,25 @@ def test_a_pid_that_is_on_no_gpu_is_an_error(machine):
     assert why(rig, "--json") == []
 
 
+def test_the_error_for_a_shell_or_a_worker_names_the_process_that_is_on_the_gpu(machine, slow_job):
+    rig = machine(*STARVED)
+    job = slow_job("slow_reads", rig)
+    for pid in (os.getpid(), psutil.Process(job.pid).children()[0].pid):
+        result = rig.run([*GPUTOP, "why", str(pid)])
+        assert result.rc == 1
+        assert f"try `gputop why {job.pid}`" in result.stderr.decode()
+
+
+@reads_stacks
+def test_stacks_that_py_spy_cannot_decode_are_not_put_down_to_a_brief_watch(machine, slow_job, tmp_path):
+    rig = machine(*STARVED)
+    script = tmp_path / "bad\udcff.py"
+    script.write_text("import os\nprint(os.getpid(), flush=True)\nos.read(0, 1)")
+    slow_job("", rig, script)
+    [answer] = why(rig, "--seconds", 2, "--json")
+    assert answer["lines"] or "py-spy could not read it" in answer["notes"][0]
+
+
 def watching(rig, job, tmp_path):
     """Start `why`, and return once its first stretch is over."""
     words = [*GPUTOP, "why", str(job.pid), "--seconds", "600", "--json"]
@@ -156,6 +180,15 @@ def test_ctrl_c_prints_what_there_is_and_leaves_nothing_behind(machine, slow_job
         [answer] = json.loads(process.stdout.read())["jobs"]
     assert (process.returncode, answer["lines"][0]["function"]) == (130, "checkpoints")
     assert [each.name() for each in children if each.is_running() and each.name() == "py-spy"] == []
+    assert list(tmp_path.iterdir()) == []
+
+
+@reads_stacks
+def test_no_stacks_are_left_on_disk_even_if_it_is_killed(machine, slow_job, tmp_path):
+    rig = machine(*STARVED)
+    process, _ = watching(rig, slow_job("checkpoints", rig), tmp_path)
+    with process:
+        process.kill()
     assert list(tmp_path.iterdir()) == []
 
 
