@@ -160,7 +160,7 @@ def test_the_host_is_looked_at_only_while_a_gpu_waits_and_not_on_every_tick():
     follow([gpu()] * 60, probe=healthy)
     follow([waiting(12)] * 60, probe=starved)
     follow([waiting(12, activity=Activity(0.1))], probe=one_shot)
-    assert (healthy.asked, starved.asked, one_shot.asked) == ({}, {"job": 21}, {})
+    assert (healthy.asked, starved.asked, one_shot.asked) == ({}, {"job": 12}, {})
 
 
 def test_the_first_cause_comes_within_three_seconds_and_goes_with_its_verdict():
@@ -173,10 +173,22 @@ def test_one_odd_look_does_not_change_the_cause_and_a_lasting_change_does():
     def host(odd):
         return lambda at: job(9, workers=[98])(at) if not odd(at) else None
 
-    assert changes(follow([waiting(12)] * 40, probe=MadeUpHost(host(lambda at: at == 12)))) == [None, "loader_workers"]
+    assert changes(follow([waiting(12)] * 40, probe=MadeUpHost(host(lambda at: at == 11)))) == [None, "loader_workers"]
     results = follow([waiting(12)] * 40, probe=MadeUpHost(host(lambda at: at >= 12)))
     assert changes(results) == [None, "loader_workers", None]
-    assert results[16].verdict.cause is None
+    assert results[19].verdict.cause is None
+
+
+@pytest.mark.parametrize("changed_at", range(20, 26))
+def test_a_steady_cause_gives_way_to_a_new_one_within_fifteen_seconds(changed_at):
+    def host(at):
+        before, after = job(9, workers=[98])(min(at, changed_at)), job(99)(max(at - changed_at, 0))
+        main_s = before.main_thread.running_s + after.main_thread.running_s
+        now = job(9, workers=[98])(at)
+        return now._replace(main_thread=now.main_thread._replace(running_s=main_s), children=before.children)
+
+    results = follow([waiting(12)] * (changed_at + 16), probe=MadeUpHost(host))
+    assert (results[changed_at].verdict.cause, results[-1].verdict.cause) == ("loader_workers", "main_thread")
 
 
 def test_a_new_job_does_not_inherit_the_cause():
@@ -192,8 +204,9 @@ def checkpoints(at):
     return 300 * MIB * (6 * cycles + max(into_cycle - 17, 0))
 
 
-def test_a_job_that_stops_for_checkpoints_is_not_bandwidth_bound():
-    settled = follow(CHECKPOINTING, probe=MadeUpHost(job(70, writes=checkpoints)))[75:]
+@pytest.mark.parametrize("written", [checkpoints, lambda at: checkpoints(at) ** 0.98], ids=["alike", "ever slower"])
+def test_a_job_that_stops_for_checkpoints_is_not_bandwidth_bound(written):
+    settled = follow(CHECKPOINTING, probe=MadeUpHost(job(70, writes=written)))[75:]
     assert {(each.verdict.code, each.verdict.cause) for each in settled} == {("waiting", "pauses")}
     assert all(each.verdict.text.startswith("It stops for 6 s in every 24 s, 25% of the time, and") for each in settled)
 

@@ -19,7 +19,6 @@ from gputop.catalog.codes import VERDICTS
 from gputop.host.activity.model import JobActivity, JobReading, activity_between
 from gputop.model import Verdict
 
-_READINGS_KEPT = 3  # the activity is that between the oldest and the newest
 _SHORTEST_TICK_FOR_A_LOOK_S = 0.5  # a one-shot would only pay for a first reading, and never take a second
 
 
@@ -42,11 +41,12 @@ class CauseTracker:
         self._readings: dict[int, list[JobReading]] = {}
         self._watched_s = 0.0
         self._since_look_s = math.inf
-        self._write_rates: dict[int, _WriteRate] = {}
+        self._write_rates: dict[int, list[_WriteRate]] = {}
         self._framework: str | None = None
         self._shown: Cause | None = None
         self._candidate: str | None = None
         """The code that the last look gave."""
+        self._is_steady = False
 
     @property
     def history(self) -> Sequence[Levels]:
@@ -87,7 +87,9 @@ class CauseTracker:
 
     def _follow_the_wait(self, evidence: Evidence, pids: Sequence[int]) -> None:
         has_had_a_window = any(len(readings) > 1 for readings in self._readings.values())
-        look_every_s = thresholds.LOOK_EVERY_S if has_had_a_window else thresholds.FIRST_LOOK_S
+        look_every_s = thresholds.FIRST_LOOK_S
+        if has_had_a_window:
+            look_every_s = thresholds.STEADY_LOOK_EVERY_S if self._is_steady else thresholds.LOOK_EVERY_S
         if self._watched_s < _SHORTEST_TICK_FOR_A_LOOK_S or not lasts(self._since_look_s, look_every_s):
             return
         activities = self._look_at(pids)
@@ -104,9 +106,10 @@ class CauseTracker:
         activities = {}
         for pid in pids:
             if reading := self._probe.read_job(pid):
+                kept = 2 if self._is_steady else 3  # the activity is that from the oldest to the newest, about 6 s
                 self._since_look_s = 0.0  # if the probe had no time left, the next tick tries again
                 earlier = [each for each in self._readings.get(pid, ()) if each.start_id == reading.start_id]
-                self._readings[pid] = readings = [*earlier, reading][-_READINGS_KEPT:]
+                self._readings[pid] = readings = [*earlier, reading][-kept:]
                 if earlier:
                     activities[pid] = activity_between(readings[0], reading)
         return activities
@@ -130,17 +133,17 @@ class CauseTracker:
 
     def _highest_write_rate(self, pid: int, activity: JobActivity, period_s: float) -> float:
         """Of the last cycle, since most looks fall between two checkpoints."""
-        rate = activity.written_bytes_per_s or 0.0
-        highest, seen_at_s = self._write_rates.get(pid, _WriteRate(0.0, 0.0))
-        if rate < highest and self._watched_s - seen_at_s <= period_s + thresholds.LOOK_EVERY_S:
-            return highest
-        self._write_rates[pid] = _WriteRate(rate, self._watched_s)
-        return rate
+        since_s = self._watched_s - period_s - thresholds.STEADY_LOOK_EVERY_S
+        rates = [rate for rate in self._write_rates.get(pid, ()) if rate.seen_at_s >= since_s]
+        rates.append(_WriteRate(activity.written_bytes_per_s or 0.0, self._watched_s))
+        self._write_rates[pid] = rates
+        return max(rate.bytes_per_s for rate in rates)
 
     def _consider(self, cause: Cause | None, at_once: bool = False) -> None:
         """Another cause, or none, takes the place of the one shown when two looks in a row agree on it."""
         code = cause.code if cause else None
-        if at_once or code == self._candidate or (self._shown and code == self._shown.code):
+        self._is_steady = code == self._candidate and not at_once
+        if at_once or self._is_steady or (self._shown and code == self._shown.code):
             self._shown = cause
         self._candidate = code
 

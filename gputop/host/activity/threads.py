@@ -39,9 +39,9 @@ def _other_threads(pid: int) -> dict[int, Task]:
 
 def scheduler_times(pid: int, thread_id: int) -> Task | None:
     """None for a thread that has ended, and on a kernel that doesn't count them."""
-    match [int(word) for word in _read(pid, thread_id, "schedstat").split()]:
-        case [running_ns, queued_ns, turns] if turns:
-            return Task(running_ns / _NS_PER_S, queued_ns / _NS_PER_S)
+    match _read(pid, thread_id, "schedstat").split():
+        case [running_ns, queued_ns, turns] if int(turns):
+            return Task(int(running_ns) / _NS_PER_S, int(queued_ns) / _NS_PER_S)
     return None
 
 
@@ -71,7 +71,10 @@ def _read(pid: int, thread_id: int, name: str) -> bytes:
     if sys.platform != "linux":
         return b""
     try:
-        with open(f"/proc/{pid}/task/{thread_id}/{name}", "rb", buffering=0) as file:
-            return file.read(256)
+        file = os.open(f"/proc/{pid}/task/{thread_id}/{name}", os.O_RDONLY)  # cheaper than `open`, for each of many
+        try:
+            return os.read(file, 256)
+        finally:
+            os.close(file)
     except OSError:
         return b""
