@@ -7,7 +7,7 @@ import re
 import msgspec
 import pytest
 
-from gputop.catalog.codes import REASONS, STATUSES, VERDICTS, WARNINGS
+from gputop.catalog.codes import CAUSES, REASONS, STATUSES, VERDICTS, WARNINGS
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Snapshot
 from tests.conftest import ROOT
@@ -35,6 +35,7 @@ TABLES = {
         ["metric", "meaning"], [(f"`{each.metric}`", each.help) for each in GPU_READINGS.values() if each.metric]
     ),
     "verdicts": codes({code: verdict.help for code, verdict in VERDICTS.items()}),
+    "causes": codes(CAUSES),
     "warnings": codes({code: warning.help for code, warning in WARNINGS.items()}),
     "reasons": codes({code: reason.text for code, reason in REASONS.items()}),
     "statuses": codes({code: status.text for code, status in STATUSES.items()}),
