@@ -39,7 +39,7 @@ def train_from(batches):
     ready()
     while True:
         batches.get()  # the wait for data
-        burn(0.0005)
+        sum(range(20_000))  # the step; on Windows, `burn` can't take less than a tick of 10 to 16 ms
 
 
 def with_workers(count, load, idle_threads=0):
