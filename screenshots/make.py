@@ -16,6 +16,8 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 REAL_SIZE = (120, 30)
 PANE_SIZE = (44, 45)
+WHY_SIZE = (100, 16)
+STARVED = "0 util 12; 0 sm_activity 11; 0 tensor_activity 4; 0 mem_used 14G"
 LAUNCHER = """
 import os, subprocess, sys
 for rank in range(4):
@@ -73,16 +75,34 @@ def real():
                 run.kill()
 
 
-def simulated():
+def save(name, text, size, theme="dark"):
     from render import render
 
-    from tests.rig import Rig
+    render(text, *size, theme).save(HERE / f"{name}.png", optimize=True)
 
-    def save(name, text, size, theme="dark"):
-        render(text, *size, theme).save(HERE / f"{name}.png", optimize=True)
 
+def draw_the_real_screens():
     for path in HERE.glob("*.ansi"):
         save(path.stem, path.read_text(), PANE_SIZE if path.stem == "pane" else REAL_SIZE)
+
+
+def starved_job():
+    from tests.rig import Rig
+
+    command, pipe = [sys.executable, "slow_job.py", "one_worker"], subprocess.PIPE
+    folder = HERE.parent / "tests" / "support"
+    with Rig(moving=False) as rig, subprocess.Popen(command, cwd=folder, stdin=pipe, stdout=pipe) as job:
+        rig.add(f"0 proc {int(job.stdout.readline())} mem=14G sm=12", *STARVED.split("; "))
+        with screen(rig.env()) as capture:
+            time.sleep(10)
+            capture(WHY_SIZE, "y")
+            time.sleep(12)
+            save("why", capture(WHY_SIZE), WHY_SIZE)
+
+
+def eight_gpus():
+    from tests.rig import Rig
+
     with Rig(gpus=8, moving=False) as rig:
         (rig.dir / "torchrun").write_text(LAUNCHER)
         command, pipe = [sys.executable, rig.dir / "torchrun", rig.lib / "sleeper"], subprocess.PIPE
@@ -100,4 +120,9 @@ def simulated():
 
 
 if __name__ == "__main__":
-    real() if sys.argv[1:] == ["real"] else simulated()
+    if sys.argv[1:] == ["real"]:
+        real()
+    else:
+        draw_the_real_screens()
+        starved_job()
+        eight_gpus()
