@@ -174,6 +174,28 @@ def test_stopping_and_continuing(machine):
     quits(tui)
 
 
+SIGNAL_WITHIN_A_WRITE = """
+def signal_within_a_write(overview, *_):
+    with overview.app._driver._writer_thread._queue.mutex:
+        signal.raise_signal(signal.{name})
+Overview.action_move = signal_within_a_write
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGTSTP", "SIGCONT"])
+def test_stopping_or_continuing_in_the_middle_of_a_write(machine, name):
+    patch = SIGNAL_WITHIN_A_WRITE.format(name=name)
+    imports = "import signal; from gputop.tui.screens.overview import Overview"
+    tui = start(machine(), command=patched(f"{imports}; exec({patch!r})"))
+    tui.send("j")
+    if name == "SIGTSTP":
+        process = psutil.Process(tui.proc.pid)
+        wait_until(lambda: process.status() == psutil.STATUS_STOPPED)
+        process.resume()
+    wait_until(lambda: b"Quit" in tui.output().partition(b"\x1b[?1049l")[2])  # it left the screen, and came back
+    quits(tui)
+
+
 def test_pause_lets_go_of_the_driver(machine):
     rig = machine()
     tui = start(rig)

@@ -4,6 +4,7 @@ import codecs
 import logging
 import os
 import select
+import signal
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -75,6 +76,9 @@ if sys.platform != "win32":
             for name in ("COLUMNS", "LINES"):
                 os.environ.pop(name, None)
             self._size = self._size or self._get_terminal_size()
+            # As plain handlers, these could interrupt a write, and then wait for ever for the lock that it holds.
+            self._loop.add_signal_handler(signal.SIGTSTP, self._sigtstp_application)
+            self._loop.add_signal_handler(signal.SIGCONT, self._sigcont_application)
 
         @property
         def _is_reading(self) -> bool:
