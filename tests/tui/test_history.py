@@ -51,6 +51,18 @@ def test_the_strip_reaches_as_far_as_the_areas():
     assert plots.verdict_strip(states, Window(99.1, 60, 120))[0].endswith("━━")
 
 
+@pytest.mark.parametrize("width", [36, 95, 109, 146, 196])
+def test_the_strip_starts_and_breaks_where_the_areas_do(width):
+    states, track = StateTrack(), Track([series.UTIL, series.SMS], history.LIVE)
+    for second in [*range(1001, 1030), *range(1051, 1070)]:
+        states.add("busy", second + 0.3, 1.0)
+        track.add(BUSY, second + 0.3, 1.0)
+    window = Window(1069.3, 120, width)
+    strip, _ = plots.verdict_strip(states, window)
+    area, _ = plots.spark(track, series.UTIL, 100, window, series.UTIL.style)
+    assert strip.replace(" busy ", "━" * 6) == re.sub(r"\S", "━", area)
+
+
 def test_each_reading_of_a_graph_has_an_area_of_its_own_over_the_verdicts(open_screen):
     ticks = follow([gpu(util=25.0, sm=22.0)] * 60 + [gpu()] * 60)
     text = open_screen(size=(120, 30)).show(*map(snapshot, ticks))

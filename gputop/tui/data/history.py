@@ -36,6 +36,15 @@ def covered_since(previous: float, at: float, interval_s: float) -> float:
     return previous if at - previous <= 2 * interval_s + 1 else at - interval_s
 
 
+def _buckets_in(start: float, end: float, step_s: int) -> tuple[int, int]:
+    """The first bucket of a stretch, and the one after its last. A bucket belongs where its middle lies."""
+    first, stop = round(start / step_s + 1e-6), round(end / step_s + 1e-6)
+    if first == stop:
+        first = int((start + end) / 2 // step_s)
+        stop = first + 1
+    return first, stop
+
+
 class Summary(NamedTuple):
     low: float
     mean: float
@@ -81,11 +90,8 @@ class _Tier:
             self.has_forgotten = True
 
     def between(self, start: float, end: float) -> tuple[int, int]:
-        """Where the buckets of this stretch begin and stop. A bucket belongs to the stretch that holds its middle."""
-        first, stop = round(start / self.step_s + 1e-6), round(end / self.step_s + 1e-6)
-        if first == stop:
-            first = int((start + end) / 2 // self.step_s)
-            stop = first + 1
+        """Where in `values` the buckets of this stretch begin and stop."""
+        first, stop = _buckets_in(start, end, self.step_s)
         return max(first - self.first, 0) * self.stride, max(stop - self.first, 0) * self.stride
 
 
@@ -143,7 +149,10 @@ class Track:
 
 
 class StateTrack:
-    """The verdicts of one GPU over time, and the times when it had none because it was lost or asleep."""
+    """The verdicts of one GPU over time, and the times when it had none because it was lost or asleep.
+
+    It counts in whole seconds, as a `Track` does, so that the strip starts and ends where the areas above it do.
+    """
 
     def __init__(self) -> None:
         # Each run of one state has an entry in all three.
@@ -153,7 +162,7 @@ class StateTrack:
         self.end = -inf
 
     def add(self, state: str, at: float, interval_s: float) -> None:
-        at = ceil(at)  # as readings are, so that the strip ends where the areas above it do
+        at = ceil(at)
         if at <= self.end:
             return
         start = covered_since(self.end, at, interval_s)
@@ -170,6 +179,7 @@ class StateTrack:
 
     def longest(self, start: float, end: float) -> str | None:
         """The state that held for most of the time between two times."""
+        start, end = _buckets_in(start, end, step_s=1)
         seconds: dict[str, float] = {}
         with self._lock:
             run = bisect_right(self._ends, start)

@@ -41,8 +41,8 @@ _COLUMNS = {
     series.TENSOR.path: Column(series.TENSOR.heading, 10),
     series.DRAM.path: Column(series.DRAM.heading, 11),
     series.MEMORY_IO.path: Column(series.MEMORY_IO.heading, 11),
-    "bar": Column("", 12, 10),
     series.MEMORY.path: Column(series.MEMORY.heading, 0),
+    "bar": Column("", 12, 10),  # after the memory's figure, since beside DRAM's percentage it would read as that one's
     "temperature": Column(series.TEMPERATURE.heading, 8),
     "power": Column(series.POWER.heading, 9, 5),
     "who": Column("WHO", 4, is_text=True),
