@@ -8,7 +8,7 @@ from textual import events
 from textual.geometry import Size
 
 from gputop.backends.device import blank
-from gputop.model import Activity, Error, GpuWarning, Host, Memory, Unknown
+from gputop.model import Activity, Error, GpuWarning, Host, Memory, NvLink, Unknown
 from gputop.text import short_command
 from gputop.tui.data.view import LAYOUTS
 from gputop.tui.drawing import cells, gpu_lines, panel, top_lines
@@ -134,6 +134,13 @@ def test_a_unit_takes_a_row_only_while_its_work_is_in_the_graphs_time(open_scree
     assert units(screen.text()) == {"Tensor"}
     assert units(screen.show(snapshot(gpu(encoder_pct=0.0, decoder_pct=30.0)), training)) == {"Tensor", "Decoder"}
     assert units(screen.show(*[training] * 130)) == {"Tensor"}
+
+
+def test_nvlink_takes_rows_only_once_it_has_carried_something(open_screen):
+    quiet, receiving = (snapshot(gpu(nvlink=NvLink(18, 18, received, 0))) for received in (0, GIB))
+    screen = open_screen(quiet, size=(200, 60))
+    assert "NVLink" not in screen.text()
+    assert re.findall("NVLink (.)", screen.show(receiving, quiet)) == ["↓", "↑"]
 
 
 def test_only_jobs_are_flagged_as_idle(open_screen):

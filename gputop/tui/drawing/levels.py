@@ -36,7 +36,10 @@ _WITHOUT_COUNTERS = (
 
 def is_worth_a_row(card: Card, reading: Series, span_s: float) -> bool:
     """Whether it was known in the time that the graphs cover, and for a unit, whether it did anything."""
-    least = _WORKED_PCT if reading in series.UNITS else 0
+    return _reached(card, reading, _WORKED_PCT if reading in series.UNITS else 0, span_s)
+
+
+def _reached(card: Card, reading: Series, least: float, span_s: float) -> bool:
     value = reading.value(card.gpu)
     if value is not None and value >= least:
         return True
@@ -82,9 +85,13 @@ def _most_telling_first(card: Card, usual: tuple[Series, ...], span_s: float) ->
     if card.gpu.status != "ok":
         return
     for reading in usual:
-        is_unused_link = reading in series.NVLINK and not card.gpu.nvlink.links_up
+        is_unused_link = reading in series.NVLINK and not _has_used_nvlink(card, span_s)
         if reading not in first and not is_unused_link and is_worth_a_row(card, reading, span_s):
             yield reading
+
+
+def _has_used_nvlink(card: Card, span_s: float) -> bool:
+    return any(_reached(card, direction, least=1, span_s=span_s) for direction in series.NVLINK)
 
 
 def _value(reading: Series, gpu: Gpu) -> Span:
