@@ -4,7 +4,6 @@ import argparse
 import errno
 import gc
 import io
-import logging
 import os
 import sys
 from contextlib import suppress
@@ -12,7 +11,6 @@ from importlib import import_module
 from types import ModuleType
 from typing import TextIO
 
-from gputop import debug
 from gputop.errors import GputopError, UsageError
 from gputop.text import printable
 
@@ -43,7 +41,7 @@ def main(argv: list[str] | None = None) -> int:
     try:
         args = _parse(command.build_parser(), words)
         if getattr(args, "debug", False):
-            debug.log_to(logging.StreamHandler())
+            _show_debug_log()
         exit_code: int = command.run(args)
         sys.stdout.flush()
     except GputopError as error:
@@ -69,6 +67,14 @@ def complain(message: str) -> None:
 def discard_output(stream: TextIO) -> None:
     """For a stream that can't be written. Otherwise Python's own last flush fails too, and changes the exit code."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def _show_debug_log() -> None:
+    import logging  # not at the top, where it would hold up the start of every sampler
+
+    from gputop import debug
+
+    debug.log_to(logging.StreamHandler())
 
 
 def _prepare_streams() -> None:

@@ -44,10 +44,11 @@ class Description:
             self.is_ours = namespace.is_ours(self.pid)
             if self.is_ours:
                 process = psutil.Process(self.pid)
-                self._read_field("user", lambda: storable(process.username()))
-                self._read_field("name", lambda: storable(process.name()))
-                self._read_field("command", lambda: storable_command(process.cmdline()))
-                self._read_job(process, finder)
+                with process.oneshot():
+                    self._read_field("user", lambda: storable(process.username()))
+                    self._read_field("name", lambda: storable(process.name()))
+                    self._read_field("command", lambda: storable_command(process.cmdline()))
+                    self._read_job(process, finder)
         except Exception as error:
             logger.debug("PID %s: %r", self.pid, error)
             self._set_unknown(Unknown.ERROR, *self.missing)
@@ -75,7 +76,7 @@ class Description:
             variables = {}
             self._set_unknown(_reason_for(error), "rank", "local_rank")
         owner = owner_of(self.pid, self.fields.get("user"))
-        job = finder.find(self.pid, self.fields.get("command", ()), variables, owner)
+        job = finder.find(process, self.fields.get("command", ()), variables, owner)
         ranks = job_finder.ranks_in(variables)
         self.fields = self.fields | {"owner": owner, "job": job, "rank": ranks.rank, "local_rank": ranks.local_rank}
 

@@ -63,17 +63,19 @@ class JobFinder:
     def __init__(self) -> None:
         self._known: dict[int, _Ancestor] = {}
 
-    def find(self, pid: int, command: Sequence[str], variables: Mapping[str, int], owner: Owner | None) -> Job | None:
-        ancestors = self._ancestors(pid)
+    def find(
+        self, process: psutil.Process, command: Sequence[str], variables: Mapping[str, int], owner: Owner | None
+    ) -> Job | None:
+        ancestors = self._ancestors(process)
         for ancestor in ancestors:
             if _LAUNCHER.fullmatch(ancestor.job.name):
                 return ancestor.job
         return _script_job(ancestors, command, variables) or _slurm_job(variables, owner)
 
-    def _ancestors(self, pid: int) -> list[_Ancestor]:
+    def _ancestors(self, process: psutil.Process) -> list[_Ancestor]:
         """The nearest first, as far as they can be read."""
         ancestors: list[_Ancestor] = []
-        parent_pid = _parent_pid(pid)
+        parent_pid = _parent_pid(process)
         while parent_pid and len(ancestors) < _MAX_ANCESTORS:
             if parent_pid not in self._known:
                 try:
@@ -86,20 +88,21 @@ class JobFinder:
         return ancestors
 
 
-def _parent_pid(pid: int) -> int | None:
+def _parent_pid(process: psutil.Process) -> int | None:
     try:
-        return psutil.Process(pid).ppid() or None
+        return process.ppid() or None
     except (psutil.Error, OSError):
         return None
 
 
 def _read_ancestor(pid: int) -> _Ancestor:
-    command = storable_command(psutil.Process(pid).cmdline())
+    process = psutil.Process(pid)
+    command = storable_command(process.cmdline())
     start_id = read_vitals(pid).start_id
     program, _, _arguments = short_command(command).partition(" ")
     name = storable(program.removesuffix(".exe"))
     job = Job(f"launcher:{pid}", kind="launcher", name=name, launcher_pid=pid, launcher_start_id=start_id)
-    return _Ancestor(job, command, _parent_pid(pid))
+    return _Ancestor(job, command, _parent_pid(process))
 
 
 def _script_job(ancestors: Sequence[_Ancestor], command: Sequence[str], variables: Mapping[str, int]) -> Job | None:

@@ -1,6 +1,5 @@
 """Runs a child process whose lines arrive by callback. Nothing here waits for it, since it may be unkillable."""
 
-import logging
 import os
 import subprocess
 import sys
@@ -10,8 +9,6 @@ from contextlib import suppress
 from typing import IO, Any
 
 from gputop.text import MAX_LINE_BYTES
-
-logger = logging.getLogger(__name__)
 
 # The `creationflags` for a child that opens no console window and doesn't get the user's Ctrl-C.
 if sys.platform == "win32":
@@ -32,6 +29,10 @@ class LinePipe:
         self._process = subprocess.Popen(
             argv, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options
         )
+        import logging  # while the child starts, instead of before
+
+        self._logger = logging.getLogger(__name__)
+        self._logs_stderr = self._logger.isEnabledFor(logging.DEBUG)
         self.last_stderr_line = ""
         self._stderr_reader = threading.Thread(target=self._read_stderr, daemon=True)
         self._stderr_reader.start()
@@ -49,7 +50,7 @@ class LinePipe:
         for line in _lines(self._process.stderr, _MAX_STDERR_LINE_BYTES):
             if text := line.decode(errors="replace").strip():
                 self.last_stderr_line = text
-                logger.debug("%s", text)
+                self._logger.debug("%s", text)
 
     @property
     def alive(self) -> bool:
@@ -69,7 +70,7 @@ class LinePipe:
         self._close_stdin()
         with suppress(OSError):
             self._process.kill()
-        if logger.isEnabledFor(logging.DEBUG):
+        if self._logs_stderr:
             self._stderr_reader.join(_STDERR_WAIT_S)  # or a one-shot would end before its log is through
 
 

@@ -7,6 +7,7 @@ import gc
 import json
 import sys
 import time
+from contextlib import nullcontext
 
 import psutil
 
@@ -30,6 +31,9 @@ class MadeUpProcess:
 
     def __init__(self, pid):
         self.pid = pid
+
+    def oneshot(self):
+        return nullcontext()
 
     def username(self):
         return f"user{self.pid}"

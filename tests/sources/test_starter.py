@@ -95,7 +95,11 @@ def test_the_sampler_gets_its_whole_config(packages, monkeypatch):
 
 @pytest.mark.parametrize(
     ("module", "slow"),
-    [("gputop.sources.live", {"msgspec", "psutil"}), ("gputop.sampler.child", {"msgspec", "pynvml", "logging"})],
+    [
+        ("gputop.cli", {"msgspec", "psutil", "logging"}),
+        ("gputop.sources.live", {"msgspec", "psutil", "logging"}),
+        ("gputop.sampler.child", {"msgspec", "pynvml", "logging"}),
+    ],
 )
 def test_slow_imports_wait_until_the_next_step_is_under_way(module, slow):
     code = f"import json, sys, {module}; print(json.dumps(list(sys.modules)))"
