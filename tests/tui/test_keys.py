@@ -182,22 +182,31 @@ def test_what_the_source_raises_ends_the_app_and_is_kept_for_the_caller(open_scr
     assert (screen.is_running, screen.app.failure) == (False, error)
 
 
+class Tape(Silent, Playback):
+    start, end, indexed = EPOCH, EPOCH + 3600, True
+
+    def seek(self, timestamp, onward=False):
+        self.sought = timestamp - EPOCH
+
+    def index(self, on_snapshot):
+        self.add_to_history = on_snapshot
+
+
 def test_replay_keys(open_screen):
-    class Tape(Silent, Playback):
-        start, end, indexed = EPOCH, EPOCH + 3600, True
-
-        def seek(self, timestamp, onward=False):
-            self.sought = timestamp - EPOCH
-
-        def index(self, on_snapshot):
-            pass
-
     screen = open_screen(snapshot(gpu(), at=600, source="replay"), source=Tape())
     assert "5×  10:00 of 1:00:00" in screen.press(">", ">", "]")
     assert screen.store.source.sought == 630
     screen.press("-", "-", "-", "[")
     assert screen.store.source.sought == 0
     assert "can be signalled" in screen.press("down", "x")
+
+
+def test_a_replay_that_stands_still_shows_its_history_as_that_is_read(open_screen):
+    screen = open_screen(snapshot(gpu(), at=600, source="replay"), source=Tape(), layout="lines", size=(160, 20))
+    without_history = screen.text().count("▇")
+    for second in range(601):
+        screen.store.source.add_to_history(snapshot(gpu(), at=second, source="replay"))
+    assert screen.text().count("▇") > without_history + 10
 
 
 def test_keys_that_arrive_at_once_keep_their_order(open_screen):

@@ -53,6 +53,8 @@ class GpuList(ScrollView, LineWidget, Selectable, inherit_bindings=False):
         super().__init__()
         self._view = view
         self._items: Sequence[Item] = ()
+        self._item_lines: list[Line] = []
+        self._item_lines_made_from: object = None
 
     def show(self, items: Sequence[Item]) -> None:
         self._items = items
@@ -95,7 +97,7 @@ class GpuList(ScrollView, LineWidget, Selectable, inherit_bindings=False):
         block = Block(width // shape.across, self._view.span_s, shape.has_heading, self.selected, shape.extra_rows)
         first = min(self.scroll_offset.y, max(len(items) - shape.down * shape.across, 0))
         stop = first + shape.down * shape.across
-        lines = gpu_lines.draw(items[first:stop], block)
+        lines = self._lines_of(items[first:stop], block)
         if shape.across > 1:
             lines = [line(row, width) for row in _side_by_side(lines, shape)]
         if first or stop < len(items):
@@ -103,6 +105,15 @@ class GpuList(ScrollView, LineWidget, Selectable, inherit_bindings=False):
         elif not shape.extra_rows and self.keys:
             lines.append(self._one_sentence(width))
         return padded(lines, width, height)
+
+    def _lines_of(self, items: Sequence[Item], block: Block) -> list[Line]:
+        """Most keys change nothing here, and drawing many GPUs again would be a third of their answer's time."""
+        history_ends = [item.track.end for item in items if isinstance(item, Card)]  # they grow in a paused replay
+        made_from = (items, block, history_ends)
+        if made_from != self._item_lines_made_from:
+            self._item_lines_made_from = made_from
+            self._item_lines = gpu_lines.draw(items, block)
+        return list(self._item_lines)
 
     def _one_sentence(self, width: int) -> Line:
         """That of the selected GPU, or else of the one that most needs a look."""
