@@ -64,6 +64,7 @@ class Case:
 
         self._pending: list[Stretch] = []
         """They wait for the snapshot that covers their end."""
+        self._sampled_pids: set[int] = set()
         self._still_time = StillTime()
 
     # --- Snapshots
@@ -115,6 +116,8 @@ class Case:
 
     def add_stretch(self, stretch: Stretch) -> None:
         self._pending.append(stretch)
+        if not stretch.is_of_a_worker and len(self._sampled_pids) < _MOST_PROCESSES:
+            self._sampled_pids.add(stretch.pid)
 
     def _join_pending(self, until: float) -> None:
         ready = [stretch for stretch in self._pending if stretch.end <= until]
@@ -150,7 +153,7 @@ class Case:
             worker_lines=workers.lines(self.source_lines.text_of),
             ranks=ranks,
             advice=_GIVE_IT_WORKERS if still_time.main_loads_data else None,
-            notes=self._notes(is_whole_job),
+            notes=self._notes(is_whole_job, ranks),
         )
 
     def _final_verdict(self, is_whole_job: bool) -> Verdict:
@@ -186,7 +189,7 @@ class Case:
                 return stall.groups(self._processes, self.source_lines.text_of)
         return []
 
-    def _notes(self, is_whole_job: bool) -> list[str]:
+    def _notes(self, is_whole_job: bool, ranks: Sequence[RankGroup]) -> list[str]:
         notes = []
         if not self.present and not is_whole_job:
             notes.append("The job left the GPU while it was watched, so this covers only the time until then.")
@@ -194,10 +197,12 @@ class Case:
         blames_workers = self._final_verdict(is_whole_job).cause in ("loader_workers", "input_wait")
         if blames_workers and still_time.is_enough_for_lines and not still_time.main_waits_for_others:
             notes.append(_CHECK_THE_WORKERS)
-        if self.refusals:
-            pid, refusal = next(iter(self.refusals.items()))
-            others = f"{len(self.refusals)} of its processes gave no stacks. " if still_time.sampled_s else ""
-            notes.append(others + _explain(refusal, self._processes[pid], is_whole_job))
+        # A Python that is shutting down has no stacks, so only a process that is missing from the answer gets a note.
+        shown = {pid for group in ranks for pid in group.pids} if ranks else self._sampled_pids
+        if missing := [pid for pid in self.refusals if pid not in shown]:
+            pid = missing[0]
+            others = f"{len(missing)} of its processes gave no stacks. " if still_time.sampled_s else ""
+            notes.append(others + _explain(self.refusals[pid], self._processes[pid], is_whole_job))
         elif not still_time.sampled_s:
             notes.append("It was watched too briefly for any stacks.")
         return notes

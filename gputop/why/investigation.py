@@ -15,7 +15,7 @@ from gputop.analysis.holders import is_job
 from gputop.catalog.codes import UNIDENTIFIED
 from gputop.host.activity.model import JobReading, activity_between, lifetime_load, workers_among
 from gputop.host.activity.reader import JobReader
-from gputop.host.vitals import ENDED_STATES, is_alive
+from gputop.host.vitals import ENDED_STATES, is_alive, read_vitals
 from gputop.model import Process, Snapshot, SnapshotWithPower
 from gputop.why.answer import JobAnswer
 from gputop.why.case import Case, Member
@@ -158,7 +158,7 @@ class Investigation:
             was_cancelled = self._recordings is not recordings
             for (case, process, worker_pid), result in zip(targets, results, strict=True):
                 if isinstance(result, Refusal):
-                    if not (worker_pid or was_cancelled) and is_alive(process.pid, process.start_id):
+                    if not (worker_pid or was_cancelled) and _still_runs(process):
                         case.refusals[process.pid] = _in_words(result, process)
                 else:
                     case.add_stretch(stretch_of(process.pid, result, is_of_a_worker=worker_pid is not None))
@@ -179,6 +179,14 @@ def _has_ended(process: Process) -> bool:
     return process.unidentified == "not_found" or process.state in ENDED_STATES
 
 
+def _still_runs(process: Process) -> bool:
+    """One that is ending has no memory left for py-spy to read, and is alive until it has closed its files."""
+    try:
+        return is_alive(process.pid, process.start_id) and read_vitals(process.pid).memory_bytes != 0
+    except OSError:
+        return False
+
+
 def _readable(case: Case) -> Iterator[Process]:
     """Without those that have refused for good. It notes the refusal of a PID that can't be trusted."""
     for process in case.present:
@@ -186,7 +194,7 @@ def _readable(case: Case) -> Iterator[Process]:
         if process.unidentified in ("other_namespace", "denied"):
             why, remedy = UNIDENTIFIED[process.unidentified]
             case.refusals[process.pid] = Refusal("unavailable", f"Its process is {why}. {remedy}")
-        elif is_alive(process.pid, process.start_id) and (refusal is None or refusal.may_pass):
+        elif _still_runs(process) and (refusal is None or refusal.may_pass):
             yield process
 
 

@@ -14,6 +14,7 @@ from gputop.why.case import Case, Member
 from gputop.why.chrometrace import Frame, Stay, read_stays
 from gputop.why.line_tally import LineTally
 from gputop.why.places import Place, place_of
+from gputop.why.py_spy import Refusal
 from gputop.why.source_lines import SourceLines, origin_of
 from gputop.why.stretch import stretch_of
 from tests.support.scenes import gpu, process
@@ -26,7 +27,7 @@ STILL = {"util": 0.0, "sm": 0.0, "tensor": 0.0, "dram": 0.0, "watts": 120.0}
 SPINNING = STILL | {"util": 100.0, "sm": 12.0}
 
 
-def watch(ticks, stacks, is_whole_job=False, samples=(), threads=(), worker=None):
+def watch(ticks, stacks, is_whole_job=False, samples=(), threads=(), worker=None, refused=()):
     """`ticks` are lists of GPUs, a second apart. `stacks` gives each PID's stack, or its stays, in every second."""
     case = Case()
     for second, gpus in enumerate(ticks):
@@ -36,6 +37,7 @@ def watch(ticks, stacks, is_whole_job=False, samples=(), threads=(), worker=None
                 case.add_stretch(stretch_of(pid, [in_second(second, worker)], is_of_a_worker=True))
         power = {gpus[0].uuid: [PowerSample(second + n / len(samples), watts) for n, watts in enumerate(samples)]}
         case.add_tick(second, second + 1, [Member(each, one) for each in gpus for one in each.processes], power)
+    case.refusals.update(dict.fromkeys(refused, Refusal("unavailable", "No stack.", may_pass=True)))
     return case.answer(is_whole_job)
 
 
@@ -79,6 +81,13 @@ def test_a_hung_jobs_ranks_in_words():
         "Ranks 0, 1 and 3 are at train.py:20 in <module>, calling Tensor.backward",
         "Rank 2 is at train.py:7 in next_batch, calling Queue.get",
     ]
+
+
+@pytest.mark.parametrize("tick", [HUNG, ranks(*[{"util": 20.0}] * 4)], ids=["hung", "waiting"])
+def test_a_failed_stretch_is_noted_only_for_a_process_that_the_answer_lacks(tick):
+    assert watch([tick] * 3, HUNG_STACKS, refused=[100, 102]).notes == []
+    answer = watch([tick] * 3, {100: BACKWARD, 101: BACKWARD, 103: BACKWARD}, refused=[100, 102])
+    assert answer.notes == ["1 of its processes gave no stacks. No stack."]
 
 
 def test_ranks_are_grouped_only_if_no_gpu_worked_all_the_while():

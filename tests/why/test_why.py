@@ -10,7 +10,8 @@ import sys
 import psutil
 import pytest
 
-from gputop.why import permission
+from gputop.host.vitals import read_vitals
+from gputop.why import investigation, permission
 from gputop.why.py_spy import find_py_spy
 from tests.conftest import GPUTOP, ROOT
 from tests.support.streams import wait_until
@@ -127,6 +128,22 @@ def test_without_stacks_one_line_says_what_is_missing(machine, tmp_path, message
         arguments = (tmp_path / "arguments").read_text().split()
         assert "--nonblocking" in arguments
         assert not {"--locals", "-l"} & set(arguments)
+
+
+def test_py_spy_is_not_blamed_for_a_process_that_is_ending(machine, monkeypatch, tmp_path):
+    from tests.support.scenes import gpu, process, snapshot
+
+    pid = machine(procs=1).pids[0]
+    vitals = read_vitals(pid)
+    py_spy_ran = tmp_path / "arguments"
+    ending = vitals._replace(memory_bytes=0)
+    monkeypatch.setattr(investigation, "read_vitals", lambda _: ending if py_spy_ran.exists() else vitals)
+    monkeypatch.setenv("GPUTOP_PY_SPY", fake_py_spy(tmp_path, "Permission Denied: Try running again"))
+    watcher = investigation.Investigation(lambda each: each.pid, redact=False, seconds=600)
+    watcher.add(snapshot(gpu(processes=(process(pid, start_id=vitals.start_id),))))
+    wait_until(py_spy_ran.exists)
+    watcher.stop(patience_s=30)
+    assert watcher.answers()[0].notes == ["It was watched too briefly for any stacks."]
 
 
 def test_a_pid_that_is_on_no_gpu_is_an_error(machine):
