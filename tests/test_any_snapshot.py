@@ -84,6 +84,7 @@ def test_any_snapshot_prints_as_text(seeds):
 
 @pytest.mark.parametrize("page", PAGES)
 @pytest.mark.usefixtures("sweep")
+@pytest.mark.slow
 def test_any_snapshot_fills_the_screen_exactly(open_screen, page, monkeypatch):
     monkeypatch.setattr("gputop.host.signals.send", pytest.fail)  # the PIDs are made up
     for seed in range(PAGES.index(page) * 6, PAGES.index(page) * 6 + 6):

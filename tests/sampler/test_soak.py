@@ -3,9 +3,12 @@
 import json
 import os
 
+import pytest
+
 from tests.support.faults import helper
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_a_day_of_processes_coming_and_going(machine):
     (line,) = helper(machine(), "sampler.soak", os.environ.get("SOAK_INTERVAL", "120"), timeout=3000)
     day = json.loads(line)

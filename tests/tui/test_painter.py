@@ -40,6 +40,7 @@ def looks(strip):
 
 
 @pytest.mark.parametrize("ascii_only", [False, True])
+@pytest.mark.slow
 def test_the_changes_that_are_written_add_up_to_the_screen(open_screen, written, ascii_only):
     terminal, chance = pyte.Screen(*SIZE), random.Random(2)
     stream, screen = pyte.Stream(terminal), open_screen(size=SIZE, ascii_only=ascii_only)

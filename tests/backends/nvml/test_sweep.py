@@ -3,6 +3,8 @@
 from collections import defaultdict
 from fnmatch import fnmatchcase
 
+import pytest
+
 from tests.support.faults import helper, leaves, reason, sound
 
 COUNTERS = "activity.* mig.activity.*"
@@ -60,6 +62,7 @@ def readings(snapshot):
     return found
 
 
+@pytest.mark.slow
 def test_every_function_times_every_error(machine):
     rig = machine(
         "* sleep * 0", "* gpm_window_ms 0", "* enc_util 5", "* dec_util 6", "* ecc_corrected 7", "* ecc_uncorrected 8",
