@@ -10,6 +10,7 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.driver import Driver
 from textual.filter import LineFilter
+from textual.timer import Timer
 
 from gputop.analysis.holders import is_job
 from gputop.errors import GputopError
@@ -98,6 +99,10 @@ class Monitor(App[None], inherit_bindings=False):
             return False
         return screen.take_typed(event.character, event.key)
 
+    def set_timer(self, *arguments: Any, **options: Any) -> Timer:
+        """Textual passes a resize on by a short timer. If a busy machine made it skip that, no resize would follow."""
+        return internals.never_skip(super().set_timer(*arguments, **options))
+
     def action_repaint(self) -> None:
         self.screen.refresh()
 
@@ -154,7 +159,7 @@ class Monitor(App[None], inherit_bindings=False):
         self._next_frame = asyncio.get_running_loop().call_at(due, self.call_later, self.redraw)
 
     def redraw(self) -> None:
-        if self.return_code is not None:  # a late frame would land on the shell's screen
+        if self.return_code is not None or not self.is_running:  # a late frame would land on the shell's screen
             return
         screen = self.screen
         if isinstance(screen, LiveScreen) and screen.is_mounted:

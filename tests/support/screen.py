@@ -100,7 +100,9 @@ class Screen:
         async def step(pilot):
             if size and size != self.app.size:
                 await pilot.resize_terminal(*size)
+                deadline = time.monotonic() + 30
                 while self.app.screen.outer_size != Size(*size):
+                    assert time.monotonic() < deadline, f"the screen never took the size {size}"
                     await pilot.pause(0.01)
             else:
                 self.app.redraw()

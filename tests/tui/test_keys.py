@@ -1,5 +1,6 @@
 """The keys."""
 
+import asyncio
 import gc
 import re
 import string
@@ -16,7 +17,7 @@ from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
 from gputop.units import GIB
 from tests.support.scenes import EPOCH, cluster, follow, gpu, process, snapshot
-from tests.support.screen import Silent
+from tests.support.screen import Screen, Silent
 
 JOB = Job("launcher:7", "launcher", "torchrun", 7, 1)
 
@@ -216,6 +217,27 @@ def test_keys_that_arrive_at_once_keep_their_order(open_screen):
     screen.press("escape")
     assert screen.type_at_once("oooooo").count("Span:") == 1
     assert "Process 22" in screen.type_at_once("jjd")
+
+
+def test_a_timer_that_starts_late_still_fires(open_screen):
+    screen = open_screen(three(3, 2, 1))
+    fired = asyncio.Event()
+
+    async def set_one_that_is_overdue_at_once(pilot):
+        pilot.app.set_timer(1e-9, fired.set)
+        await asyncio.wait([asyncio.create_task(fired.wait())], timeout=10)
+
+    screen.do(set_one_that_is_overdue_at_once)
+    assert fired.is_set()
+
+
+def test_no_frame_is_drawn_once_the_pages_are_being_taken_down():
+    screen = Screen(three(3, 2, 1))
+    screen.press("u")
+    screen.close()
+    drawn_at = screen.app._drawn_at
+    screen.app.redraw()
+    assert screen.app._drawn_at == drawn_at
 
 
 def test_a_terminal_that_loses_the_focus_shows_the_same(open_screen):

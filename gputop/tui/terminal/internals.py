@@ -14,6 +14,7 @@ from textual.app import App
 from textual.driver import Driver
 from textual.geometry import Region
 from textual.screen import Screen
+from textual.timer import Timer
 from textual.widget import Widget
 
 logger = logging.getLogger(__name__)
@@ -47,6 +48,15 @@ def visible_widgets(screen: Screen[Any]) -> dict[Widget, tuple[Region, Region]]:
 def forget_rendered_lines(widget: Widget) -> None:
     """Textual will ask the widget for them again, when it next has a reason of its own to paint them."""
     widget._styles_cache.clear()
+
+
+# --- Timers
+
+
+def never_skip(timer: Timer) -> Timer:
+    """For one that was just set. Otherwise it never fires if the process is held up as the timer starts."""
+    timer._skip = False
+    return timer
 
 
 # --- The driver
