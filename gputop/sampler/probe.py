@@ -35,6 +35,11 @@ class MachineProbe(Probe):
     def read_job(self, pid: int) -> JobReading | None:
         return self._ask(lambda: self._reader.read(pid, self._gpu_pids))
 
+    def runs_an_event_loop(self, pid: int) -> bool:
+        from gputop.host.activity.threads import runs_an_event_loop
+
+        return bool(self._ask(lambda: runs_an_event_loop(pid)))
+
     def framework_of(self, pid: int) -> str | None:
         from gputop.host.activity.frameworks import framework_of
 

@@ -56,6 +56,11 @@ def test_measured_jobs(name, counters):
     assert cause is None or cause in CAUSES
 
 
+@pytest.mark.parametrize(("sm_share", "cause"), [(0.88, None), (0.06, "launch_bound")])
+def test_a_server_whose_event_loop_no_reading_caught_is_still_a_server(sm_share, cause):
+    assert verdict_of(waiting(13, sm_share), job(2, threads=[97]), has_an_event_loop=True).cause == cause
+
+
 @pytest.mark.parametrize(
     ("host", "sentence"),
     [

@@ -32,8 +32,9 @@ def job(main, threads=(), workers=(), cores=16, free=14.0, writes=0, quota=None,
 class MadeUpHost(Probe):
     """`scenes.follow` moves its clock. `jobs` is one job for every PID, or several by PID."""
 
-    def __init__(self, jobs, framework="PyTorch", watts=()):
+    def __init__(self, jobs, framework="PyTorch", watts=(), has_an_event_loop=False):
         self.jobs, self.framework, self.watts = jobs, framework, watts
+        self.has_an_event_loop = has_an_event_loop
         self.now = 0.0
         self.asked = Counter()
 
@@ -41,6 +42,10 @@ class MadeUpHost(Probe):
         self.asked["job"] += 1
         reading_at = self.jobs.get(pid) if isinstance(self.jobs, dict) else self.jobs
         return reading_at and reading_at(self.now)
+
+    def runs_an_event_loop(self, pid):
+        self.asked["event loop"] += 1
+        return self.has_an_event_loop
 
     def framework_of(self, pid):
         self.asked["framework"] += 1

@@ -12,6 +12,10 @@ class Probe:
     def read_job(self, pid: int) -> JobReading | None:
         return None
 
+    def runs_an_event_loop(self, pid: int) -> bool:
+        """Whether its main thread is seen in one, when it is watched for some hundredths of a second."""
+        return False
+
     def framework_of(self, pid: int) -> str | None:
         return None
 

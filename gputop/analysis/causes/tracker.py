@@ -128,6 +128,8 @@ class CauseTracker:
         elif rhythm is None and (levels.util_pct or 0) >= thresholds.WAITING_PCT + thresholds.MARGIN_PCT:
             return None  # the verdict is about to change
         paused_s = stillness.seconds if stillness.is_a_pause else 0.0
+        if _may_be_an_unseen_server(activity):
+            activity = activity._replace(runs_an_event_loop=self._probe.runs_an_event_loop(pid))
         has_peers = evidence.workload.has_peers
         return rules.cause_of_waiting(Wait(levels, activity, swing, rhythm, paused_s, has_peers))
 
@@ -154,6 +156,14 @@ def _suspects(evidence: Evidence) -> tuple[int, ...]:
     if len(jobs) > thresholds.MOST_SUSPECTS or any(process.start_id is None for process in jobs):
         return ()
     return tuple(sorted(process.pid for process in jobs))
+
+
+def _may_be_an_unseen_server(activity: JobActivity) -> bool:
+    """Only where other threads do most of the work does the cause turn on it, so only then is it worth a wait."""
+    if activity.runs_an_event_loop or activity.main_thread.awake_pct >= thresholds.SATURATED_PCT:
+        return False
+    others_pct = sum(load.awake_pct for load in activity.other_threads)
+    return others_pct >= thresholds.SATURATED_PCT - thresholds.STEP_WORK_PCT
 
 
 def _without_bystanders(activities: dict[int, JobActivity]) -> dict[int, JobActivity]:

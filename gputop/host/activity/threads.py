@@ -3,6 +3,7 @@
 import os
 import re
 import sys
+import time
 
 import psutil
 
@@ -11,6 +12,8 @@ from gputop.text import storable
 
 _WORTH_NAMING_S = 0.2  # a job can have hundreds of threads that never run
 _NS_PER_S = 1e9
+_GLIMPSES = 10
+_BETWEEN_GLIMPSES_S = 0.003
 _QUEUE_FUNCTIONS = re.compile(rb"futex|pipe|poll|unix_stream")
 _WRITTEN = re.compile(rb"wchar: (\d+)")
 
@@ -53,6 +56,15 @@ def sleeps_on(pid: int) -> Sleep | None:
     if b"ep_poll" in function or b"epoll" in function:
         return Sleep.EVENT_LOOP
     return Sleep.QUEUE if _QUEUE_FUNCTIONS.search(function) else Sleep.OTHER
+
+
+def runs_an_event_loop(pid: int) -> bool:
+    """One glimpse may find the main thread at work, or waiting for Python's lock, which takes 5 ms at a time."""
+    for _ in range(_GLIMPSES):
+        if sleeps_on(pid) is Sleep.EVENT_LOOP:
+            return True
+        time.sleep(_BETWEEN_GLIMPSES_S)
+    return False
 
 
 def written_bytes(process: psutil.Process) -> int | None:
