@@ -100,7 +100,7 @@ class Monitor(App[None], inherit_bindings=False):
         return screen.take_typed(event.character, event.key)
 
     def set_timer(self, *arguments: Any, **options: Any) -> Timer:
-        """Textual passes a resize on by a short timer. If a busy machine made it skip that, no resize would follow."""
+        """Textual handles each resize with a short timer, and ignores all later ones if that timer is skipped."""
         return internals.never_skip(super().set_timer(*arguments, **options))
 
     def action_repaint(self) -> None:
@@ -159,7 +159,8 @@ class Monitor(App[None], inherit_bindings=False):
         self._next_frame = asyncio.get_running_loop().call_at(due, self.call_later, self.redraw)
 
     def redraw(self) -> None:
-        if self.return_code is not None or not self.is_running:  # a late frame would land on the shell's screen
+        # A late frame would land on the shell's screen, or look for widgets that have been removed.
+        if self.return_code is not None or not self.is_running:
             return
         screen = self.screen
         if isinstance(screen, LiveScreen) and screen.is_mounted:

@@ -180,7 +180,7 @@ def _has_ended(process: Process) -> bool:
 
 
 def _still_runs(process: Process) -> bool:
-    """One that is ending has no memory left for py-spy to read, and is alive until it has closed its files."""
+    """An ending process gives up its memory, which py-spy reads, while it still counts as alive."""
     try:
         return is_alive(process.pid, process.start_id) and read_vitals(process.pid).memory_bytes != 0
     except OSError:

@@ -13,7 +13,7 @@ class Probe:
         return None
 
     def runs_an_event_loop(self, pid: int) -> bool:
-        """Whether its main thread is seen in one, when it is watched for some hundredths of a second."""
+        """Watches its main thread for some hundredths of a second, where `read_job` looks at it only once."""
         return False
 
     def framework_of(self, pid: int) -> str | None:

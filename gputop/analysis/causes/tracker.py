@@ -127,9 +127,10 @@ class CauseTracker:
             activity = activity._replace(written_bytes_per_s=self._highest_write_rate(pid, activity, rhythm.period_s))
         elif rhythm is None and (levels.util_pct or 0) >= thresholds.WAITING_PCT + thresholds.MARGIN_PCT:
             return None  # the verdict is about to change
-        paused_s = stillness.seconds if stillness.is_a_pause else 0.0
-        if _may_be_an_unseen_server(activity):
+        if not activity.runs_an_event_loop and _other_threads_do_the_work(activity):
+            # A server gets another cause than a job with loader threads, so this is worth a longer look.
             activity = activity._replace(runs_an_event_loop=self._probe.runs_an_event_loop(pid))
+        paused_s = stillness.seconds if stillness.is_a_pause else 0.0
         has_peers = evidence.workload.has_peers
         return rules.cause_of_waiting(Wait(levels, activity, swing, rhythm, paused_s, has_peers))
 
@@ -158,9 +159,9 @@ def _suspects(evidence: Evidence) -> tuple[int, ...]:
     return tuple(sorted(process.pid for process in jobs))
 
 
-def _may_be_an_unseen_server(activity: JobActivity) -> bool:
-    """Only where other threads do most of the work does the cause turn on it, so only then is it worth a wait."""
-    if activity.runs_an_event_loop or activity.main_thread.awake_pct >= thresholds.SATURATED_PCT:
+def _other_threads_do_the_work(activity: JobActivity) -> bool:
+    """They would fill a core together with a main thread that does little."""
+    if activity.main_thread.awake_pct >= thresholds.SATURATED_PCT:
         return False
     others_pct = sum(load.awake_pct for load in activity.other_threads)
     return others_pct >= thresholds.SATURATED_PCT - thresholds.STEP_WORK_PCT

@@ -59,7 +59,7 @@ def sleeps_on(pid: int) -> Sleep | None:
 
 
 def runs_an_event_loop(pid: int) -> bool:
-    """One glimpse may find the main thread at work, or waiting for Python's lock, which takes 5 ms at a time."""
+    """It looks several times, since one look may find the main thread at work, or in a 5 ms wait for the GIL."""
     for _ in range(_GLIMPSES):
         if sleeps_on(pid) is Sleep.EVENT_LOOP:
             return True

@@ -54,7 +54,7 @@ def forget_rendered_lines(widget: Widget) -> None:
 
 
 def never_skip(timer: Timer) -> Timer:
-    """For one that was just set. Otherwise it never fires if the process is held up as the timer starts."""
+    """Textual skips a timer that is overdue as it starts, as on a busy machine. Call this just after setting it."""
     timer._skip = False
     return timer
 
