@@ -139,8 +139,10 @@ def fp32():
 
 
 def growing():
+    """It fills a card of any size in about 2,000 steps."""
     kept = []
-    bf16(lambda model: kept.append(torch.empty(2**24, device=DEVICE) if HAS_GPU else None))
+    leaked_bytes = torch.cuda.mem_get_info()[1] // 2200 if HAS_GPU else 0
+    bf16(lambda model: kept.append(torch.empty(leaked_bytes, dtype=torch.uint8, device=DEVICE)))
 
 
 def varying_lengths():
