@@ -13,7 +13,7 @@ from gputop.analysis.warnings.growth import GrowthTracker
 from gputop.backends.device import blank
 from gputop.model import Activity, GpuWarning, Job, Memory, MigSlice, Unknown, decode
 from gputop.units import GIB, MIB
-from tests.support.scenes import NIGHT, gpu, holding, process, snapshot
+from tests.support.scenes import NIGHT, OUT_OF_MEMORY, gpu, holding, process, snapshot
 
 
 def outlook_of(ticks, interval_s=1):
@@ -44,6 +44,22 @@ def test_the_recorded_leak_is_caught_within_80_s_and_nothing_else_is():
     text = "The memory of python3 (PID 818) grows by 53 GiB a minute: full in about 79 s."
     assert first.warnings == (GpuWarning("memory_growing", text, pid=818),)
     assert first.memory.full_in_s == pytest.approx(first.memory.free_bytes / (0.89 * GIB), rel=0.02)
+
+
+def test_the_forecasts_for_a_recorded_job_that_ran_out_of_memory_come_true():
+    def without_outlook(line):
+        stored = decode(line)
+        (card,) = stored.gpus
+        return replace(stored, gpus=(replace(card, warnings=(), memory=replace(card.memory, full_in_s=None)),))
+
+    outlook = Outlook()
+    told = [outlook.apply(without_outlook(line)) for line in gzip.decompress(OUT_OF_MEMORY.read_bytes()).splitlines()]
+    full_at = max(told, key=lambda each: each.gpus[0].memory.used_bytes).timestamp
+    warned = [each for each in told if each.gpus[0].warnings]
+    assert {process.command[-1] for each in warned for process in each.gpus[0].processes} == {"growing"}
+    assert full_at - warned[0].timestamp > 25
+    forecasts_at = [each.timestamp + each.gpus[0].memory.full_in_s for each in warned]
+    assert forecasts_at == pytest.approx([full_at] * len(warned), abs=2)
 
 
 def forecasts(gib_at, until_s, interval_s=1, works_from_s=0):

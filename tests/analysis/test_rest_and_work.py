@@ -7,7 +7,7 @@ import pytest
 
 from gputop.model import Clocks, GpuWarning, Job, Memory, MigSlice, Temperature, decode
 from gputop.units import GIB, MIB
-from tests.support.scenes import NIGHT, follow, gpu, holding, process
+from tests.support.scenes import NIGHT, OUT_OF_MEMORY, follow, gpu, holding, process
 
 STILL = {"util": 0.0, "sm": 0.0, "tensor": 0.0, "dram": 0.0, "watts": 120.0}
 XORG = process(1, 300 * MIB, name="Xorg", kinds=("graphics",), util_pct=1.0)
@@ -65,6 +65,22 @@ def test_the_recorded_end_of_a_job_claims_no_unseen_holder():
     ended = [now for before, now in pairwise(results) if before.processes and not now.processes]
     assert set(verdicts(ended)) == {"idle"}
     assert not any("isn't visible" in each.verdict.text for each in results)
+
+
+def test_a_recorded_job_that_takes_over_within_a_tick_gets_no_verdict_of_the_one_before():
+    with gzip.open(OUT_OF_MEMORY) as lines:
+        results = follow([decode(line).gpus[0] for line in lines])
+    taken_over = [
+        now.verdict.text
+        for before, now in pairwise(results)
+        if before.processes and now.processes and before.processes[0].pid != now.processes[0].pid
+    ]
+    assert taken_over == ["Work has just started."] * 2
+
+
+def test_a_list_of_processes_that_fails_once_starts_no_new_work():
+    ticks = [holding(JOB)] * 8 + [gpu(processes=None)] + [holding(JOB)] * 2
+    assert set(verdicts(follow(ticks))) == {"busy"}
 
 
 @pytest.mark.parametrize("others", [(), (XORG,)], ids=["alone", "on a desktop"])

@@ -139,7 +139,7 @@ def fp32():
 
 
 def growing():
-    """It fills a card of any size in about 2,000 steps."""
+    """It takes as many steps to fill a small card as a large one."""
     kept = []
     leaked_bytes = torch.cuda.mem_get_info()[1] // 2200 if HAS_GPU else 0
     bf16(lambda model: kept.append(torch.empty(leaked_bytes, dtype=torch.uint8, device=DEVICE)))

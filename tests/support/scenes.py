@@ -25,6 +25,7 @@ from tests.conftest import ROOT
 
 EPOCH = 1_800_000_000
 NIGHT = ROOT / "tests" / "data" / "h200-night.jsonl.gz"
+OUT_OF_MEMORY = ROOT / "tests" / "data" / "h200-out-of-memory.jsonl.gz"
 
 
 def process(pid=100, memory=2 * GIB, **fields):

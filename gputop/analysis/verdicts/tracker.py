@@ -49,7 +49,8 @@ class VerdictTracker:
 
         work_began = (is_new_workload or woke_up) and util_pct >= thresholds.STILL_PCT
         if work_began and levels.seconds < thresholds.WINDOW_S:
-            self._wait_for_a_whole_tick(levels)
+            has_a_new_job = is_new_workload and any(map(is_job, evidence.processes))
+            self._wait_for_a_whole_tick(levels, has_a_new_job)
         else:
             self._decide(evidence)
         return Verdict(self._shown.code, self._shown.basis, round(self._shown_s, 1), self._shown.text)
@@ -120,9 +121,9 @@ class VerdictTracker:
 
     # --- What to show
 
-    def _wait_for_a_whole_tick(self, levels: Levels) -> None:
+    def _wait_for_a_whole_tick(self, levels: Levels, has_a_new_job: bool) -> None:
         """The tick in which work begins is part old and part new, so it decides nothing."""
-        if self._shown.code in STILL_VERDICTS:
+        if has_a_new_job or self._shown.code in STILL_VERDICTS:
             self._show(Finding("unknown", _JUST_STARTED, basis_of(levels)), levels.seconds)
         else:
             self._show(self._shown, levels.seconds)
