@@ -17,7 +17,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from gputop.model import decode, format_time
+from gputop.codec import decode
+from gputop.model import format_time
 from gputop.recording.writer import Recording
 from gputop.sources.replay import Replay
 from tests.rig import Rig

@@ -10,8 +10,11 @@ from operator import attrgetter
 
 import gputop.analysis.outlook  # these now, or a fork could copy the thread in the middle of importing them
 import gputop.analysis.peaks
+import gputop.codec
+import gputop.host.machine
 import gputop.sampler.redaction
-import gputop.sources.outage  # noqa: F401
+import gputop.sources.outage
+import gputop.sources.understudy  # noqa: F401
 from gputop.analysis.timeline import Timeline
 from gputop.api import sampler_config
 from gputop.catalog.columns import CODES, TEXT, YES_OR_NO

@@ -17,7 +17,8 @@ from gputop.analysis.peaks import Peaks
 from gputop.backends.device import blank
 from gputop.backends.readings import Readings
 from gputop.catalog.fields import FIELDS
-from gputop.model import Gpu, Host, Process, Snapshot, Unknown, decode, encode, format_time
+from gputop.codec import decode, encode
+from gputop.model import Gpu, Host, Process, Snapshot, Unknown, format_time
 from gputop.outputs import status_line, text_table
 from gputop.outputs.csv_table import CsvTable
 from tests.support.faults import leaves, reason, sound

@@ -146,3 +146,22 @@ def test_a_snapshots_repr_is_a_line_for_each_gpu():
     assert heading == "<Snapshot of node1 at 2027-01-15T08:00:00.000Z, live"
     assert first == "  GPU 0 NVIDIA H200: busy, util 99%, SMs 90%, 14/140 GiB, 8 processes"
     assert len(others) == 7
+
+
+@pytest.mark.parametrize("scenario", ["0 util 70", "sys fail nvmlInit* DRIVER_NOT_LOADED"])
+def test_its_thread_imports_nothing_since_a_fork_could_copy_a_half_imported_module(machine, scenario):
+    text = """
+        def note(event, arguments):
+            if event == "import" and threading.current_thread() is not threading.main_thread():
+                print(arguments[0])
+
+        sys.addaudithook(note)
+        warned = threading.Event()
+        warnings.showwarning = lambda *_: warned.set()
+        with gputop.Collector(0.1) as collector:
+            while not (collector.collect() or warned.wait(0.02)):
+                pass
+            time.sleep(0.3)
+    """
+    result = machine(scenario).run(program(text))
+    assert (result.rc, result.stdout.decode()) == (0, "")

@@ -11,9 +11,9 @@ from typing import IO
 import psutil
 
 from gputop import units
+from gputop.codec import encode
 from gputop.host.exit_status import shell_exit_code
 from gputop.host.pipe import BACKGROUND_FLAGS
-from gputop.model import encode
 from gputop.outputs import phrases
 from gputop.story.model import StoryEvent
 from gputop.text import MAX_MESSAGE, storable

@@ -9,8 +9,9 @@ from itertools import islice
 
 from gputop import terminal
 from gputop.cli import complain, discard_output, options
+from gputop.codec import encode
 from gputop.errors import GputopError, UsageError
-from gputop.model import Snapshot, encode
+from gputop.model import Snapshot
 from gputop.outputs.notices import Notices, faults
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source

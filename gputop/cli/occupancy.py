@@ -163,6 +163,6 @@ def _print_table(kernels: list[AnsweredKernel], threads_given: bool, from_cubin:
 
 
 def _print_json(document: dict[str, object]) -> None:
-    from gputop.model import encode
+    from gputop.codec import encode
 
     print(encode(document).decode())

@@ -7,8 +7,8 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 
 from gputop.cli import complain, options
+from gputop.codec import encode
 from gputop.errors import UsageError
-from gputop.model import encode
 from gputop.recording.reader import Reader
 from gputop.sources.filters import Filter
 from gputop.story import comparison, text

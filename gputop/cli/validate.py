@@ -32,9 +32,9 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> int:
+    from gputop.codec import encode
     from gputop.cuda.load import validation_report as report
     from gputop.cuda.load.targets import find_targets
-    from gputop.model import encode
 
     started = time.monotonic()
     counters = options.counter_source(args)

@@ -7,7 +7,7 @@ import sys
 
 from gputop import units
 from gputop.cli import INTERRUPTED, complain, options
-from gputop.model import encode
+from gputop.codec import encode
 from gputop.sampler.config import PROFILER_WAIT_S
 from gputop.sources.profiled_gpus import profile_only
 from gputop.text import labelled_lines, to_ascii

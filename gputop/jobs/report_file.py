@@ -5,10 +5,10 @@ from collections.abc import Sequence
 
 from msgspec.structs import asdict
 
+from gputop.codec import encode
 from gputop.errors import UsageError
 from gputop.host.private_files import open_privately
 from gputop.jobs.report import Report
-from gputop.model import encode
 from gputop.text import MAX_MESSAGE, storable
 
 

@@ -1,7 +1,8 @@
 """How much a snapshot from a file or another host may hold. Each limit is far above what a machine has."""
 
+from gputop.codec import decode
 from gputop.errors import GputopError
-from gputop.model import Snapshot, decode
+from gputop.model import Snapshot
 
 TOO_LONG = "too_long"
 """The code of every error about a limit."""

@@ -8,9 +8,10 @@ import zlib
 from contextlib import suppress
 from typing import NamedTuple
 
+from gputop.codec import encode
 from gputop.errors import GputopError
 from gputop.host.private_files import open_privately
-from gputop.model import Snapshot, encode
+from gputop.model import Snapshot
 from gputop.recording import GZIP_WBITS
 
 _MEMBER_S = 60.0  # a new gzip member begins this often, since a reader can start at any member

@@ -54,7 +54,7 @@ def _log_to_stderr() -> None:
 
 
 def _serve(sampler: Sampler, config: SamplerConfig, requests: SimpleQueue[bytes], output: BinaryIO) -> None:
-    from gputop.model import encode
+    from gputop.codec import encode
     from gputop.sampler.config import TICK_WITH_ENERGY
     from gputop.sampler.sampler import COLLECT_EVERY_S
 

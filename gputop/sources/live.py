@@ -119,7 +119,8 @@ class Live(Source):
 
     def _fetch(self) -> Snapshot | None:
         """None while there is no child, or while a new one is still starting."""
-        from gputop.model import Snapshot, SnapshotWithPower, decode
+        from gputop.codec import decode
+        from gputop.model import Snapshot, SnapshotWithPower
 
         child = self._child or self._restart_child()
         if child is None:

@@ -1,8 +1,8 @@
 """Tries NVIDIA's driver again while a sampler that failed to start it goes on reading other vendors' GPUs."""
 
 from gputop.backoff import Backoff
+from gputop.codec import decode
 from gputop.errors import GputopError
-from gputop.model import decode
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.sampler_process import SamplerProcess
 

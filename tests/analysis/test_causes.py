@@ -9,8 +9,9 @@ import pytest
 from msgspec.structs import replace
 
 from gputop.catalog.codes import CAUSES
+from gputop.codec import decode
 from gputop.jobs.tally import Tally
-from gputop.model import Activity, Memory, MigSlice, decode
+from gputop.model import Activity, Memory, MigSlice
 from gputop.units import GIB, MIB
 from tests.conftest import ROOT
 from tests.support.hosts import MadeUpHost, job
@@ -258,6 +259,12 @@ def test_tensor_unused(card, framework, cause):
     verdict = verdict_of(card, job(100), framework=framework)
     assert verdict.cause == cause
     assert ("BF16" in verdict.text) == (cause is not None)
+
+
+def test_the_job_after_one_in_fp32_is_not_told_to_use_mixed_precision():
+    fp32 = pipes(3.0, 60.0)
+    ticks = [fp32] * 8 + [replace(card, processes=(process(7),)) for card in (fp32, pipes(29.0, 3.0))]
+    assert changes(follow(ticks, probe=MadeUpHost(job(100)))[7:]) == ["tensor_unused", None]
 
 
 def test_a_bandwidth_bound_job_is_not_told_to_use_smaller_types():

@@ -11,7 +11,8 @@ from gputop.analysis.outlook import Outlook
 from gputop.analysis.peaks import Peaks
 from gputop.analysis.warnings.growth import GrowthTracker
 from gputop.backends.device import blank
-from gputop.model import Activity, GpuWarning, Job, Memory, MigSlice, Unknown, decode
+from gputop.codec import decode
+from gputop.model import Activity, GpuWarning, Job, Memory, MigSlice, Unknown
 from gputop.units import GIB, MIB
 from tests.support.scenes import NIGHT, OUT_OF_MEMORY, gpu, holding, process, snapshot
 

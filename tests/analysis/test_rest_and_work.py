@@ -5,7 +5,8 @@ from itertools import pairwise
 
 import pytest
 
-from gputop.model import Clocks, GpuWarning, Job, Memory, MigSlice, Temperature, decode
+from gputop.codec import decode
+from gputop.model import Clocks, GpuWarning, Job, Memory, MigSlice, Temperature
 from gputop.units import GIB, MIB
 from tests.support.scenes import NIGHT, OUT_OF_MEMORY, follow, gpu, holding, process
 

@@ -33,7 +33,7 @@ FORMS = {
 SAMPLE = """
 import sys
 from gputop.host import owners
-from gputop.model import encode
+from gputop.codec import encode
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.sampler import Sampler
 for name in ("PROC", "DOCKER_DATA", "DOCKER_SOCKET", "PODMAN_DATA", "POD_LOGS"):

@@ -7,7 +7,8 @@ from contextlib import contextmanager
 
 import pytest
 
-from gputop.model import Job, encode
+from gputop.codec import encode
+from gputop.model import Job
 from gputop.sampler.redaction import redacted
 from gputop.text import short_command, without_arguments
 from tests.conftest import GPUTOP

@@ -5,7 +5,8 @@ import json
 
 import pytest
 
-from gputop.model import Error, Event, Gpu, GpuWarning, MigSlice, Process, decode
+from gputop.codec import decode
+from gputop.model import Error, Event, Gpu, GpuWarning, MigSlice, Process
 from gputop.recording import allowance, decoding
 from gputop.story import reading
 from tests.support import streams

@@ -7,8 +7,9 @@ from contextlib import contextmanager
 
 import pytest
 
+from gputop.codec import decode
 from gputop.errors import GputopError
-from gputop.model import Gpu, Process, decode
+from gputop.model import Gpu, Process
 from gputop.recording.writer import Recording
 from gputop.sources.recorder import Recorder
 from gputop.sources.replay import Replay

@@ -14,9 +14,9 @@ import psutil
 from gputop.analysis.outlook import Outlook
 from gputop.analysis.peaks import Peaks
 from gputop.backends.nvml.counters import gpm
+from gputop.codec import decode, encode
 from gputop.host import namespace, processes
 from gputop.host.vitals import Vitals
-from gputop.model import decode, encode
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.sampler import Sampler
 from gputop.sources.outage import Outage

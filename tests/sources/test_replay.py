@@ -6,7 +6,8 @@ import queue
 
 import pytest
 
-from gputop.model import Gpu, decode
+from gputop.codec import decode
+from gputop.model import Gpu
 from gputop.recording import decoding
 from gputop.sources import replay
 from gputop.sources.replay import Replay, open_demo

@@ -12,7 +12,8 @@ from contextlib import ExitStack
 import pytest
 
 from gputop import backoff
-from gputop.model import Gpu, decode
+from gputop.codec import decode
+from gputop.model import Gpu
 from gputop.sampler.config import SamplerConfig
 from gputop.sources import remote
 from gputop.sources.ssh import Ssh

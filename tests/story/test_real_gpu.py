@@ -8,7 +8,8 @@ import sys
 
 import pytest
 
-from gputop.model import decode, parse_time
+from gputop.codec import decode
+from gputop.model import parse_time
 from tests.conftest import GPUTOP
 from tests.gpu_jobs.waiting import waiting_jobs
 

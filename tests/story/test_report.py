@@ -6,7 +6,7 @@ import re
 
 import pytest
 
-from gputop.model import decode
+from gputop.codec import decode
 from gputop.units import GIB
 from tests.conftest import GPUTOP
 from tests.support import streams

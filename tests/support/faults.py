@@ -14,8 +14,9 @@ import msgspec
 import psutil
 import pytest
 
+from gputop.codec import decode
 from gputop.host.namespace import in_pid_namespace
-from gputop.model import Snapshot, decode
+from gputop.model import Snapshot
 from tests.conftest import GPUTOP, ROOT
 
 REASONS = {"unsupported", "denied", "warming_up", "invalid", "timeout", "error"}

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import pytest
 
 from gputop.cli import main
-from gputop.model import Gpu, Host, Snapshot, encode, format_time
+from gputop.codec import encode
+from gputop.model import Gpu, Host, Snapshot, format_time
 
 START = 1_800_000_000
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from gputop.analysis.peaks import Peaks
 from gputop.backends.nvml.counters import choice
 from gputop.backends.nvml.counters.source import CounterSource
-from gputop.model import encode
+from gputop.codec import encode
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.sampler import Sampler
 from tests.support.faults import set_scenario

@@ -15,8 +15,9 @@ from gputop.analysis.no_readings import errors_of
 from gputop.analysis.peaks import Peaks
 from gputop.backends.nvml import device
 from gputop.backends.nvml.counters import gpm
+from gputop.codec import encode
 from gputop.errors import GputopError
-from gputop.model import SCHEMA, Error, Host, Snapshot, encode, format_time
+from gputop.model import SCHEMA, Error, Host, Snapshot, format_time
 from tests.rig import SOURCE
 from tests.support.faults import set_scenario
 

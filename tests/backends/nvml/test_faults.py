@@ -233,7 +233,7 @@ def test_a_suspended_gpu_is_asleep_and_left_so(machine):
 from pathlib import Path
 from gputop.analysis.peaks import Peaks
 from gputop.backends.nvml import sleep
-from gputop.model import encode
+from gputop.codec import encode
 from gputop.sampler import config, sampler
 sleep.PCI_DEVICES = {str(rig.dir)!r}
 made = sampler.Sampler(config.SamplerConfig(interval_s=20))
