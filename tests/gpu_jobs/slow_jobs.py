@@ -162,12 +162,15 @@ def logged_gradients():
 
 
 def checkpoints():
+    """A checkpoint takes at least 1.5 s on any host, since a stop of less than a second is no `pauses`."""
     steps = iter(range(1, 10**9))
 
     def save(model):
-        if next(steps) % 20 == 0:
-            with tempfile.TemporaryFile() as file:
-                torch.save([model.state_dict(), [each.grad for each in model.parameters()]], file)  # planted: saving
+        if next(steps) % 25 == 0:
+            done_at = time.monotonic() + 1.5
+            while time.monotonic() < done_at:
+                with tempfile.TemporaryFile() as file:
+                    torch.save(model.state_dict(), file)  # planted: saving
 
     bf16(save)
 

@@ -48,7 +48,9 @@ def observe():
         with jobs[name].running() as job:
             time.sleep(2)
             began_at, steps_before = time.monotonic(), job.steps
-            [answer] = json.loads(subprocess.check_output([*GPUTOP, "why", str(job.pid), "--json"]))["jobs"]
+            seconds = "20" if name == "checkpoints" else "10"  # a rhythm shows only after several cycles
+            why = [*GPUTOP, "why", str(job.pid), "--seconds", seconds, "--json"]
+            [answer] = json.loads(subprocess.check_output(why))["jobs"]
             steps_per_s = (job.steps - steps_before) / (time.monotonic() - began_at)
         print(f"\n{name}, {steps_per_s:.2f} steps a second: {json.dumps(answer)}")
         return Observation(answer, steps_per_s)
