@@ -9,8 +9,8 @@ from msgspec.structs import asdict, replace
 from gputop.analysis.timeline import Timeline, steady_time
 from gputop.host.clock import boot_clock
 from gputop.host.machine import HostReader
-from gputop.jobs.tally import Tally
 from gputop.model import Event, GpuWarning, Host, PowerSample, SnapshotWithPower, format_time
+from gputop.run.tally import Tally
 from gputop.sources.placeholder import placeholder
 from gputop.sources.replay import Replay
 from gputop.tui.data import series

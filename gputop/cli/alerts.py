@@ -26,7 +26,7 @@ def check_usage(args: argparse.Namespace) -> None:
     if args.notify is not None and not args.notify.strip():
         raise UsageError("the command of --notify is empty")
     if args.fail_on:
-        from gputop.alerts import conditions
+        from gputop.events import conditions
 
         conditions.check(args.fail_on)
 
@@ -39,8 +39,8 @@ def wrap(source: Source, args: argparse.Namespace) -> Source:
         complain("a recording gives no notices, so --notify and --bell do nothing")
     if not args.fail_on and (is_recorded or not tells):
         return source
-    from gputop.alerts import conditions
-    from gputop.alerts.alerter import Alerter, Wishes
+    from gputop.events import conditions
+    from gputop.events.alerter import Alerter, Wishes
 
     if args.once_only and not is_recorded:
         for code in filter(conditions.takes_time, args.fail_on or ()):

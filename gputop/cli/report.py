@@ -10,10 +10,10 @@ from gputop.cli import complain, options
 from gputop.codec import encode
 from gputop.errors import UsageError
 from gputop.recording.reader import Reader
+from gputop.report import comparison, text
+from gputop.report.model import REPORT_SCHEMA, JobsReport
+from gputop.report.reading import read_report
 from gputop.sources.filters import Filter
-from gputop.story import comparison, text
-from gputop.story.model import STORY_SCHEMA, Story
-from gputop.story.reading import read_story
 from gputop.text import printable, to_ascii
 
 _EXAMPLES = """examples:
@@ -43,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         readers = [stack.enter_context(closing(Reader(path))) for path in paths]  # a bad second file is refused at once
         stories = [_read(reader, path, options.filter_of(args)) for reader, path in zip(readers, paths, strict=True)]
     if args.json:
-        print(encode(stories[0] if len(stories) == 1 else {"schema": STORY_SCHEMA, "reports": stories}).decode())
+        print(encode(stories[0] if len(stories) == 1 else {"schema": REPORT_SCHEMA, "reports": stories}).decode())
         return 0
     cells = shutil.get_terminal_size((_LOG_CELLS, 24)).columns
     if len(stories) == 1:
@@ -56,9 +56,9 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _read(reader: Reader, path: str, wanted: Filter) -> Story:
+def _read(reader: Reader, path: str, wanted: Filter) -> JobsReport:
     with _progress_bar(path) as on_progress:
-        return read_story(reader, wanted, on_progress, on_skipped=complain)
+        return read_report(reader, wanted, on_progress, on_skipped=complain)
 
 
 @contextmanager

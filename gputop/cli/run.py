@@ -15,9 +15,9 @@ from typing import TYPE_CHECKING, NamedTuple
 from gputop.cli import complain, discard_output, options
 from gputop.errors import AT_THE_PROCESS_LIMIT, GputopError, UsageError
 from gputop.host.launch import Launch, NotStarted, end_as
-from gputop.jobs import report_file, report_text
-from gputop.jobs.report import Report
-from gputop.jobs.watch import JobWatch
+from gputop.run import report_file, text
+from gputop.run.report import Report
+from gputop.run.watch import JobWatch
 from gputop.text import labelled_lines, to_ascii
 from gputop.why import permission
 
@@ -199,7 +199,7 @@ def _show(report: Report, trace: Trace | None, why: JobAnswer | None, ascii_only
     cells = _LOG_CELLS
     with suppress(OSError):
         cells = os.get_terminal_size(sys.stderr.fileno()).columns or cells
-    lines = report_text.render(report, cells)
+    lines = text.render(report, cells)
     if why:
         from gputop.why.text import stack_rows
 
@@ -208,8 +208,8 @@ def _show(report: Report, trace: Trace | None, why: JobAnswer | None, ascii_only
         from gputop.cuda.trace import table
 
         lines += ["", *table.render(trace, cells)]
-    text = "\n".join(lines)
+    page = "\n".join(lines)
     try:
-        print(to_ascii(text) if ascii_only else text, file=sys.stderr, flush=True)
+        print(to_ascii(page) if ascii_only else page, file=sys.stderr, flush=True)
     except OSError:
         discard_output(sys.stderr)

@@ -1,1 +1,1 @@
-"""Following one job through snapshots, and the report on it that `gputop run` prints."""
+"""Follows jobs and events through any stream of snapshots, for the screen, `run`, `report` and notices alike."""

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from gputop.catalog.codes import CAUSES
 from gputop.codec import decode
-from gputop.jobs.tally import Tally
 from gputop.model import Activity, Memory, MigSlice
+from gputop.run.tally import Tally
 from gputop.units import GIB, MIB
 from tests.conftest import ROOT
 from tests.support.hosts import MadeUpHost, job

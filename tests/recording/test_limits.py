@@ -8,7 +8,7 @@ import pytest
 from gputop.codec import decode
 from gputop.model import Error, Event, Gpu, GpuWarning, MigSlice, Process
 from gputop.recording import allowance, decoding
-from gputop.story import reading
+from gputop.report import reading
 from tests.support import streams
 from tests.support.streams import lines, seconds, snapshot
 

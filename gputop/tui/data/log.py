@@ -4,10 +4,11 @@ from collections import deque
 from typing import NamedTuple
 
 from gputop.catalog.codes import JOB_EVENTS
+from gputop.events.model import HostEvent
+from gputop.events.tracker import EventTracker
+from gputop.jobs.record import JobRecord
 from gputop.model import Snapshot
 from gputop.sources.filters import Filter
-from gputop.story.chronicle import Chronicle
-from gputop.story.model import JobStory, StoryEvent
 
 _KEPT = 200
 _KEPT_OF_A_REPLAY = 5000
@@ -17,7 +18,7 @@ class Logged(NamedTuple):
     number: int
     at: float
     """On the clock of the graphs. The event's own `time` is only for showing."""
-    event: StoryEvent
+    event: HostEvent
 
 
 class Log:
@@ -25,16 +26,16 @@ class Log:
 
     def __init__(self, wanted: Filter, is_replay: bool) -> None:
         kept = _KEPT_OF_A_REPLAY if is_replay else _KEPT
-        self._chronicle = Chronicle(wanted)
+        self._tracker = EventTracker(wanted)
         # They are kept apart, so that a night of short jobs doesn't push out a warning.
         self._warnings: deque[Logged] = deque(maxlen=kept)
         self._of_jobs: deque[Logged] = deque(maxlen=kept)
-        self._ended: deque[JobStory] = deque(maxlen=_KEPT)
+        self._ended: deque[JobRecord] = deque(maxlen=_KEPT)
         self.count = 0
         """Of all events, with those that are no longer kept."""
 
     def add(self, snapshot: Snapshot, at: float) -> None:
-        news = self._chronicle.follow(snapshot)
+        news = self._tracker.follow(snapshot)
         for job in news.ended:
             self._ended.append(job.story)
         for event in news.events:
@@ -45,7 +46,7 @@ class Log:
         """The latest comes first."""
         return sorted([*self._of_jobs.copy(), *self._warnings.copy()], reverse=True)
 
-    def ended_jobs(self) -> list[JobStory]:
+    def ended_jobs(self) -> list[JobRecord]:
         """The latest comes first."""
         return list(reversed(self._ended.copy()))
 

@@ -7,13 +7,13 @@ from functools import cache
 from typing import NamedTuple
 
 from gputop.analysis.timeline import steady_time
+from gputop.events.model import HostEvent
 from gputop.host.clock import boot_clock
 from gputop.model import Gpu, Process, Snapshot
 from gputop.outputs.counters import could_be_profiled
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import Filter
 from gputop.sources.source import Playback, Source
-from gputop.story.model import StoryEvent
 from gputop.tui.data import history, series
 from gputop.tui.data.carryover import Carryover
 from gputop.tui.data.history import StateTrack, Track
@@ -154,7 +154,7 @@ class Store:
             self._sought = max(self._position + seconds, self.playback.start)
             self.playback.seek(self._sought, onward=seconds > 0)
 
-    def seek_events(self, direction: int) -> list[StoryEvent]:
+    def seek_events(self, direction: int) -> list[HostEvent]:
         """Go to the next moment that has events, or with -1 to the one before. Returns those events."""
         if not (self.playback and self.shown):
             return []

@@ -8,9 +8,11 @@ from textual.binding import BindingType
 
 from gputop import units
 from gputop.catalog.codes import JOB_EVENTS
+from gputop.events import sentences
+from gputop.events.model import HostEvent
+from gputop.jobs.record import JobRecord
 from gputop.outputs import phrases
-from gputop.story import sentences, text
-from gputop.story.model import JobStory, StoryEvent
+from gputop.report import text
 from gputop.text import Column
 from gputop.tui.drawing.cells import cells
 from gputop.tui.drawing.prose import Block, Entry, Listing, Paragraph
@@ -68,7 +70,7 @@ class EventsPage(DetailsPage):
         jobs = [self._row(job, with_dates) for job in log.ended_jobs()]
         self.query_one(Document).show(_arranged(jobs, blocks))
 
-    def _entries(self, events: Sequence[StoryEvent], ahead: int, with_dates: bool) -> Iterator[Entry]:
+    def _entries(self, events: Sequence[HostEvent], ahead: int, with_dates: bool) -> Iterator[Entry]:
         """In a replay, those that are still to come are dim, and the last that has come is marked."""
         for position, event in enumerate(events):
             is_warning = event.code not in JOB_EVENTS
@@ -79,7 +81,7 @@ class EventsPage(DetailsPage):
             margin.append((f"{FAULT_MARK} " if is_warning else "  ", bold(RED)))
             yield Entry(margin, [(cells(sentences.placed(event, self.store.has_several_hosts)), style)])
 
-    def _row(self, job: JobStory, with_dates: bool) -> dict[str, str]:
+    def _row(self, job: JobRecord, with_dates: bool) -> dict[str, str]:
         row = {
             "ended": phrases.clock_time(job.end_time or "", with_dates),
             "time": text.length(job),

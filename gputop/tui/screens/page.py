@@ -9,8 +9,8 @@ from textual.binding import Binding, BindingType
 from textual.timer import Timer
 from textual.widgets import Input, Label
 
+from gputop.events import sentences
 from gputop.model import Process
-from gputop.story import sentences
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import SPANS, View, stepped

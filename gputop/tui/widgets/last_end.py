@@ -1,7 +1,7 @@
 """A line about the job that ended last."""
 
+from gputop.events import sentences
 from gputop.outputs import phrases
-from gputop.story import sentences
 from gputop.tui.data.store import Store
 from gputop.tui.drawing.cells import Line, cells, line, padded
 from gputop.tui.styles import DIM

@@ -13,11 +13,11 @@ import psutil
 
 from gputop import units
 from gputop.codec import encode
+from gputop.events.model import HostEvent
 from gputop.host.exit_status import shell_exit_code
 from gputop.host.pipe import BACKGROUND_FLAGS
 from gputop.masking import masked_text
 from gputop.outputs import phrases
-from gputop.story.model import StoryEvent
 from gputop.text import MAX_MESSAGE
 
 TIME_LIMIT_S = 30.0
@@ -31,7 +31,7 @@ _STDERR_BYTES = 300
 class Notifier:
     def __init__(self, command: str) -> None:
         self._command = command
-        self._queue: SimpleQueue[StoryEvent] = SimpleQueue()
+        self._queue: SimpleQueue[HostEvent] = SimpleQueue()
         self._changed = threading.Condition()
         self._unfinished = 0
         self._turn_s = _TURN_S
@@ -41,7 +41,7 @@ class Notifier:
         self._failed_at = 0.0
         threading.Thread(target=self._dispatch, daemon=True).start()
 
-    def send(self, event: StoryEvent) -> None:
+    def send(self, event: HostEvent) -> None:
         with self._changed:
             if self._is_finishing:
                 return  # what ends gputop may end its ssh too, and that is no outage
@@ -66,7 +66,7 @@ class Notifier:
             delivery.start()
             delivery.join(self._turn_s)
 
-    def _deliver(self, event: StoryEvent) -> None:
+    def _deliver(self, event: HostEvent) -> None:
         began_at = time.monotonic()
         try:
             problem = _run(self._command, encode(event) + b"\n")
@@ -80,7 +80,7 @@ class Notifier:
             self._unfinished -= 1
             self._changed.notify_all()
 
-    def _fail(self, event: StoryEvent, problem: str) -> None:
+    def _fail(self, event: HostEvent, problem: str) -> None:
         about = f"{event.code} at {phrases.clock_time(event.time, with_date=False)}"
         self.failure = masked_text(f"For {about}, the --notify command {problem.rstrip('.')}.", MAX_MESSAGE)
         self._failed_at = time.monotonic()

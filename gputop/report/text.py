@@ -7,10 +7,12 @@ from functools import partial
 from gputop import units
 from gputop.catalog.codes import JOB_EVENTS, VERDICTS
 from gputop.catalog.readings import GPU_READINGS
+from gputop.events import sentences
+from gputop.events.model import HostEvent
+from gputop.jobs.record import JobRecord, Limit
 from gputop.model import parse_time
 from gputop.outputs import phrases
-from gputop.story import sentences
-from gputop.story.model import JobStory, Limit, Story, StoryEvent
+from gputop.report.model import JobsReport
 from gputop.text import Column, crop, fitted_table, printable
 
 MOST_ROWS = 100
@@ -37,7 +39,7 @@ Clock = Callable[[str], str]
 """Shows a time."""
 
 
-def render(story: Story, name: str, cells: int) -> list[str]:
+def render(story: JobsReport, name: str, cells: int) -> list[str]:
     clock = clock_for(story)
     lines = [*heading(story, name, cells), ""]
     lines += job_table(story.jobs, cells, clock) or ["No job was on a GPU."]
@@ -46,14 +48,14 @@ def render(story: Story, name: str, cells: int) -> list[str]:
     return [*lines, "", *(event_list("Events", story.events, cells, clock) or ["Nothing happened."])]
 
 
-def clock_for(story: Story) -> Clock:
+def clock_for(story: JobsReport) -> Clock:
     """Within one day the dates in the heading are enough."""
     times = [story.start_time, story.end_time, *(event.time for event in story.events)]
     spread_s = parse_time(max(times)) - parse_time(min(times))
     return partial(phrases.clock_time, with_date=max(spread_s, story.wall_s) >= _DAY_S)
 
 
-def heading(story: Story, name: str, cells: int) -> list[str]:
+def heading(story: JobsReport, name: str, cells: int) -> list[str]:
     length = units.duration(story.wall_s)
     span = f"{phrases.clock_time(story.start_time)} to {phrases.clock_time(story.end_time)}"
     warnings = sum(event.code not in JOB_EVENTS for event in story.events)
@@ -61,7 +63,7 @@ def heading(story: Story, name: str, cells: int) -> list[str]:
     return _wrapped("DEMO " if story.source == "demo" else "", f"{name}: {span} ({length}), {counts}", cells)
 
 
-def job_table(jobs: Sequence[JobStory], cells: int, clock: Clock) -> list[str]:
+def job_table(jobs: Sequence[JobRecord], cells: int, clock: Clock) -> list[str]:
     """Of too many, it shows the longest."""
     if not jobs:
         return []
@@ -80,7 +82,7 @@ def job_table(jobs: Sequence[JobStory], cells: int, clock: Clock) -> list[str]:
     return lines + [line for note in notes for line in _wrapped("", note, cells)]
 
 
-def _row(job: JobStory, clock: Clock, names_hosts: bool, command_cells: int) -> list[str]:
+def _row(job: JobRecord, clock: Clock, names_hosts: bool, command_cells: int) -> list[str]:
     return [
         clock(job.start_time),
         length(job),
@@ -96,20 +98,20 @@ def _row(job: JobStory, clock: Clock, names_hosts: bool, command_cells: int) -> 
     ]
 
 
-def is_partly_seen(job: JobStory) -> bool:
+def is_partly_seen(job: JobRecord) -> bool:
     return job.started_unseen or job.ended_unseen or job.end_time is None
 
 
-def is_whole(job: JobStory) -> bool:
+def is_whole(job: JobRecord) -> bool:
     """Whether its figures cover all of it, with no gap in the middle either."""
     return not is_partly_seen(job) and job.sampled_s >= job.wall_s * _WHOLE_SHARE
 
 
-def energy(job: JobStory) -> str:
+def energy(job: JobRecord) -> str:
     return ("" if is_whole(job) or job.energy_j is None else "≥") + units.energy(job.energy_j)
 
 
-def length(job: JobStory) -> str:
+def length(job: JobRecord) -> str:
     return ("≥" if is_partly_seen(job) else "") + units.precise_duration(round(job.wall_s, 1))
 
 
@@ -120,14 +122,14 @@ def limit(main: Limit | None) -> str:
     return f"{label}{'?' if phrases.is_an_estimate(main.code, main.basis) else ''} {units.percent(main.time_pct)}"
 
 
-def _explained_limits(jobs: Sequence[JobStory], cells: int) -> Iterator[str]:
+def _explained_limits(jobs: Sequence[JobRecord], cells: int) -> Iterator[str]:
     """Where a cause was seen, the verdict's own sentence says what to try."""
     explained = [(job, job.main_limit.text) for job in jobs if job.main_limit and job.main_limit.cause]
     for job, text in explained[:MOST_ROWS]:
         yield from _wrapped(f"PID {job.pids[0]}  ", text, cells)
 
 
-def event_list(title: str, events: Sequence[StoryEvent], cells: int, clock: Clock) -> list[str]:
+def event_list(title: str, events: Sequence[HostEvent], cells: int, clock: Clock) -> list[str]:
     """Of too many, warnings come before the starts and ends of jobs, and then the earliest."""
     if not events:
         return []

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator
 
 from gputop.catalog.codes import CAUSES, JOB_EVENTS, OUTAGE_EVENTS, VERDICTS, WARNINGS
 from gputop.errors import UsageError
-from gputop.story import sentences
-from gputop.story.chronicle import News
+from gputop.events import sentences
+from gputop.events.tracker import News
 
 _KINDS: dict[str, Collection[str]] = {
     "warnings": WARNINGS,

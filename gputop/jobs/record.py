@@ -1,19 +1,6 @@
-"""Jobs and events, as `gputop report --json` and `--notify` give them."""
+"""The record of a job, as `gputop report --json` gives it."""
 
 from msgspec import Struct
-
-STORY_SCHEMA = 1
-
-
-class StoryEvent(Struct, frozen=True):
-    """`code` is job_started, job_ended, gpu_unresponsive, host_unreachable, or that of a warning that has begun."""
-
-    time: str
-    code: str
-    text: str
-    host: str
-    gpu: int | None = None
-    pid: int | None = None
 
 
 class Limit(Struct, frozen=True):
@@ -26,7 +13,7 @@ class Limit(Struct, frozen=True):
     cause: str | None = None
 
 
-class JobStory(Struct, frozen=True):
+class JobRecord(Struct, frozen=True):
     """A group of ranks, or a lone process, over the snapshots that list it.
 
     The memory is its own. The other figures are those of its GPUs or MIG slices, over the `sampled_s` seconds in which
@@ -56,16 +43,3 @@ class JobStory(Struct, frozen=True):
     """It ended in a gap, at `end_time` or later."""
     memory_was_full: bool
     """The memory of one of its GPUs was nearly full just before it ended."""
-
-
-class Story(Struct, frozen=True):
-    """Both lists are in the file's order, and the times are those of its two ends. `source` is replay or demo."""
-
-    schema: int
-    start_time: str
-    end_time: str
-    jobs: list[JobStory]
-    events: list[StoryEvent]
-    source: str
-    wall_s: float
-    """Its length, which the two times don't give if the clock was set in between."""

@@ -12,14 +12,14 @@ from gputop.analysis.teams import find_teams
 from gputop.analysis.timeline import steady_time
 from gputop.analysis.verdicts.case import STILL_VERDICTS
 from gputop.catalog.codes import JOB_EVENTS
-from gputop.jobs.gpu_tally import GpuTally
-from gputop.jobs.memory import Held, PeakTracker
-from gputop.jobs.ownership import Belongs, Ownership, Owns
-from gputop.jobs.phases import Caused
-from gputop.jobs.report import GpuReport, JobWarning
+from gputop.events.tracker import EventTracker
+from gputop.jobs.record import Limit
 from gputop.model import Process, Snapshot
-from gputop.story.chronicle import Chronicle
-from gputop.story.model import Limit
+from gputop.run.gpu_tally import GpuTally
+from gputop.run.memory import Held, PeakTracker
+from gputop.run.ownership import Belongs, Ownership, Owns
+from gputop.run.phases import Caused
+from gputop.run.report import GpuReport, JobWarning
 from gputop.units import precise_duration
 
 _TIME_RESOLUTION_S = 0.001  # of a snapshot's time
@@ -41,7 +41,7 @@ class Tally:
         self._ownership: Ownership | None = None
         self._peak = PeakTracker()
         self._errors: dict[str, str] = {}
-        self._chronicle = Chronicle()
+        self._tracker = EventTracker()
         self._warnings: list[JobWarning] = []
         self._start_time = 0.0
         self._end_time = math.inf
@@ -98,7 +98,7 @@ class Tally:
         self._peak.add(on_all_gpus)
 
     def _add_warnings(self, snapshot: Snapshot, after_s: float) -> None:
-        for event in self._chronicle.follow(snapshot).events:
+        for event in self._tracker.follow(snapshot).events:
             if event.code not in JOB_EVENTS:
                 self._warnings.append(JobWarning(**asdict(event), after_s=after_s))
         del self._warnings[_MOST_WARNINGS:]

@@ -11,7 +11,7 @@ from msgspec.structs import asdict
 
 from gputop.codec import encode
 from gputop.errors import GputopError, UsageError
-from gputop.jobs.report import Report
+from gputop.run.report import Report
 from gputop.text import MAX_MESSAGE, storable
 from gputop.units import MIB
 

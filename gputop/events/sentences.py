@@ -2,18 +2,19 @@
 
 from gputop import units
 from gputop.catalog.codes import JOB_EVENTS
+from gputop.events.model import HostEvent
+from gputop.jobs.record import JobRecord
 from gputop.outputs import phrases
-from gputop.story.model import JobStory, StoryEvent
 from gputop.text import crop, printable, program_and_script, short_command
 
 _COMMAND_CELLS = 60
 
 
-def command(job: JobStory) -> str:
+def command(job: JobRecord) -> str:
     return short_command(job.command or ()) or printable(job.name or units.UNKNOWN)
 
 
-def _title(job: JobStory) -> str:
+def _title(job: JobRecord) -> str:
     """An event leaves the machine, as for a chat, so it names no argument."""
     program = program_and_script(job.command or [job.name or ""])
     others = f" and {len(job.pids) - 1} more" if len(job.pids) > 1 else ""
@@ -21,12 +22,12 @@ def _title(job: JobStory) -> str:
     return f"{crop(program, _COMMAND_CELLS)} ({pids})" if program else pids
 
 
-def started(job: JobStory) -> str:
+def started(job: JobRecord) -> str:
     when = " while gputop could not watch" if job.started_unseen else ""
     return f"{_title(job)} started on GPU {phrases.index_ranges(job.gpus)}{when}."
 
 
-def ended(job: JobStory, earlier_s: float | None) -> str:
+def ended(job: JobRecord, earlier_s: float | None) -> str:
     """It claims no cause: all that was seen is that the job left the GPU."""
     length_s = job.wall_s
     if job.started_unseen:
@@ -39,7 +40,7 @@ def ended(job: JobStory, earlier_s: float | None) -> str:
     return f"{text}. Memory was nearly full just before." if job.memory_was_full else f"{text}."
 
 
-def placed(event: StoryEvent, names_host: bool) -> str:
+def placed(event: HostEvent, names_host: bool) -> str:
     """Its text, after where it happened."""
     where = [event.host] if names_host and event.code != "host_unreachable" else []
     if event.gpu is not None and event.code not in JOB_EVENTS:

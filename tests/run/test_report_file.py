@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gputop.errors import UsageError
-from gputop.jobs import report_file
+from gputop.run import report_file
 from tests.conftest import GPUTOP
 from tests.support.faults import patched
 

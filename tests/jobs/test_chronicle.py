@@ -4,9 +4,9 @@ import pytest
 from msgspec.structs import replace
 
 from gputop.backends.device import blank
+from gputop.events.tracker import EventTracker
 from gputop.model import Activity, Event, GpuWarning, Job, MigSlice, Unknown, Verdict, format_time
 from gputop.sources.filters import Filter
-from gputop.story.chronicle import Chronicle
 from gputop.units import GIB
 from tests.support.scenes import EPOCH, gpu, holding, process, snapshot
 
@@ -20,15 +20,15 @@ class Told:
     """A tick is a GPU, a list of GPUs, or a snapshot."""
 
     def __init__(self, *ticks, wanted=None):
-        chronicle = Chronicle(wanted)
+        tracker = EventTracker(wanted)
         self.events, self.jobs = [], []
         for second, tick in enumerate(ticks):
             if not hasattr(tick, "gpus"):
                 tick = snapshot(*tick if isinstance(tick, list) else [tick], at=second)
-            news = chronicle.follow(tick)
+            news = tracker.follow(tick)
             self.events += news.events
             self.jobs += [job.story for job in news.ended]
-        self.jobs += [job.story for job in chronicle.running()]
+        self.jobs += [job.story for job in tracker.running()]
         seconds = {format_time(EPOCH + second): second for second in range(1000)}
         self.log = [(seconds[event.time], event.code, event.pid) for event in self.events]
 

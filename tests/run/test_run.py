@@ -11,9 +11,6 @@ import psutil
 import pytest
 
 from gputop.analysis.verdicts.evidence import gather_evidence
-from gputop.jobs import report_text
-from gputop.jobs.phases import Phases
-from gputop.jobs.tally import Tally
 from gputop.model import (
     Activity,
     Clocks,
@@ -27,6 +24,9 @@ from gputop.model import (
     Verdict,
     format_time,
 )
+from gputop.run import text as report_text
+from gputop.run.phases import Phases
+from gputop.run.tally import Tally
 from gputop.units import GIB, precise_duration
 from tests.conftest import GPUTOP
 

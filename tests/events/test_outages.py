@@ -7,8 +7,8 @@ import subprocess
 import pytest
 
 from gputop.backends.device import blank
+from gputop.events.tracker import EventTracker
 from gputop.model import Error, Host, Unknown
-from gputop.story.chronicle import Chronicle
 from tests.conftest import GPUTOP
 from tests.support import streams
 from tests.support.faults import Stream
@@ -17,8 +17,8 @@ from tests.support.streams import wait_until
 
 
 def told(*snapshots):
-    chronicle = Chronicle(None)
-    return [(event.code, event.host, event.gpu) for each in snapshots for event in chronicle.follow(each).events]
+    tracker = EventTracker(None)
+    return [(event.code, event.host, event.gpu) for each in snapshots for event in tracker.follow(each).events]
 
 
 def codes_in(path):

@@ -4,7 +4,7 @@ from collections import Counter
 from enum import Enum, auto
 from typing import NamedTuple
 
-from gputop.jobs.ownership import Belongs
+from gputop.run.ownership import Belongs
 
 
 class Measure(Enum):

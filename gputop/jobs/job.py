@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from gputop.analysis import thresholds
 from gputop.analysis.timeline import Moment
+from gputop.jobs.meter import Finding, Meter, Totals, mean_activity
+from gputop.jobs.record import JobRecord, Limit
 from gputop.model import LARGEST_COUNT, Process, Verdict, format_time
-from gputop.story.meter import Finding, Meter, Totals, mean_activity
-from gputop.story.model import JobStory, Limit
 
 _MOST_PIDS = 4096  # a job may start new workers for as long as it runs
 _JUST_BEFORE_S = 10.0  # a job that has failed takes some seconds to end, and gives memory back meanwhile
@@ -84,7 +84,7 @@ class FollowedJob:
         stay = self._stays.get(place)
         return totals.plus(stay.meter.read().since(stay.on_arrival)) if stay else totals
 
-    def story(self, after_last_s: float) -> JobStory:
+    def story(self, after_last_s: float) -> JobRecord:
         """`after_last_s` is for how long it counts as running after the last snapshot that listed it."""
         assert self._first
         by_place = {place: self._totals_on(place) for place in self._processes_on}
@@ -93,7 +93,7 @@ class FollowedJob:
         examples = self._examples.copy()
         for stay in self._stays.values():
             examples |= stay.meter.examples
-        return JobStory(
+        return JobRecord(
             host=self._host,
             pids=sorted(self._pids),
             command=self._first.command,

@@ -5,13 +5,13 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gputop.alerts import conditions
-from gputop.alerts.notifier import Notifier
 from gputop.errors import GputopError
+from gputop.events import conditions
+from gputop.events.notifier import Notifier
+from gputop.events.tracker import EventTracker
 from gputop.model import Error, Snapshot
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
-from gputop.story.chronicle import Chronicle
 
 _LAST_NOTICES_S = 3.0
 
@@ -34,7 +34,7 @@ class Alerter(Source):
         self._source = source
         self._wishes = wishes
         self._say = say
-        self._chronicle = Chronicle(wanted)
+        self._tracker = EventTracker(wanted)
         self._notifier = Notifier(wishes.command) if wishes.command else None
         self._told_failure: str | None = None
         self._failure: GputopError | None = None
@@ -47,7 +47,7 @@ class Alerter(Source):
                 raise self._failure
 
     def _follow(self, snapshot: Snapshot) -> None:
-        news = self._chronicle.follow(snapshot)
+        news = self._tracker.follow(snapshot)
         if news.events and snapshot.source == "live":
             if self._wishes.bell:
                 self.ring()

@@ -6,20 +6,21 @@ from typing import NamedTuple
 
 from gputop.analysis.outlook import Outlook
 from gputop.analysis.timeline import Timeline
+from gputop.events import sentences
+from gputop.events.model import HostEvent
+from gputop.events.new_warnings import NewWarnings
+from gputop.jobs.job import FollowedJob, Start
+from gputop.jobs.record import JobRecord
+from gputop.jobs.roster import Roster
 from gputop.model import Snapshot, format_time
 from gputop.sources.filters import Filter
-from gputop.story import sentences
-from gputop.story.job import FollowedJob, Start
-from gputop.story.model import JobStory, StoryEvent
-from gputop.story.new_warnings import NewWarnings
-from gputop.story.roster import Roster
 from gputop.text import MAX_MESSAGE, storable
 
 
 class NumberedJob(NamedTuple):
     number: int
     """Of jobs in the order in which they were first listed, on any host."""
-    story: JobStory
+    story: JobRecord
 
 
 class News(NamedTuple):
@@ -27,30 +28,30 @@ class News(NamedTuple):
 
     snapshot: Snapshot
     """Filtered, and with the warnings that an older gputop did not store."""
-    events: list[StoryEvent]
+    events: list[HostEvent]
     ended: list[NumberedJob]
 
 
-class Chronicle:
+class EventTracker:
     """It keeps only what is going on. What is over is handed to the caller, who decides how much of it to keep."""
 
     def __init__(self, wanted: Filter | None = None) -> None:
         self._wanted = wanted or Filter()
-        self._hosts: dict[str, _HostChronicle] = {}
+        self._hosts: dict[str, _HostTracker] = {}
         self._job_numbers = count()
 
     def follow(self, snapshot: Snapshot) -> News:
         """Give it every snapshot, in order and unfiltered."""
         name = snapshot.host.name
         if name not in self._hosts:
-            self._hosts[name] = _HostChronicle(name, self._wanted, self._job_numbers)
+            self._hosts[name] = _HostTracker(name, self._wanted, self._job_numbers)
         return self._hosts[name].follow(snapshot)
 
     def running(self) -> list[NumberedJob]:
         return [job for host in self._hosts.values() for job in host.running()]
 
 
-class _HostChronicle:
+class _HostTracker:
     def __init__(self, name: str, wanted: Filter, job_numbers: Iterator[int]) -> None:
         self._name = storable(name)
         self._wanted = wanted
@@ -73,7 +74,7 @@ class _HostChronicle:
 
         def tell(code: str, text: str, gpu: int | None, pid: int | None) -> None:
             time = format_time(moment.timestamp)
-            news.events.append(StoryEvent(time, storable(code), storable(text, MAX_MESSAGE), self._name, gpu, pid))
+            news.events.append(HostEvent(time, storable(code), storable(text, MAX_MESSAGE), self._name, gpu, pid))
 
         for job in changes.ended:
             story = job.story(moment.covered_s)

@@ -7,15 +7,17 @@ from typing import NamedTuple
 from gputop import units
 from gputop.catalog.codes import JOB_EVENTS
 from gputop.catalog.readings import GPU_READINGS
+from gputop.events import sentences
+from gputop.jobs.meter import UPPER_BOUND
+from gputop.jobs.record import JobRecord
 from gputop.outputs import phrases
-from gputop.story import sentences, text
-from gputop.story.meter import UPPER_BOUND
-from gputop.story.model import JobStory, Story
+from gputop.report import text
+from gputop.report.model import JobsReport
 from gputop.text import columns, crop, printable
 
 _ACTIVITY = ("sm_pct", "tensor_pct", "fp32_pct", "dram_pct")
 _NAME_CELLS = 28
-_LIKENESSES: tuple[Callable[[JobStory], Hashable], ...] = (
+_LIKENESSES: tuple[Callable[[JobRecord], Hashable], ...] = (
     sentences.command,
     lambda job: sentences.command(job).partition(" ")[0],
     lambda job: None,
@@ -24,13 +26,13 @@ _LIKENESSES: tuple[Callable[[JobStory], Hashable], ...] = (
 
 class Named(NamedTuple):
     name: str
-    story: Story
+    story: JobsReport
 
 
 class _Pairing(NamedTuple):
-    pairs: list[tuple[JobStory, JobStory]]
-    only_first: list[JobStory]
-    only_second: list[JobStory]
+    pairs: list[tuple[JobRecord, JobRecord]]
+    only_first: list[JobRecord]
+    only_second: list[JobRecord]
 
 
 def render(first: Named, second: Named, cells: int) -> list[str]:
@@ -48,12 +50,12 @@ def render(first: Named, second: Named, cells: int) -> list[str]:
     return [line for block in blocks if block for line in (*block, "")][:-1]
 
 
-def _paired(firsts: Sequence[JobStory], seconds: Sequence[JobStory]) -> _Pairing:
+def _paired(firsts: Sequence[JobRecord], seconds: Sequence[JobRecord]) -> _Pairing:
     """Those with the same command go together, then those with the same program, and the rest in their order."""
     position_of = {id(job): position for position, job in enumerate((*firsts, *seconds))}
     pairs = []
     for likeness in _LIKENESSES:
-        alike: defaultdict[Hashable, deque[JobStory]] = defaultdict(deque)
+        alike: defaultdict[Hashable, deque[JobRecord]] = defaultdict(deque)
         for job in seconds:
             alike[likeness(job)].append(job)
         unpaired = []
@@ -67,7 +69,7 @@ def _paired(firsts: Sequence[JobStory], seconds: Sequence[JobStory]) -> _Pairing
     return _Pairing(sorted(pairs, key=lambda pair: position_of[id(pair[0])]), list(firsts), list(seconds))
 
 
-def _side_by_side(first: JobStory, second: JobStory, first_name: str, second_name: str, cells: int) -> list[str]:
+def _side_by_side(first: JobRecord, second: JobRecord, first_name: str, second_name: str, cells: int) -> list[str]:
     commands = [sentences.command(first)]
     if sentences.command(second) != commands[0]:
         commands.append(f"against {sentences.command(second)}")
@@ -82,7 +84,7 @@ def _end_of(path: str) -> str:
     return path if len(path) <= _NAME_CELLS else f"…{path[1 - _NAME_CELLS :]}"
 
 
-def _rows(first: JobStory, second: JobStory) -> Iterator[list[str]]:
+def _rows(first: JobRecord, second: JobRecord) -> Iterator[list[str]]:
     have_both_ends = not (text.is_partly_seen(first) or text.is_partly_seen(second))
     time_change = _ratio(first.wall_s, second.wall_s) if have_both_ends else ""
     yield ["Time", text.length(first), text.length(second), time_change]
@@ -96,7 +98,7 @@ def _rows(first: JobStory, second: JobStory) -> Iterator[list[str]]:
         yield ["Cause", *(crop(printable(cause or "none seen"), _NAME_CELLS) for cause in causes), ""]
 
 
-def _figures(first: JobStory, second: JobStory) -> Iterator[list[str]]:
+def _figures(first: JobRecord, second: JobRecord) -> Iterator[list[str]]:
     yield from _shares(GPU_READINGS["util_pct"].label, first.util_pct, second.util_pct)
     for field in _ACTIVITY:
         yield from _shares(GPU_READINGS[f"activity.{field}"].label, first.activity[field], second.activity[field])
@@ -108,7 +110,7 @@ def _figures(first: JobStory, second: JobStory) -> Iterator[list[str]]:
         yield ["Energy", text.energy(first), text.energy(second), _ratio(first.energy_j, second.energy_j)]
 
 
-def _tensor_work(first: JobStory, second: JobStory) -> Iterator[list[str]]:
+def _tensor_work(first: JobRecord, second: JobRecord) -> Iterator[list[str]]:
     """Nobody knows by how much a bound is too high, so no change follows from one."""
     rates = [job.activity["tensor_tflops"] for job in (first, second)]
     marks = ["≤" if job.activity[UPPER_BOUND] else "" for job in (first, second)]
@@ -117,7 +119,7 @@ def _tensor_work(first: JobStory, second: JobStory) -> Iterator[list[str]]:
         yield [GPU_READINGS["activity.tensor_tflops"].label, *shown, "" if any(marks) else _ratio(*rates)]
 
 
-def _gpus(job: JobStory) -> str:
+def _gpus(job: JobRecord) -> str:
     return phrases.index_ranges(job.gpus) + (" (shared)" if job.shared else "")
 
 

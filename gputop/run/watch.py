@@ -10,10 +10,10 @@ from gputop.errors import GputopError
 from gputop.host.clock import boot_clock
 from gputop.host.exit_status import fatal_signal, shell_exit_code
 from gputop.host.launch import Launch
-from gputop.jobs.report import REPORT_SCHEMA, GpuReport, Report
-from gputop.jobs.tally import Tally
 from gputop.masking import masked_command
 from gputop.model import Gpu, Process, Snapshot, format_time
+from gputop.run.report import REPORT_SCHEMA, GpuReport, Report
+from gputop.run.tally import Tally
 from gputop.sampler.config import SHORT_PROFILER_WAIT_S, SamplerConfig
 from gputop.sources.filters import choose_gpus
 from gputop.sources.live import Live

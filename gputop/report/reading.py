@@ -3,23 +3,24 @@
 from collections.abc import Callable
 
 from gputop.errors import GputopError
+from gputop.events.model import HostEvent
+from gputop.events.tracker import EventTracker, NumberedJob
 from gputop.model import format_time
 from gputop.recording.reader import Reader, Tick
+from gputop.report.model import REPORT_SCHEMA, JobsReport
 from gputop.sources.filters import Filter
-from gputop.story.chronicle import Chronicle, NumberedJob
-from gputop.story.model import STORY_SCHEMA, Story, StoryEvent
 
 _MOST_EVENTS = 100_000
 _BYTES_FOR_A_FURTHER_EVENT = 8  # a real one takes more, even when gzipped
 
 
-def read_story(
+def read_report(
     reader: Reader, wanted: Filter, on_progress: Callable[[float], None], on_skipped: Callable[[str], None]
-) -> Story:
+) -> JobsReport:
     """`on_progress` gets the share of the file that has been read, and `on_skipped` what could not be."""
-    chronicle = Chronicle(wanted)
+    tracker = EventTracker(wanted)
     jobs: list[NumberedJob] = []
-    events: list[StoryEvent] = []
+    events: list[HostEvent] = []
     first: Tick | None = None
     source = "replay"
     most_events = _MOST_EVENTS + reader.size_bytes // _BYTES_FOR_A_FURTHER_EVENT
@@ -28,7 +29,7 @@ def read_story(
             wanted.check(tick.snapshots[0])
         first, last = first or tick, tick
         for snapshot in tick.snapshots:
-            news = chronicle.follow(snapshot)
+            news = tracker.follow(snapshot)
             jobs += news.ended
             events += news.events
             if snapshot.source == "demo":
@@ -42,11 +43,11 @@ def read_story(
             break
     if first is None:
         raise GputopError("the recording was emptied while it was read", "unreadable")
-    return Story(
-        schema=STORY_SCHEMA,
+    return JobsReport(
+        schema=REPORT_SCHEMA,
         start_time=format_time(first.snapshots[0].timestamp),
         end_time=format_time(last.snapshots[-1].timestamp),
-        jobs=[job.story for job in sorted(jobs + chronicle.running())],
+        jobs=[job.story for job in sorted(jobs + tracker.running())],
         events=events,
         source=source,
         wall_s=round(last.at - first.at, 3),

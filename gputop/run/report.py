@@ -2,7 +2,8 @@
 
 from msgspec import Struct
 
-from gputop.story.model import Limit, StoryEvent
+from gputop.events.model import HostEvent
+from gputop.jobs.record import Limit
 
 REPORT_SCHEMA = 1
 
@@ -36,7 +37,7 @@ class GpuReport(Struct, frozen=True):
     shared_with: list[Sharer] | None
 
 
-class JobWarning(StoryEvent, frozen=True, kw_only=True):
+class JobWarning(HostEvent, frozen=True, kw_only=True):
     after_s: float
     """Since the job's start."""
 

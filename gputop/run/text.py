@@ -4,10 +4,10 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gputop.catalog.readings import GPU_READINGS
-from gputop.jobs.report import GpuReport, Report, Sharer
-from gputop.story import sentences
-from gputop.story.meter import UPPER_BOUND
-from gputop.story.model import Limit
+from gputop.events import sentences
+from gputop.jobs.meter import UPPER_BOUND
+from gputop.jobs.record import Limit
+from gputop.run.report import GpuReport, Report, Sharer
 from gputop.text import columns, crop, labelled_lines, printable, short_command
 from gputop.units import UNKNOWN, bandwidth, duration, energy, percent, precise_duration, quantity, size, teraflops
 

@@ -8,12 +8,12 @@ from gputop.analysis import thresholds
 from gputop.analysis.teams import Team
 from gputop.analysis.verdicts.case import Finding
 from gputop.analysis.verdicts.evidence import gather_evidence
-from gputop.jobs.memory import Held, Measure, Peak, PeakTracker
-from gputop.jobs.ownership import Belongs, Ownership
-from gputop.jobs.phases import Caused, Phases
-from gputop.jobs.report import GpuReport, Sharer
+from gputop.jobs.meter import ACTIVITY_FIELDS, mean_activity
 from gputop.model import Gpu, Process
-from gputop.story.meter import ACTIVITY_FIELDS, mean_activity
+from gputop.run.memory import Held, Measure, Peak, PeakTracker
+from gputop.run.ownership import Belongs, Ownership
+from gputop.run.phases import Caused, Phases
+from gputop.run.report import GpuReport, Sharer
 
 _MOST_OTHER_PROCESSES = 64
 _SHORTEST_FOR_ENERGY_COUNTER_S = 0.5  # it moves about ten times a second

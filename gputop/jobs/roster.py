@@ -7,9 +7,9 @@ from typing import NamedTuple
 from gputop.analysis.holders import is_job
 from gputop.analysis.teams import job_key
 from gputop.analysis.timeline import Moment
+from gputop.jobs.job import FollowedJob, Place, Start
+from gputop.jobs.meter import Meter
 from gputop.model import Gpu, Process, Snapshot, Unknown
-from gputop.story.job import FollowedJob, Place, Start
-from gputop.story.meter import Meter
 
 _NAMING_S = 5.0  # for how long a new process may stay nameless before it counts as a job of its own
 

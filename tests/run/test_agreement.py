@@ -2,8 +2,8 @@
 
 import pytest
 
-from gputop.jobs.tally import Tally
 from gputop.model import Job, Memory, MigSlice
+from gputop.run.tally import Tally
 from gputop.units import GIB
 from tests.support.scenes import EPOCH, follow, gpu, process, snapshot
 
