@@ -4,8 +4,10 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gputop.backends.readings import MEASURED_FIELDS
-from gputop.model import Error, Gpu, PowerSample, Unknown
+from gputop.model import Error, Gpu, GpuWarning, PowerSample, Unknown
 
 
 class WantedCounters(NamedTuple):
@@ -77,3 +79,8 @@ def blank(gpu: Gpu, status: str, reason: Unknown, age_s: float = 0.0) -> Gpu:
         events=gpu.events,
         missing=dict.fromkeys([*MEASURED_FIELDS, "processes", *unknown_names], reason.value),
     )
+
+
+def lost(gpu: Gpu, explanation: str, reason: Unknown = Unknown.ERROR) -> Gpu:
+    """The entry of a GPU that has stopped answering, or is no longer there."""
+    return replace(blank(gpu, "lost", reason), warnings=(GpuWarning("gpu_lost", explanation),))

@@ -15,12 +15,12 @@ _NO_GPU = (
 )
 
 
-class Found(NamedTuple):
+class Discovery(NamedTuple):
     devices: list[Device]
     failures: list[GputopError]
 
 
-class Patience(NamedTuple):
+class NvidiaTimeouts(NamedTuple):
     """For how long NVIDIA's driver may hold things up."""
 
     start_s: float
@@ -30,23 +30,23 @@ class Patience(NamedTuple):
     listing_s: float
 
 
-def discover(counters: WantedCounters, patience: Patience, on_nvidia_done: Callable[[], None]) -> Found:
+def discover(counters: WantedCounters, timeouts: NvidiaTimeouts, on_nvidia_done: Callable[[], None]) -> Discovery:
     """All devices, NVIDIA's first and under nvidia-smi's indexes, and what went wrong on the way."""
     if sys.platform == "win32":
-        from gputop.backends.windows import discovery as windows
-        from gputop.backends.windows.monitor import Monitor
+        from gputop.backends.windows import device as windows
+        from gputop.backends.windows.counters import CounterReader
 
-        monitor = Monitor()  # its counters open while NVML starts
-        nvidia = _discover_nvidia(counters, patience, windows.has_other_vendors_gpus)
+        reader = CounterReader()  # its counters open while NVML starts
+        nvidia = _discover_nvidia(counters, timeouts, windows.has_other_vendors_gpus)
         on_nvidia_done()
-        devices = windows.discover(monitor, nvidia.devices)
+        devices = windows.discover(reader, nvidia.devices)
         failures = [windows.with_windows_remedy(failure) for failure in nvidia.failures]
         has_nvidia_card = any(device.identity.vendor == "nvidia" for device in devices)
     else:
         from gputop.backends import drm
 
         cards = drm.cards()
-        nvidia = _discover_nvidia(counters, patience, lambda: any(map(drm.is_supported_gpu, cards)))
+        nvidia = _discover_nvidia(counters, timeouts, lambda: any(map(drm.is_supported_gpu, cards)))
         on_nvidia_done()
         devices = nvidia.devices + drm.discover(cards, first_index=len(nvidia.devices))
         failures = nvidia.failures
@@ -54,27 +54,29 @@ def discover(counters: WantedCounters, patience: Patience, on_nvidia_done: Calla
 
     lacks_nvml = any(failure.code == "library_missing" for failure in failures)
     if has_nvidia_card or not lacks_nvml:
-        return Found(devices, failures)
+        return Discovery(devices, failures)
     if devices:  # other vendors' GPUs don't need NVML
-        return Found(devices, [])
-    return Found([], [GputopError(_NO_GPU, "library_missing")])
+        return Discovery(devices, [])
+    return Discovery([], [GputopError(_NO_GPU, "library_missing")])
 
 
-def _discover_nvidia(counters: WantedCounters, patience: Patience, has_other_gpus: Callable[[], bool]) -> Found:
+def _discover_nvidia(
+    counters: WantedCounters, timeouts: NvidiaTimeouts, has_other_gpus: Callable[[], bool]
+) -> Discovery:
     started = threading.Event()
     thread = CallThread()
     listing = thread.submit(lambda: _list_nvidia(counters, started.set))
     thread.submit(started.set)  # in case the listing fails before it gets that far
     thread.retire()
-    waited_s = min(patience.start_beside_others_s, patience.start_s)
+    waited_s = min(timeouts.start_beside_others_s, timeouts.start_s)
     if not started.wait(waited_s) and not has_other_gpus():
-        started.wait(patience.start_s - waited_s)
-        waited_s = patience.start_s
+        started.wait(timeouts.start_s - waited_s)
+        waited_s = timeouts.start_s
     if not started.is_set():
-        return Found([], [timed_out("The NVIDIA driver", f"did not start within {waited_s:g} s")])
-    if not listing.wait(patience.listing_s):
-        problem = f"started, but did not list its GPUs within {patience.listing_s:g} s"
-        return Found([], [timed_out("The NVIDIA driver", problem)])
+        return Discovery([], [timed_out("The NVIDIA driver", f"did not start within {waited_s:g} s")])
+    if not listing.wait(timeouts.listing_s):
+        problem = f"started, but did not list its GPUs within {timeouts.listing_s:g} s"
+        return Discovery([], [timed_out("The NVIDIA driver", problem)])
     return listing.result()
 
 
@@ -83,10 +85,10 @@ def timed_out(driver: str, problem: str) -> GputopError:
     return GputopError(f"{driver} {problem}. {remedy}", "driver_timeout")
 
 
-def _list_nvidia(counters: WantedCounters, on_started: Callable[[], None]) -> Found:
+def _list_nvidia(counters: WantedCounters, on_started: Callable[[], None]) -> Discovery:
     from gputop.backends.nvml import device
 
     try:
-        return Found(device.discover(counters, on_started), [])
+        return Discovery(device.discover(counters, on_started), [])
     except GputopError as error:
-        return Found([], [error])
+        return Discovery([], [error])

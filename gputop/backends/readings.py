@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -11,6 +11,8 @@ from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS, SLICE_READIN
 from gputop.model import Gpu, MigSlice, Process, Unknown
 
 logger = logging.getLogger(__name__)
+
+Number = TypeVar("Number", int, float)
 
 _CATALOG = {path: reading for path, reading in (GPU_READINGS | SLICE_READINGS).items() if not reading.from_history}
 
@@ -216,3 +218,9 @@ def build_process(
         else:
             missing[field] = Unknown.INVALID.value
     return Process(pid, kinds=kinds, mig_index=mig_index, missing=missing, **known)
+
+
+def sum_of(first: Number | Unknown, second: Number | Unknown) -> Number | Unknown:
+    if isinstance(first, Unknown):
+        return first
+    return second if isinstance(second, Unknown) else first + second

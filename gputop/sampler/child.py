@@ -12,7 +12,7 @@ import os
 import sys
 from queue import Empty, SimpleQueue
 
-from gputop.backends.nvml import head_start
+from gputop.backends.nvml import early_start
 from gputop.host import parent
 
 TYPE_CHECKING = False  # `typing` too can wait until the window is open
@@ -34,7 +34,7 @@ def main(config_json: str) -> None:
             os._exit(0)
     output = parent.take_stdout()
     requests = parent.take_stdin()
-    head_start.take(uses_gpm=settings["counters"] in ("auto", "gpm"))
+    early_start.begin(uses_gpm=settings["counters"] in ("auto", "gpm"))
 
     from gputop.sampler.config import SamplerConfig
     from gputop.sampler.sampler import Sampler

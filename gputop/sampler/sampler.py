@@ -6,7 +6,7 @@ import time
 from msgspec.structs import replace
 
 from gputop.backends.device import WantedCounters
-from gputop.backends.discovery import Found, Patience, discover, timed_out
+from gputop.backends.discovery import Discovery, NvidiaTimeouts, discover, timed_out
 from gputop.call_thread import CallThread
 from gputop.host.machine import HostReader
 from gputop.host.processes import ProcessTable
@@ -114,16 +114,16 @@ class Sampler:
         return replace(gpu, processes=tuple(map(self._processes.complete, gpu.processes)))
 
 
-def _find_devices(config: SamplerConfig) -> Found:
+def _find_devices(config: SamplerConfig) -> Discovery:
     counters = WantedCounters(config.counters, config.interval_s, config.profiled_gpus)
     beside_others_s = STARTUP_TIMEOUT_S if config.waits_for_nvidia else max(_START_BESIDE_OTHERS_S, config.timeout_s)
-    patience = Patience(STARTUP_TIMEOUT_S, beside_others_s, listing_s=config.timeout_s)
+    timeouts = NvidiaTimeouts(STARTUP_TIMEOUT_S, beside_others_s, listing_s=config.timeout_s)
     nvidia_done = threading.Event()
     thread = CallThread()
-    discovery = thread.submit(lambda: discover(counters, patience, nvidia_done.set))
+    discovery = thread.submit(lambda: discover(counters, timeouts, nvidia_done.set))
     thread.submit(nvidia_done.set)  # in case the discovery raises before it gets that far
     thread.retire()
     nvidia_done.wait(STARTUP_TIMEOUT_S + config.timeout_s)
     if discovery.wait(config.timeout_s):
         return discovery.result()
-    return Found([], [timed_out("The GPU driver", f"did not list its GPUs within {config.timeout_s:g} s")])
+    return Discovery([], [timed_out("The GPU driver", f"did not list its GPUs within {config.timeout_s:g} s")])

@@ -15,7 +15,7 @@ _MANAGEMENT_CHIPS = ("1002:515e", "1002:5969", "1002:5159")
 _MAX_UEVENT_BYTES = 4096
 
 
-class Card(NamedTuple):
+class DrmCard(NamedTuple):
     path: str
     """Its /sys/class/drm/cardN."""
     device: str
@@ -42,7 +42,7 @@ def entries(folder: str) -> list[str]:
         return []
 
 
-def cards() -> list[Card]:
+def cards() -> list[DrmCard]:
     """Those of any vendor, in the order of their PCI addresses, since card numbers change from boot to boot."""
     folder = f"{sysfs_root()}/class/drm"
     found = []
@@ -54,7 +54,7 @@ def cards() -> list[Card]:
     return sorted(found, key=lambda card: card.address)
 
 
-def _read_card(path: str) -> Card:
+def _read_card(path: str) -> DrmCard:
     """From `uevent`, the one file that can be read without waking it."""
     device = f"{path}/device"
     try:
@@ -66,7 +66,7 @@ def _read_card(path: str) -> Card:
     for line in lines:
         key, _, value = line.strip("\0").partition("=")
         facts[key] = value
-    return Card(
+    return DrmCard(
         path,
         device,
         driver=facts.get("DRIVER", ""),
@@ -75,7 +75,7 @@ def _read_card(path: str) -> Card:
     )
 
 
-def discover(found: list[Card], first_index: int) -> list[Device]:
+def discover(found: list[DrmCard], first_index: int) -> list[Device]:
     """One device for each PCI address that has an AMD or Intel GPU."""
     gpus = {card.address: card for card in found if is_supported_gpu(card)}
     if not gpus:
@@ -87,5 +87,5 @@ def discover(found: list[Card], first_index: int) -> list[Device]:
     return [DrmGpu(index, card, open_files) for index, card in enumerate(gpus.values(), first_index)]
 
 
-def is_supported_gpu(card: Card) -> bool:
+def is_supported_gpu(card: DrmCard) -> bool:
     return card.driver in VENDORS and card.pci_id not in _MANAGEMENT_CHIPS

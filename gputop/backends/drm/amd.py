@@ -3,10 +3,10 @@
 import re
 from typing import NamedTuple
 
-from gputop.backends.drm import Card
+from gputop.backends.drm import DrmCard
 from gputop.backends.drm.files import Files, text
 from gputop.backends.drm.sensors import MICRO, Sensors, never_zero, pcie_generation
-from gputop.backends.readings import Readings
+from gputop.backends.readings import Readings, sum_of
 from gputop.model import Unknown
 
 _HZ_PER_MHZ = 1e6
@@ -22,7 +22,7 @@ class _ClockLevels(NamedTuple):
 
 
 class AmdSensors(Sensors):
-    def __init__(self, card: Card, files: Files) -> None:
+    def __init__(self, card: DrmCard, files: Files) -> None:
         super().__init__(card, files)
         # Only APUs have a northbridge's voltage. The MI300A lacks that too, but it has GTT and no VRAM at all.
         has_gtt = bool(text(f"{card.device}/mem_info_gtt_total"))
@@ -55,8 +55,8 @@ class AmdSensors(Sensors):
         if self._has_only_gtt:
             used = total = 0
         if self.is_unified:  # its VRAM is a piece of system RAM, and the driver goes on in the GTT when that is full
-            used = _sum(used, gtt_used)
-            total = _sum(total, self._constant(f"{device}/mem_info_gtt_total"))
+            used = sum_of(used, gtt_used)
+            total = sum_of(total, self._constant(f"{device}/mem_info_gtt_total"))
         readings.set_memory(used, total)
         readings.set("memory.shared_bytes", gtt_used)
 
@@ -94,12 +94,6 @@ class AmdSensors(Sensors):
             readings.set("pcie.width", int(level["width"]))
         else:
             self._read_link(self._card.device, readings)
-
-
-def _sum(first: float | Unknown, second: float | Unknown) -> float | Unknown:
-    if isinstance(first, Unknown):
-        return first
-    return second if isinstance(second, Unknown) else first + second
 
 
 def _parse_levels(table: bytes | Unknown) -> _ClockLevels:

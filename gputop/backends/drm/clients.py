@@ -1,13 +1,29 @@
-"""Follows a GPU's clients and their loads. A client is one opening of the device, which several processes may share."""
+"""Follows a GPU's clients and their loads. A client is one opening of the device, which several processes may share.
 
+The driver tells what each has used in /proc/PID/fdinfo/FD.
+"""
+
+import re
 import time
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gputop.backends.drm import Card, fdinfo
-from gputop.backends.drm.files import Files, text
+from gputop.backends.drm import DrmCard
+from gputop.backends.drm.files import MAX_DIGITS, Files, text
 from gputop.backends.drm.open_files import KFD, NodesByPid, node_ownership
 from gputop.model import Unknown
+from gputop.units import GIB, KIB, MIB
+
+_Lines = dict[bytes, tuple[bytes, bytes]]
+"""By key, the value and its unit."""
+
+_LINE = re.compile(rb"^(drm-[^:\s]+|pasid):[ \t]*(\S+)[ \t]*(\w*)", re.MULTILINE)
+# A statistic, then the engine or memory region that it is about. Longer names come before those that they start with.
+_KEY = re.compile(r"drm-(engine-capacity|engine|total-cycles|cycles|resident|memory)-(.+)")
+_UNITS = {b"KiB": KIB, b"kB": KIB, b"MiB": MIB, b"GiB": GIB}
+_OWN_REGION = re.compile(r"(vram|local)\d*")
+_HOST_REGION = re.compile(r"gtt|system\d*")
 
 # They open the device on a compositor's behalf, and keep a copy.
 _BROKERS = ("systemd", "systemd-logind", "elogind", "elogind-daemon", "seatd")
@@ -17,16 +33,71 @@ Loads = dict[str, float]
 """In percent, by engine."""
 
 
+class ClientUsage(NamedTuple):
+    pasid: int
+    """The number of its address space, or 0."""
+    own_bytes: int | None
+    """In the GPU's own memory. It is None, like `host_bytes`, where the driver tells nothing of memory."""
+    host_bytes: int | None
+    busy: dict[str, int]
+    """By engine, running totals of nanoseconds, or of cycles where `total_cycles` has the engine."""
+    total_cycles: dict[str, int]
+    capacity: dict[str, int]
+    """By engine, how many of that kind there are."""
+
+
+def _split_lines(content: bytes) -> _Lines:
+    return {key: (value, unit) for key, value, unit in _LINE.findall(content)}
+
+
+def _value_of(lines: _Lines, key: bytes) -> bytes | None:
+    if key not in lines:
+        return None
+    value, _unit = lines[key]
+    return value
+
+
+def _parse_usage(lines: _Lines) -> ClientUsage:
+    pasid = 0
+    statistics: defaultdict[str, dict[str, int]] = defaultdict(dict)
+    for key, (value, unit) in lines.items():
+        if not value.isdigit() or len(value) > MAX_DIGITS:
+            continue
+        if key == b"pasid":
+            pasid = int(value)
+        elif match := _KEY.fullmatch(key.decode(errors="replace")):
+            statistic, subject = match.groups()
+            statistics[statistic][subject] = int(value) * _UNITS.get(unit, 1)
+    # `memory` is the older name of `resident`. It stands in for that, and is never added to it.
+    regions = statistics["memory"] | statistics["resident"]
+    total_cycles = statistics["total-cycles"]
+    cycles = {engine: count for engine, count in statistics["cycles"].items() if engine in total_cycles}
+    return ClientUsage(
+        pasid,
+        own_bytes=_bytes_in(regions, _OWN_REGION),
+        host_bytes=_bytes_in(regions, _HOST_REGION),
+        busy=statistics["engine"] | cycles,
+        total_cycles=total_cycles,
+        capacity=statistics["engine-capacity"],
+    )
+
+
+def _bytes_in(regions: dict[str, int], names: re.Pattern[str]) -> int | None:
+    if not regions:
+        return None
+    return sum(size for name, size in regions.items() if names.fullmatch(name))
+
+
 @dataclass(slots=True)
 class Client:
     pid: int
     read_at: float
-    usage: fdinfo.Usage
+    usage: ClientUsage
     loads: Loads | Unknown = Unknown.WARMING_UP
 
 
 class Clients:
-    def __init__(self, card: Card, files: Files, proc_root: str) -> None:
+    def __init__(self, card: DrmCard, files: Files, proc_root: str) -> None:
         self.silent: dict[int, Unknown] = {}
         """The processes that have the GPU open but whose fdinfo tells nothing, as on old kernels, and why."""
         self._card = card
@@ -47,10 +118,10 @@ class Clients:
                 lines = self._read_fdinfo(pid, fd, node)
                 if not lines:
                     continue
-                client_id = fdinfo.value_of(lines, b"drm-client-id") or b"%d" % pid
+                client_id = _value_of(lines, b"drm-client-id") or b"%d" % pid
                 client = found.get(client_id)
                 if client is None:
-                    client = Client(pid, time.monotonic(), fdinfo.parse_usage(lines))
+                    client = Client(pid, time.monotonic(), _parse_usage(lines))
                     client.loads = self._measure(client, self._last.get(client_id))
                     found[client_id] = client
                 elif client.pid != pid and self._is_broker(client.pid):
@@ -58,7 +129,7 @@ class Clients:
         self._last = found
         return list(found.values())
 
-    def _read_fdinfo(self, pid: int, fd: str, node: int) -> fdinfo.Lines | None:
+    def _read_fdinfo(self, pid: int, fd: str, node: int) -> _Lines | None:
         """None unless it is about this GPU. A process whose fdinfo should be, but tells nothing, goes into `silent`."""
         if node == KFD or self._is_own_node.get(node) is False:  # reading another GPU's fdinfo could wake it
             return None
@@ -69,8 +140,8 @@ class Clients:
         if isinstance(content, Unknown):
             reason = content
         else:
-            lines = fdinfo.split_lines(content)
-            if address := fdinfo.value_of(lines, b"drm-pdev"):
+            lines = _split_lines(content)
+            if address := _value_of(lines, b"drm-pdev"):
                 return lines if address.lower() == self._card.address.encode() else None
         if node in self._is_own_node and not self._is_broker(pid):
             self.silent[pid] = reason

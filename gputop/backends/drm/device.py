@@ -1,21 +1,20 @@
-"""Puts one AMD or Intel GPU's readings together from its sensors and its clients."""
+"""Puts one AMD or Intel GPU's readings together from its sensors and its clients, without keeping it awake."""
 
+import re
 import time
 from collections.abc import Iterable
+from functools import cache
 
 from msgspec.structs import replace
 
-from gputop.backends.device import Device, blank, made_up_uuid
-from gputop.backends.drm import VENDORS, Card, cards, intel, proc_root, sysfs_root
+from gputop.backends.device import Device, blank, lost, made_up_uuid
+from gputop.backends.drm import VENDORS, DrmCard, cards, entries, intel, proc_root, sysfs_root
 from gputop.backends.drm.amd import AmdSensors
 from gputop.backends.drm.clients import Client, Clients, Loads, busiest, total_loads
 from gputop.backends.drm.files import Files, text
-from gputop.backends.drm.names import name_of
 from gputop.backends.drm.open_files import OpenFiles
-from gputop.backends.drm.processes import processes_of
-from gputop.backends.drm.rocm import Rocm
-from gputop.backends.drm.sensors import Sensors
-from gputop.backends.drm.sleep import IDLE_PCT, Sleep
+from gputop.backends.drm.processes import Rocm, processes_of
+from gputop.backends.drm.sensors import IDLE_PCT, Sensors
 from gputop.backends.readings import Readings
 from gputop.model import Gpu, GpuWarning, Process, Unknown
 from gputop.text import storable
@@ -25,11 +24,19 @@ _VIDEO_ENGINES = {
     "decoder_pct": ("dec", "jpeg", "video", "vcs"),
 }
 _FIRST_WINDOW_S = 0.1
-_LOST = GpuWarning("gpu_lost", "This GPU was unplugged, or its driver let go of it; `dmesg` may say why.")
+
+_IDLE_BEFORE_PAUSE_S = 3.0
+_PAUSE_MARGIN_S = 1.5
+_BETWEEN_PAUSES_S = 60.0
+_LONGEST_COUNTDOWN_MS = 15_000
+
+AMDGPU_IDS = ("/opt/amdgpu/share/libdrm/amdgpu.ids", "/usr/share/libdrm/amdgpu.ids")
+PCI_IDS = ("/usr/share/hwdata/pci.ids", "/usr/share/misc/pci.ids", "/usr/share/pci.ids")
+_AMD_VENDOR_ID = "1002"
 
 
 class DrmGpu(Device):
-    def __init__(self, index: int, card: Card, open_files: OpenFiles) -> None:
+    def __init__(self, index: int, card: DrmCard, open_files: OpenFiles) -> None:
         self.identity = _identify(index, card)
         self._open_files = open_files
         self._files = Files()
@@ -39,9 +46,9 @@ class DrmGpu(Device):
         self._ready_at = 0.0
         self._attach(card)
 
-    def _attach(self, card: Card) -> None:
+    def _attach(self, card: DrmCard) -> None:
         self._card = card
-        self._sleep = Sleep(card)
+        self._autosuspend = _Autosuspend(card)
         self._rocm = Rocm(card)
         self._uevent = text(f"{card.device}/uevent")
         self._clients = Clients(card, self._files, self._open_files.proc_root)
@@ -58,18 +65,20 @@ class DrmGpu(Device):
         if too_early_s > 0:
             time.sleep(too_early_s)
         if not self._find_card():
-            return replace(blank(self.identity, "lost", Unknown.ERROR), warnings=(_LOST,))
-        if self._sleep.is_asleep():
+            return lost(self.identity, "This GPU was unplugged, or its driver let go of it; `dmesg` may say why.")
+        if self._autosuspend.is_asleep():
             # The baselines of rates have to go, since they would span the sleep.
             self._sensors = None
             self._clients.forget()
             return blank(self.identity, "asleep", Unknown.UNSUPPORTED)
-        if self._last and self._sleep.is_left_alone():
+        if self._last and self._autosuspend.is_left_alone():
             return replace(self._last, age_s=round(time.monotonic() - self._last_read_at, 2))
         gpu = self._read_awake()
         self._last = gpu
         self._last_read_at = time.monotonic()
-        self._sleep.note_reading(idle=max(gpu.util_pct or 0, gpu.encoder_pct or 0, gpu.decoder_pct or 0) < IDLE_PCT)
+        self._autosuspend.note_reading(
+            idle=max(gpu.util_pct or 0, gpu.encoder_pct or 0, gpu.decoder_pct or 0) < IDLE_PCT
+        )
         return gpu
 
     def read_energy(self) -> float | None:
@@ -119,7 +128,7 @@ class DrmGpu(Device):
         return clients, processes
 
 
-def _identify(index: int, card: Card) -> Gpu:
+def _identify(index: int, card: DrmCard) -> Gpu:
     vendor = VENDORS[card.driver]
     address = storable(card.address)
     # A driver that is part of the kernel has no version of its own.
@@ -127,7 +136,7 @@ def _identify(index: int, card: Card) -> Gpu:
     return Gpu(
         index,
         made_up_uuid(vendor, address),
-        name=name_of(card),
+        name=_name_of(card),
         vendor=vendor,
         pci_bus_id=address,
         driver_version=storable(f"{card.driver} {version}".strip()),
@@ -156,3 +165,106 @@ def _set_video_loads(loads: Loads | Unknown, readings: Readings) -> None:
     for path, percent in video.items():
         if clients_show_video or path not in readings.values:
             readings.set(path, percent)
+
+
+class _Autosuspend:
+    """Leaves a sleeping card asleep, and gives an idle one the chance to fall asleep.
+
+    Every look at a card's sensors restarts its countdown to sleep. So an idle card that is known to sleep is left alone
+    for one countdown. If it stays awake even so, something else is the cause, and it is watched again.
+    """
+
+    def __init__(self, card: DrmCard) -> None:
+        self._card = card
+        self._power = f"{card.device}/power"
+        self._next_pause_at: float | None = None
+        self._paused_until = 0.0
+        self._memory_at_pause = ""
+
+    def is_asleep(self) -> bool:
+        if text(f"{self._power}/runtime_status") not in ("suspended", "suspending"):
+            return False
+        self._next_pause_at = None
+        self._paused_until = 0.0
+        return True
+
+    def is_left_alone(self) -> bool:
+        """amdgpu tells its memory use without stirring, so there a new job ends the pause at once."""
+        if time.monotonic() < self._paused_until and self._memory_used() == self._memory_at_pause:
+            return True
+        self._paused_until = 0.0
+        return False
+
+    def note_reading(self, idle: bool) -> None:
+        now = time.monotonic()
+        if not idle:
+            self._next_pause_at = None
+        elif self._next_pause_at is None:
+            self._next_pause_at = now + _IDLE_BEFORE_PAUSE_S
+        elif now >= self._next_pause_at:
+            self._next_pause_at = now + _BETWEEN_PAUSES_S
+            self._pause_if_useful(now)
+
+    def _pause_if_useful(self, now: float) -> None:
+        countdown_ms = text(f"{self._power}/autosuspend_delay_ms")
+        if countdown_ms.isdecimal() and int(countdown_ms) <= _LONGEST_COUNTDOWN_MS and self._could_sleep():
+            self._paused_until = now + int(countdown_ms) / 1000 + _PAUSE_MARGIN_S
+            self._memory_at_pause = self._memory_used()
+
+    def _could_sleep(self) -> bool:
+        has_slept = text(f"{self._power}/runtime_suspended_time") not in ("", "0")
+        connectors = [name for name in entries(self._card.path) if name.startswith("card")]
+        drives_a_screen = any(text(f"{self._card.path}/{name}/enabled") == "enabled" for name in connectors)
+        return has_slept and not drives_a_screen and text(f"{self._power}/control") == "auto"
+
+    def _memory_used(self) -> str:
+        return text(f"{self._card.device}/mem_info_vram_used")
+
+
+def _name_of(card: DrmCard) -> str:
+    maker = "AMD" if VENDORS[card.driver] == "amd" else "Intel"
+    revision = text(f"{card.device}/revision").removeprefix("0x")
+    name = text(f"{card.device}/product_name") or _listed(card.pci_id, revision) or f"GPU {card.pci_id}"
+    return storable(name if name.startswith(maker) else f"{maker} {name}")
+
+
+@cache
+def _listed(pci_id: str, revision: str) -> str | None:
+    vendor_id, _, device_id = pci_id.partition(":")
+    if vendor_id == _AMD_VENDOR_ID and revision:
+        name = _in_amdgpu_ids(device_id, revision)
+        if name is not None:
+            return name
+    return _in_pci_ids(vendor_id, device_id)
+
+
+def _in_amdgpu_ids(device_id: str, revision: str) -> str | None:
+    """AMD's own list tells apart the models that share a device ID. A line is `744C, C8, AMD Radeon RX 7900 XTX`."""
+    line = rb"^%b,\s*%b,\s*(.+)" % (_escaped(device_id), _escaped(revision))
+    for path in AMDGPU_IDS:
+        if match := re.search(line, _content(path), re.IGNORECASE | re.MULTILINE):
+            return match[1].decode(errors="replace").strip()
+    return None
+
+
+def _in_pci_ids(vendor_id: str, device_id: str) -> str | None:
+    """A vendor's devices are the indented lines after it. Of `Navi 21 [Radeon RX 6800]`, the product is bracketed."""
+    line = rb"\n\t%b  (?:.*\[(?P<product>.+)\]|(?P<whole>.+))" % _escaped(device_id)
+    for path in PCI_IDS:
+        _, _, from_vendor_on = _content(path).partition(b"\n%b  " % vendor_id.encode())
+        devices, *_ = re.split(rb"\n[^\t#]", from_vendor_on, maxsplit=1)
+        if match := re.search(line, devices):
+            return (match["product"] or match["whole"]).decode(errors="replace")
+    return None
+
+
+def _escaped(literal: str) -> bytes:
+    return re.escape(literal).encode()
+
+
+def _content(path: str) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            return file.read()
+    except OSError:
+        return b""

@@ -4,11 +4,10 @@ import os
 import time
 from typing import NamedTuple
 
-from gputop.backends.drm import Card
+from gputop.backends.drm import DrmCard
 from gputop.backends.drm.clients import Client, MemoryHeld, total_memory
 from gputop.backends.drm.files import Files
-from gputop.backends.drm.sensors import MICRO, Sensors, never_zero
-from gputop.backends.drm.sleep import IDLE_PCT
+from gputop.backends.drm.sensors import IDLE_PCT, MICRO, Sensors, never_zero
 from gputop.backends.readings import Readings
 from gputop.model import GpuWarning, Unknown
 
@@ -38,7 +37,7 @@ class _Paths(NamedTuple):
     throttle_reason_prefix: str
 
 
-def _paths_of(card: Card) -> _Paths:
+def _paths_of(card: DrmCard) -> _Paths:
     if card.driver == "xe":
         gt = f"{card.device}/tile0/gt0"
         return _Paths(
@@ -82,7 +81,7 @@ class _Rate:
 
 
 class IntelSensors(Sensors):
-    def __init__(self, card: Card, files: Files) -> None:
+    def __init__(self, card: DrmCard, files: Files) -> None:
         super().__init__(card, files)
         self.is_unified = card.address == _INTEGRATED_ADDRESS
         self._paths = _paths_of(card)

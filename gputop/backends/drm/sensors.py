@@ -2,7 +2,7 @@
 
 import re
 
-from gputop.backends.drm import Card, entries
+from gputop.backends.drm import DrmCard, entries
 from gputop.backends.drm.files import Files, text
 from gputop.backends.readings import Readings
 from gputop.model import Unknown
@@ -10,6 +10,9 @@ from gputop.model import Unknown
 # hwmon counts in thousandths of a degree, and in millionths of a watt or joule.
 MILLI = 1000
 MICRO = 1e6
+
+IDLE_PCT = 1.0
+"""A load below this counts as none."""
 
 # The labels of temperature sensors, best first. A sensor without a label goes by its file's name.
 _CHIP_LABELS = ("edge", "pkg", "junction", "temp1", "temp2")
@@ -25,7 +28,7 @@ class Sensors:
     is_unified: bool
     """Whether the GPU is integrated, and so works in the host's memory."""
 
-    def __init__(self, card: Card, files: Files) -> None:
+    def __init__(self, card: DrmCard, files: Files) -> None:
         self._card = card
         self._files = files
         self._hwmon = _find_hwmon(card)
@@ -97,7 +100,7 @@ def pcie_generation(speed: bytes | Unknown) -> int | Unknown:
     return _GENERATION_BY_GT_PER_S.get(float(match[0]), Unknown.INVALID)
 
 
-def _find_hwmon(card: Card) -> str:
+def _find_hwmon(card: DrmCard) -> str:
     """Without one, a path that doesn't exist."""
     parent = f"{card.device}/hwmon"
     for name in sorted(entries(parent)):

@@ -1,13 +1,17 @@
-"""Calls NVML so that a failure becomes an Unknown, and so that constants and refusals aren't asked for every tick."""
+"""Calls NVML so that a failure becomes an Unknown, and so that constants and refusals aren't asked for every tick.
 
+It also fetches the driver's lists and sample buffers, for which the binding would make two calls each.
+"""
+
+import ctypes
 import logging
 import math
+import struct
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from gputop.backends.nvml import status
-from gputop.backends.nvml.library import binding, describe, nv
+from gputop.backends.nvml.library import Status, binding, describe, nv, status_of
 from gputop.model import Unknown
 from gputop.text import storable
 
@@ -21,16 +25,29 @@ _RETRY_REFUSED_S = 30.0  # what has never worked stays so, unless MIG mode or pe
 _RETRY_FAILED_S = 5.0
 
 _REASONS: dict[int | None, Unknown] = {
-    status.NOT_SUPPORTED: Unknown.UNSUPPORTED,
-    status.FUNCTION_NOT_FOUND: Unknown.UNSUPPORTED,
-    status.ARGUMENT_VERSION_MISMATCH: Unknown.UNSUPPORTED,
-    status.DEPRECATED: Unknown.UNSUPPORTED,
-    status.NO_PERMISSION: Unknown.DENIED,
-    status.OPERATING_SYSTEM: Unknown.DENIED,
-    status.TIMEOUT: Unknown.TIMEOUT,
+    Status.NOT_SUPPORTED: Unknown.UNSUPPORTED,
+    Status.FUNCTION_NOT_FOUND: Unknown.UNSUPPORTED,
+    Status.ARGUMENT_VERSION_MISMATCH: Unknown.UNSUPPORTED,
+    Status.DEPRECATED: Unknown.UNSUPPORTED,
+    Status.NO_PERMISSION: Unknown.DENIED,
+    Status.OPERATING_SYSTEM: Unknown.DENIED,
+    Status.TIMEOUT: Unknown.TIMEOUT,
 }
 # The members of the union nvmlValue_t, in the order of nvmlValueType_t.
 _VALUE_MEMBERS = ("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "siVal")
+
+_FIRST_CAPACITY = 128
+_WIDEST_RECORD = 40  # more than a process's record takes, since early 535 drivers write longer ones than they should
+_ATTEMPTS = 4  # the list can grow between two calls
+
+Buffer = ctypes.Array[ctypes.c_char]
+
+# nvmlSamplingType_t
+POWER_MILLIWATTS = 0
+UTILIZATION_PCT = 1
+
+_SAMPLE_RECORD = struct.Struct("=QI4x")  # nvmlSample_t
+_MAX_SAMPLES = 1024
 
 
 def reason_for(code: int | None) -> Unknown:
@@ -112,9 +129,9 @@ class Caller:
         logger.debug("%s %s: %s", self.label, key, describe(error))
         if isinstance(error, AttributeError):  # the binding is too old to have the function
             return Unknown.UNSUPPORTED
-        if status.of(error) == status.RESET_REQUIRED:
+        if status_of(error) == Status.RESET_REQUIRED:
             self._need_a_reset.add(key)
-        reason = reason_for(status.of(error))
+        reason = reason_for(status_of(error))
         if reason is not Unknown.UNSUPPORTED:
             self.failure = error
         return reason
@@ -126,8 +143,8 @@ def call_directly(name: str, *arguments: object, allow: tuple[int, ...] = ()) ->
     Like the binding, it raises NVMLError, except for the statuses in `allow`, which it returns.
     """
     function = getattr(binding().nvmlLib, name, None)
-    code: int = function(*arguments) if function else status.FUNCTION_NOT_FOUND
-    if code != status.SUCCESS and code not in allow:
+    code: int = function(*arguments) if function else Status.FUNCTION_NOT_FOUND
+    if code != Status.SUCCESS and code not in allow:
         raise nv.NVMLError(code)
     return code
 
@@ -136,7 +153,59 @@ def read_fields(handle: object, *fields: int | tuple[int, int]) -> list[float]:
     """Each field is an NVML_FI_* number, alone or with its scope. Raises NVMLError if any of them fails."""
     values = []
     for field in nv.nvmlDeviceGetFieldValues(handle, fields):
-        if field.nvmlReturn != status.SUCCESS:
+        if field.nvmlReturn != Status.SUCCESS:
             raise nv.NVMLError(field.nvmlReturn)
         values.append(getattr(field.value, _VALUE_MEMBERS[field.valueType]))
     return values
+
+
+class RecordBuffer:
+    """A buffer that grows to what the driver has to say, so that one call is usually enough."""
+
+    def __init__(self) -> None:
+        self._allocate(_FIRST_CAPACITY)
+
+    def _allocate(self, capacity: int) -> None:
+        self._capacity = capacity
+        self._buffer = ctypes.create_string_buffer(capacity * _WIDEST_RECORD)
+
+    def fetch(self, fill: Callable[[ctypes.c_uint, Buffer], int], layout: struct.Struct) -> list[tuple[Any, ...]]:
+        """`fill` takes the count, which it sets, and the buffer. It returns SUCCESS, INSUFFICIENT_SIZE or NOT_FOUND."""
+        for _ in range(_ATTEMPTS):
+            count = ctypes.c_uint(self._capacity)
+            code = fill(count, self._buffer)
+            if code == Status.NOT_FOUND:
+                return []
+            if code == Status.SUCCESS:
+                size = min(count.value, self._capacity) * layout.size
+                return list(layout.iter_unpack(memoryview(self._buffer)[:size]))
+            if count.value > self._capacity:
+                self._allocate(count.value * 2)
+        raise nv.NVMLError(Status.INSUFFICIENT_SIZE)
+
+
+class DriverSample(NamedTuple):
+    time_us: int
+    """By the wall clock."""
+    value: int
+
+
+def fetch_samples(handle: object, kind: int, since_us: int = 0) -> list[DriverSample]:
+    """Oldest first. Raises NVMLError."""
+    buffer = ctypes.create_string_buffer(_SAMPLE_RECORD.size * _MAX_SAMPLES)
+    value_type = ctypes.c_int()
+    count = ctypes.c_uint(_MAX_SAMPLES)
+    code = call_directly(
+        "nvmlDeviceGetSamples",
+        handle,
+        kind,
+        ctypes.c_ulonglong(since_us),
+        ctypes.byref(value_type),
+        ctypes.byref(count),
+        buffer,
+        allow=(Status.NOT_FOUND,),
+    )
+    if code == Status.NOT_FOUND:
+        return []
+    records = _SAMPLE_RECORD.iter_unpack(memoryview(buffer)[: count.value * _SAMPLE_RECORD.size])
+    return sorted(DriverSample(time_us, value) for time_us, value in records if time_us > since_us)

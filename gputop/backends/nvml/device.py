@@ -1,36 +1,31 @@
-"""Finds NVIDIA's GPUs, and puts each one's readings together from the other modules of this package."""
+"""Finds and identifies NVIDIA's GPUs, and puts each one's readings together from the other modules of this package."""
 
 import time
 from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 from msgspec.structs import replace
 
-from gputop.backends.device import Device, WantedCounters, blank
-from gputop.backends.nvml import head_start, library, status, sysfs
-from gputop.backends.nvml.calls import Caller, reason_for
+from gputop.backends.device import Device, WantedCounters, blank, lost, made_up_uuid
+from gputop.backends.nvml import early_start, library, sysfs
+from gputop.backends.nvml.calls import FOREVER, POWER_MILLIWATTS, Caller, fetch_samples, reason_for
 from gputop.backends.nvml.counters import choice
 from gputop.backends.nvml.counters.source import CounterSource, Target
-from gputop.backends.nvml.events import Xids
-from gputop.backends.nvml.health import Health
-from gputop.backends.nvml.identity import identify, unidentified
-from gputop.backends.nvml.library import nv
+from gputop.backends.nvml.health import Health, Xids
+from gputop.backends.nvml.library import nv, status_of
 from gputop.backends.nvml.links import Links
-from gputop.backends.nvml.listing import Lister
-from gputop.backends.nvml.memory import read_host_memory, read_memory
 from gputop.backends.nvml.mig import Slices
-from gputop.backends.nvml.processes import Listings, read_processes
+from gputop.backends.nvml.processes import PidLister, PidLists, read_processes
 from gputop.backends.nvml.rates import add_rates
-from gputop.backends.nvml.samples import POWER_MILLIWATTS, fetch_samples
-from gputop.backends.nvml.sensors import read_constants, read_joules, read_sensors
+from gputop.backends.nvml.sensors import read_constants, read_host_memory, read_joules, read_memory, read_sensors
 from gputop.backends.nvml.shares import Shares
 from gputop.backends.nvml.utilization import Utilization
 from gputop.backends.readings import Readings
 from gputop.catalog.readings import GPU_READINGS
 from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.model import Error, Event, Gpu, GpuWarning, MigSlice, PowerSample, Unknown
+from gputop.text import storable
 from gputop.units import MIB
-
-_MAX_GPUS = 1024
 
 # A first window of the counters is taken again if it is short, and saw few kernels on a busy GPU that isn't copying.
 _SECOND_WINDOW_S = 0.3
@@ -44,11 +39,9 @@ def discover(wanted_counters: WantedCounters, on_started: Callable[[], None]) ->
     library.start()
     on_started()
     try:
-        count = head_start.gpu_count.value or nv.nvmlDeviceGetCount()
+        count = early_start.gpu_count.value or nv.nvmlDeviceGetCount()
     except Exception as error:
         raise library.start_failure(error) from None
-    if count > _MAX_GPUS:
-        raise GputopError(f"The NVIDIA driver claims {count} GPUs. See {SYSTEM_LOG} and `nvidia-smi`.", "driver_error")
     if not count:
         message = "The NVIDIA driver works but offers no GPU. In a container or batch job, ask for one."
         raise GputopError(message, "no_gpus")
@@ -57,7 +50,7 @@ def discover(wanted_counters: WantedCounters, on_started: Callable[[], None]) ->
 
 class NvidiaGpu(Device):
     def __init__(self, index: int, wanted_counters: WantedCounters) -> None:
-        self.identity = unidentified(index)
+        self.identity = _unidentified(index)
         self._wanted_counters = wanted_counters
         self._handle: object = None
         self._caller = Caller(f"GPU {index}")
@@ -66,7 +59,7 @@ class NvidiaGpu(Device):
         self._links = Links(self._caller)
         self._health = Health(self._caller)
         self._slices = Slices(self._caller, index, wanted_counters)
-        self._lister = Lister(self._caller)
+        self._lister = PidLister(self._caller)
         self._shares = Shares(self._caller)
         # Its calls go on working when the GPU is lost, so they must not count as the GPU's answers.
         self._xids = Xids(Caller(self._caller.label))
@@ -144,7 +137,7 @@ class NvidiaGpu(Device):
         return self._handle is not None
 
     def _identify(self) -> None:
-        self.identity = identify(self._caller, self._handle, self.identity)
+        self.identity = _read_identity(self._caller, self._handle, self.identity)
         self._may_sleep = sysfs.may_sleep(self.identity.pci_bus_id)
 
     def _is_asleep(self) -> bool:
@@ -197,7 +190,7 @@ class NvidiaGpu(Device):
     def _read_counters(self, readings: Readings) -> None:
         self._counter_source().read(self._handle, readings, self._links.has_nvlink(self._handle))
 
-    def _whole_listing(self) -> Listings:
+    def _whole_listing(self) -> PidLists:
         return {None: self._lister.read(self._handle)}
 
     def _is_unified(self, readings: Readings, slices: tuple[MigSlice, ...]) -> bool:
@@ -212,7 +205,7 @@ class NvidiaGpu(Device):
         if self._counters:
             self._counters.let_go()
         failure = self._caller.failure
-        if reason_for(status.of(failure)) is Unknown.DENIED:
+        if reason_for(status_of(failure)) is Unknown.DENIED:
             reason = Unknown.DENIED
             cause = "gputop may not open it"
         else:
@@ -220,10 +213,11 @@ class NvidiaGpu(Device):
             cause = f"it has stopped working; {SYSTEM_LOG} may say why"
         if failure:
             cause += f" ({library.describe(failure)})"
-        warnings = [GpuWarning("gpu_lost", f"The driver lists this GPU, but {cause}.")]
+        gpu = lost(self.identity, f"The driver lists this GPU, but {cause}.", reason)
+        warnings = gpu.warnings
         if self._caller.is_told_to_reset:
-            warnings.append(GpuWarning("reset_needed", "The driver answers only that it needs a reset."))
-        return replace(blank(self.identity, "lost", reason), warnings=tuple(warnings), events=self._xids.read(None))
+            warnings += (GpuWarning("reset_needed", "The driver answers only that it needs a reset."),)
+        return replace(gpu, warnings=warnings, events=self._xids.read(None))
 
 
 def _fell_between_steps(readings: Readings) -> bool:
@@ -238,3 +232,34 @@ def _fell_between_steps(readings: Readings) -> bool:
         and values.get("util_pct", 0) > _BUSY_PCT
         and pcie_bytes_per_s <= _COPYING_BYTES_PER_S
     )
+
+
+def _unidentified(index: int) -> Gpu:
+    return Gpu(index, made_up_uuid("nvidia", index))
+
+
+def _read_identity(caller: Caller, handle: object, known: Gpu) -> Gpu:
+    """Where a call fails, what was known before stands."""
+    calls: dict[str, Callable[[], str | bytes]] = {
+        "uuid": lambda: nv.nvmlDeviceGetUUID(handle),
+        "name": lambda: nv.nvmlDeviceGetName(handle),
+        "pci_bus_id": lambda: _as_in_sysfs(storable(nv.nvmlDeviceGetPciInfo(handle).busId)),
+        "driver_version": lambda: nv.nvmlSystemGetDriverVersion(),
+    }
+    fields: dict[str, Any] = {field: getattr(known, field) for field in calls}
+    missing = {}
+    for field, function in calls.items():
+        answer = caller.call_for_text(field, function, FOREVER)
+        if not isinstance(answer, Unknown):
+            fields[field] = answer
+        elif fields[field] is None:
+            missing[field] = answer.value
+    if fields["pci_bus_id"] and fields["uuid"].startswith(made_up_uuid("nvidia")):
+        fields["uuid"] = made_up_uuid("nvidia", fields["pci_bus_id"])  # which changes less often than an index
+    return Gpu(known.index, missing=missing, **fields)
+
+
+def _as_in_sysfs(address: str) -> str:
+    """NVML's `00000000:3B:00.0` as sysfs and lspci write it."""
+    domain, _, rest = address.lower().partition(":")
+    return f"{int(domain, 16):04x}:{rest}"

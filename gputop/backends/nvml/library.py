@@ -1,10 +1,10 @@
-"""Imports NVIDIA's binding as `nv`, starts NVML, and says what to do when either fails."""
+"""Imports NVIDIA's binding as `nv`, starts NVML, names its statuses, and says what to do when a start fails."""
 
 import sys
 import warnings
 from typing import Any, NamedTuple
 
-from gputop.backends.nvml import head_start, status
+from gputop.backends.nvml import early_start
 from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.text import storable
 
@@ -20,36 +20,56 @@ except Exception as error:  # several packages install this module, and removing
     _import_failure = error
 
 
+class Status:
+    """The values of nvmlReturn_t that gputop tells apart. An old or broken binding may not name them."""
+
+    SUCCESS = 0
+    NOT_SUPPORTED = 3
+    NO_PERMISSION = 4
+    NOT_FOUND = 6
+    INSUFFICIENT_SIZE = 7
+    DRIVER_NOT_LOADED = 9
+    TIMEOUT = 10
+    LIBRARY_NOT_FOUND = 12
+    FUNCTION_NOT_FOUND = 13
+    RESET_REQUIRED = 16
+    OPERATING_SYSTEM = 17
+    LIB_RM_VERSION_MISMATCH = 18
+    ARGUMENT_VERSION_MISMATCH = 25
+    DEPRECATED = 26
+    UNKNOWN = 999
+
+
 class _Explanation(NamedTuple):
     code: str
     message: str
 
 
 _START_FAILURES = {
-    status.LIBRARY_NOT_FOUND: _Explanation(
+    Status.LIBRARY_NOT_FOUND: _Explanation(
         "library_missing",
         "NVIDIA's driver library (NVML) was not found. Install the NVIDIA driver; "
         "in a container, start it with GPUs (docker run --gpus all).",
     ),
-    status.DRIVER_NOT_LOADED: _Explanation(
+    Status.DRIVER_NOT_LOADED: _Explanation(
         "driver_not_loaded",
         "The NVIDIA driver is installed but not loaded. "
         "Run `sudo modprobe nvidia` or reboot; `dmesg` says why if that fails.",
     ),
-    status.LIB_RM_VERSION_MISMATCH: _Explanation(
+    Status.LIB_RM_VERSION_MISMATCH: _Explanation(
         "version_mismatch",
         "The loaded NVIDIA driver and its library differ in version, as after an upgrade. "
         "Reboot, or reload the kernel module.",
     ),
-    status.NO_PERMISSION: _Explanation(
+    Status.NO_PERMISSION: _Explanation(
         "no_permission",
         "No permission to open the NVIDIA devices. Join the group that owns /dev/nvidia*, often `video`.",
     ),
-    status.OPERATING_SYSTEM: _Explanation(
+    Status.OPERATING_SYSTEM: _Explanation(
         "no_permission",
         "The operating system blocks access to the GPUs. In a container or batch job, ask for a GPU.",
     ),
-    status.UNKNOWN: _Explanation(
+    Status.UNKNOWN: _Explanation(
         "driver_error",
         "The NVIDIA driver failed to start with an unknown error. "
         "A container that has lost its devices does this: restart it. Otherwise see `dmesg`.",
@@ -63,14 +83,14 @@ def binding() -> Any:
 
 
 def start() -> None:
-    """Start NVML, or take over the library that the head start has started. Raises GputopError."""
+    """Start NVML, or take over the library that `early_start` has started. Raises GputopError."""
     try:
         if _import_failure:
             raise _import_failure
-        startup = head_start.wait_for_startup()
+        startup = early_start.wait_for_startup()
         if startup is None:
             nv.nvmlInit()
-        elif startup.status == status.SUCCESS:
+        elif startup.status == Status.SUCCESS:
             binding().nvmlLib = startup.library
         else:
             raise nv.NVMLError(startup.status)
@@ -79,7 +99,7 @@ def start() -> None:
 
 
 def start_failure(error: Exception) -> GputopError:
-    code = status.of(error)
+    code = status_of(error)
     if code is None:
         remedy = "Run `pip uninstall pynvml nvidia-ml-py3`, then `pip install --force-reinstall nvidia-ml-py`."
         return GputopError(f"The `pynvml` module failed ({storable(str(error))}). {remedy}", "binding_error")
@@ -89,9 +109,14 @@ def start_failure(error: Exception) -> GputopError:
     return GputopError(message, "driver_error")
 
 
+def status_of(error: Exception | None) -> int | None:
+    """The status behind one of the binding's errors. Other exceptions have none."""
+    return getattr(error, "value", None)
+
+
 def describe(error: Exception) -> str:
     """An NVML error is named without str(), which may call into a driver that has just failed."""
-    code = status.of(error)
+    code = status_of(error)
     if not code:
         return f"{type(error).__name__}: {error}"
     for name, value in vars(nv).items():

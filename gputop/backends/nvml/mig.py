@@ -4,20 +4,17 @@ from functools import partial
 from typing import NamedTuple
 
 from gputop.backends.device import WantedCounters
-from gputop.backends.nvml import status
 from gputop.backends.nvml.calls import EVERY_FIVE_S, FOREVER, Caller
 from gputop.backends.nvml.counters import choice
 from gputop.backends.nvml.counters.source import CounterSource, NoCounters, Target
-from gputop.backends.nvml.library import nv
-from gputop.backends.nvml.listing import Lister
-from gputop.backends.nvml.memory import read_memory
-from gputop.backends.nvml.processes import Listings
+from gputop.backends.nvml.library import Status, nv
+from gputop.backends.nvml.processes import PidLister, PidLists
+from gputop.backends.nvml.sensors import read_memory
 from gputop.backends.readings import Readings
 from gputop.model import MigSlice, Unknown
 
 _MIG_DISABLED = 0
 _USUAL_PLACES = 8
-_MAX_PLACES = 64
 
 
 class _SliceReader:
@@ -26,7 +23,7 @@ class _SliceReader:
     def __init__(self, uuid: str, caller: Caller, counter_source: CounterSource) -> None:
         self.uuid = uuid
         self.counters = counter_source
-        self.lister = Lister(caller)
+        self.lister = PidLister(caller)
         self._caller = caller
 
     def read(self, index: int, handle: object, gpu_handle: object) -> MigSlice:
@@ -78,10 +75,10 @@ class Slices:
             removed.counters.close()
         self._readers = {present.reader.uuid: present.reader for present in self._present}
 
-    def read(self, gpu_handle: object) -> tuple[tuple[MigSlice, ...], Listings]:
+    def read(self, gpu_handle: object) -> tuple[tuple[MigSlice, ...], PidLists]:
         """The slices that `refresh` found, and the processes on each."""
         slices = []
-        listings: Listings = {}
+        listings: PidLists = {}
         for index, handle, reader in self._present:
             slices.append(reader.read(index, handle, gpu_handle))
             listings[index] = reader.lister.read(handle)
@@ -96,9 +93,7 @@ class Slices:
         count: int | Unknown = self._caller.call(
             "mig count", lambda: nv.nvmlDeviceGetMaxMigDeviceCount(gpu_handle), FOREVER
         )
-        if isinstance(count, Unknown):
-            return _USUAL_PLACES
-        return min(count, _MAX_PLACES)
+        return _USUAL_PLACES if isinstance(count, Unknown) else count
 
     def _uuid_of(self, index: int, handle: object) -> str:
         uuid = self._caller.call_for_text(f"mig {index} uuid", lambda: nv.nvmlDeviceGetUUID(handle))
@@ -127,6 +122,6 @@ def _handle_or_none(gpu_handle: object, index: int) -> object:
     try:
         return nv.nvmlDeviceGetMigDeviceHandleByIndex(gpu_handle, index)
     except nv.NVMLError as error:
-        if error.value == status.NOT_FOUND:
+        if error.value == Status.NOT_FOUND:
             return None
         raise

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from gputop.backends.nvml import head_start
+from gputop.backends.nvml import early_start
 
 
 def _binding_path() -> str:
@@ -18,7 +18,7 @@ def _library_path() -> str:
 
         binding()._LoadNvmlLibrary()  # without starting the driver
         return str(binding().nvmlLib._name)
-    name = head_start.load()._name
+    name = early_start.load()._name
     # That name is a link. The file that was really mapped has the version in its name.
     with open("/proc/self/maps", errors="replace") as maps:
         for line in maps:

@@ -1,16 +1,96 @@
-"""Builds a GPU's processes from the driver's listings and its estimates of their shares."""
+"""Lists the processes on a GPU or a MIG slice, with the memory that each holds and its share of the GPU."""
 
+import ctypes
+import struct
+from functools import partial
 from typing import NamedTuple
 
-from gputop.backends.nvml.listing import Listing
+from gputop.backends.nvml.calls import Buffer, Caller, RecordBuffer, call_directly
+from gputop.backends.nvml.library import Status
 from gputop.backends.nvml.shares import Shares
 from gputop.backends.readings import Readings, build_process
+from gputop.catalog.readings import PROCESS_READINGS
 from gputop.model import GpuWarning, Process, Unknown
 from gputop.units import MIB
 
+# The driver has one list for each kind of process.
+_FUNCTIONS = {
+    "compute": "nvmlDeviceGetComputeRunningProcesses",
+    "graphics": "nvmlDeviceGetGraphicsRunningProcesses",
+    "mps": "nvmlDeviceGetMPSComputeRunningProcesses",
+}
+# The PID and the bytes in nvmlProcessInfo_t, by the ending of the function's name, newest version first.
+_RECORD_BY_VERSION = {
+    "_v3": struct.Struct("=I4xQ8x"),
+    "_v2": struct.Struct("=I4xQ8x"),
+    "": struct.Struct("=I4xQ"),
+}
+_NOT_AVAILABLE = 2**64 - 1
+_MAX_PID = 2**31 - 1
+
 _MPS_SERVER_BYTES = 64 * MIB
 
-Listings = dict[int | None, Listing | Unknown]
+
+class PidList(NamedTuple):
+    """The driver's three lists as one, by PID."""
+
+    kinds: dict[int, tuple[str, ...]]
+    memory_bytes: dict[int, int | Unknown]
+    failure: Unknown | None
+    """Why some processes may be missing."""
+
+
+class PidLister:
+    def __init__(self, caller: Caller) -> None:
+        self._caller = caller
+        self._buffer = RecordBuffer()
+
+    def read(self, handle: object) -> PidList | Unknown:
+        listing = PidList(kinds={}, memory_bytes={}, failure=None)
+        failures: dict[str, Unknown] = {}
+        for kind, function in _FUNCTIONS.items():
+            versions = [partial(self._fetch, handle, function, version) for version in _RECORD_BY_VERSION]
+            records = self._caller.call_first(f"{kind} list", *versions)
+            if records is Unknown.UNSUPPORTED and kind != "compute":
+                continue  # a GPU without such a list has no such processes
+            if isinstance(records, Unknown):
+                failures[kind] = records
+                continue
+            for pid, used_bytes in records:
+                if 0 < pid <= _MAX_PID:
+                    _add(listing, pid, kind, used_bytes)
+                else:
+                    failures[kind] = Unknown.INVALID
+        if not failures:
+            return listing
+        if "compute" in failures and not listing.kinds:
+            return failures["compute"]
+        first_failure, *_ = failures.values()
+        return listing._replace(failure=first_failure)
+
+    def _fetch(self, handle: object, function: str, version: str) -> list[tuple[int, int]]:
+        def fill(count: ctypes.c_uint, buffer: Buffer) -> int:
+            allow = (Status.INSUFFICIENT_SIZE,)
+            return call_directly(function + version, handle, ctypes.byref(count), buffer, allow=allow)
+
+        return self._buffer.fetch(fill, _RECORD_BY_VERSION[version])
+
+
+def _add(listing: PidList, pid: int, kind: str, used_bytes: int) -> None:
+    kinds = listing.kinds.get(pid, ())
+    if kind not in kinds:
+        listing.kinds[pid] = (*kinds, kind)
+    if isinstance(listing.memory_bytes.get(pid), int):
+        return  # each list repeats the same figure
+    if used_bytes == _NOT_AVAILABLE:
+        listing.memory_bytes[pid] = Unknown.UNSUPPORTED
+    elif PROCESS_READINGS["memory_bytes"].is_plausible(used_bytes):
+        listing.memory_bytes[pid] = used_bytes
+    else:
+        listing.memory_bytes[pid] = Unknown.INVALID
+
+
+PidLists = dict[int | None, PidList | Unknown]
 """By the index of the MIG slice. A GPU without slices has one listing, under None."""
 
 
@@ -19,7 +99,7 @@ class ProcessList(NamedTuple):
     warnings: tuple[GpuWarning, ...] = ()
 
 
-def read_processes(handle: object, listings: Listings, shares: Shares, readings: Readings) -> ProcessList:
+def read_processes(handle: object, listings: PidLists, shares: Shares, readings: Readings) -> ProcessList:
     """`readings` must have the GPU's utilization by now."""
     usable = {}
     failures = []
@@ -52,7 +132,7 @@ def _busiest_engine_pct(readings: Readings) -> float | None:
     return float(max(readings.values.get(path, 0) for path in ("util_pct", "encoder_pct", "decoder_pct")))
 
 
-def _works_for_others(pid: int, listing: Listing, shares: Shares) -> bool:
+def _works_for_others(pid: int, listing: PidList, shares: Shares) -> bool:
     """Older drivers list MPS clients like any other process. Their server works with next to no memory."""
     memory_bytes = listing.memory_bytes[pid]
     is_tiny = not isinstance(memory_bytes, Unknown) and 0 < memory_bytes < _MPS_SERVER_BYTES
@@ -62,7 +142,7 @@ def _works_for_others(pid: int, listing: Listing, shares: Shares) -> bool:
     return not isinstance(share_pct, Unknown) and share_pct > 0
 
 
-def _processes_in(listing: Listing, mig_index: int | None, shares: Shares) -> list[Process]:
+def _processes_in(listing: PidList, mig_index: int | None, shares: Shares) -> list[Process]:
     has_an_mps_server = any(_works_for_others(pid, listing, shares) for pid in listing.kinds)
     processes = []
     for pid, kinds in listing.kinds.items():

@@ -1,10 +1,11 @@
-"""The readings that each take one plain call: clocks, power, temperatures, the fan, video engines and ECC."""
+"""The readings that each take one plain call: memory, clocks, power, temperatures, the fan, video engines and ECC."""
 
 from collections.abc import Callable
 
 from gputop.backends.nvml.calls import FOREVER, Caller, read_fields
 from gputop.backends.nvml.library import nv
 from gputop.backends.readings import Readings
+from gputop.host import machine
 from gputop.model import Unknown
 
 # NVML's numbers for what a call is to read.
@@ -148,3 +149,29 @@ def _clock_limits(caller: Caller, handle: object) -> tuple[str, ...] | Unknown:
     named = [name for name, mask in _CLOCK_LIMITS.items() if bits & mask]
     others = bits & ~_KNOWN_CLOCK_EVENTS
     return (*named, *(hex(1 << place) for place in range(others.bit_length()) if others >> place & 1))
+
+
+def read_memory(caller: Caller, handle: object, readings: Readings) -> None:
+    # Version 2 agrees with nvidia-smi. Version 1 has no `reserved`, and counts the driver's reserve as used.
+    memory = caller.call_first(
+        "memory",
+        lambda: nv.nvmlDeviceGetMemoryInfo(handle, nv.nvmlMemory_v2),
+        lambda: nv.nvmlDeviceGetMemoryInfo(handle),
+    )
+    if isinstance(memory, Unknown):
+        readings.set("memory", memory)
+        return
+    readings.set("memory.used_bytes", memory.used)
+    readings.set("memory.free_bytes", memory.free)
+    readings.set("memory.total_bytes", memory.total)
+    readings.set("memory.reserved_bytes", getattr(memory, "reserved", Unknown.UNSUPPORTED))
+
+
+def read_host_memory(readings: Readings) -> None:
+    """For a GPU that has none of its own, such as a GB10. Any of the host's that is available is free for it."""
+    memory = machine.read_memory()
+    if isinstance(memory, Unknown):
+        readings.set("memory", memory)
+        return
+    readings.set_memory(memory.used_bytes, memory.total_bytes)
+    readings.set("memory.unattributed_bytes", Unknown.UNSUPPORTED)  # the rest is the host's own

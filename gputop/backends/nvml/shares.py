@@ -3,13 +3,14 @@
 The driver credits each 200 ms to a single process, so a share needs several seconds to mean anything.
 """
 
+import ctypes
+import struct
 import time
 from collections import deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from gputop.backends.nvml.calls import Caller
-from gputop.backends.nvml.process_samples import SamplesByPid, from_newer_call, from_older_call
-from gputop.backends.nvml.records import RecordBuffer
+from gputop.backends.nvml.calls import Buffer, Caller, RecordBuffer, call_directly
+from gputop.backends.nvml.library import Status
 from gputop.model import Unknown
 
 _POLL_EVERY_S = 2.9  # each call costs milliseconds; just under 3 so that it falls on every third tick
@@ -17,6 +18,13 @@ _POLLS_AVERAGED = 2
 _FIRST_WINDOW_S = 2.0
 _LONGEST_WINDOW_S = 10.0
 _WORKING_PCT = 1
+
+# What is unpacked is the PID, and then the percentages of the SMs, the memory and the other engines.
+_OLDER_SAMPLE = struct.Struct("=I4x8x4I")  # nvmlProcessUtilizationSample_t
+_NEWER_SAMPLE = struct.Struct("=8x7I4x")  # nvmlProcessUtilizationInfo_v1_t
+_NO_FAILURES = (Status.INSUFFICIENT_SIZE, Status.NOT_FOUND)  # NOT_FOUND means that it has no samples
+
+_SamplesByPid = dict[int, list[int]]
 
 
 class Shares:
@@ -75,12 +83,12 @@ class Shares:
         else:
             self._record(pids, samples)
 
-    def _fetch(self, handle: object, since_us: int) -> SamplesByPid | Unknown:
-        """While the GPU works, samples that credit nobody are no answer."""
-        older = self._caller.call("process shares", lambda: from_older_call(handle, self._buffer, since_us))
+    def _fetch(self, handle: object, since_us: int) -> _SamplesByPid | Unknown:
+        """Blackwell cards may answer only the newer call. While the GPU works, crediting nobody is no answer."""
+        older = self._caller.call("process shares", lambda: _from_older_call(handle, self._buffer, since_us))
         if self._is_an_answer(older):
             return older
-        newer = self._caller.call("newer process shares", lambda: from_newer_call(handle, self._buffer, since_us))
+        newer = self._caller.call("newer process shares", lambda: _from_newer_call(handle, self._buffer, since_us))
         if self._is_an_answer(newer):
             return newer
         if isinstance(older, Unknown):
@@ -90,10 +98,10 @@ class Shares:
             return Unknown.WARMING_UP
         return Unknown.WARMING_UP if self._credits_work else Unknown.UNSUPPORTED
 
-    def _is_an_answer(self, samples: SamplesByPid | Unknown) -> bool:
+    def _is_an_answer(self, samples: _SamplesByPid | Unknown) -> bool:
         return not isinstance(samples, Unknown) and (_credit_somebody(samples) or not self._gpu_works)
 
-    def _record(self, pids: Collection[int], samples: SamplesByPid) -> None:
+    def _record(self, pids: Collection[int], samples: _SamplesByPid) -> None:
         """Add one poll, and forget the processes that have left."""
         self._reason = Unknown.WARMING_UP
         self._last_poll_was_empty = not _credit_somebody(samples)
@@ -111,5 +119,45 @@ class Shares:
             self._polls[pid] = polls
 
 
-def _credit_somebody(samples: SamplesByPid) -> bool:
+def _credit_somebody(samples: _SamplesByPid) -> bool:
     return any(map(any, samples.values()))
+
+
+class _Request(ctypes.Structure):
+    """nvmlProcessesUtilizationInfo_v1_t"""
+
+    _fields_ = (
+        ("version", ctypes.c_uint),
+        ("count", ctypes.c_uint),
+        ("since_us", ctypes.c_ulonglong),
+        ("samples", ctypes.c_void_p),
+    )
+
+
+_REQUEST_VERSION = ctypes.sizeof(_Request) | 1 << 24
+
+
+def _from_older_call(handle: object, records: RecordBuffer, since_us: int) -> _SamplesByPid:
+    def fill(count: ctypes.c_uint, buffer: Buffer) -> int:
+        arguments = (handle, buffer, ctypes.byref(count), ctypes.c_ulonglong(since_us))
+        return call_directly("nvmlDeviceGetProcessUtilization", *arguments, allow=_NO_FAILURES)
+
+    return _by_pid(records.fetch(fill, _OLDER_SAMPLE))
+
+
+def _from_newer_call(handle: object, records: RecordBuffer, since_us: int) -> _SamplesByPid:
+    def fill(count: ctypes.c_uint, buffer: Buffer) -> int:
+        request = _Request(_REQUEST_VERSION, count.value, since_us, ctypes.addressof(buffer))
+        code = call_directly("nvmlDeviceGetProcessesUtilizationInfo", handle, ctypes.byref(request), allow=_NO_FAILURES)
+        count.value = request.count
+        return code
+
+    return _by_pid(records.fetch(fill, _NEWER_SAMPLE))
+
+
+def _by_pid(records: Iterable[tuple[int, ...]]) -> _SamplesByPid:
+    """Of each sample, the busiest engine. A process that only copies shows in the memory's figure alone."""
+    samples: _SamplesByPid = {}
+    for pid, sm_pct, memory_pct, *other_engines_pct in records:
+        samples.setdefault(pid, []).append(max(sm_pct, *other_engines_pct) or memory_pct)
+    return samples

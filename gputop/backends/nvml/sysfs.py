@@ -3,7 +3,7 @@
 import os
 import sys
 
-from gputop.backends.nvml.head_start import WSL_LIBRARY
+from gputop.backends.nvml.early_start import WSL_LIBRARY
 
 PCI_DEVICES = "/sys/bus/pci/devices"
 

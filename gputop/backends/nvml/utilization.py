@@ -7,9 +7,8 @@ import math
 import time
 from itertools import pairwise
 
-from gputop.backends.nvml.calls import Caller
+from gputop.backends.nvml.calls import UTILIZATION_PCT, Caller, DriverSample, fetch_samples
 from gputop.backends.nvml.library import nv
-from gputop.backends.nvml.samples import UTILIZATION_PCT, Sample, fetch_samples
 from gputop.backends.readings import Readings
 from gputop.model import Unknown
 
@@ -88,13 +87,13 @@ class Utilization:
         self._sum = 0
         self._count = 0
 
-    def _fetch(self, handle: object) -> list[Sample]:
+    def _fetch(self, handle: object) -> list[DriverSample]:
         """The new samples, oldest first."""
         # Asking from a time that a step of the clock has left in the future would find nothing.
         return fetch_samples(handle, UTILIZATION_PCT, since_us=min(self._newest_us, _wall_clock_us()))
 
 
-def _seconds_since_work(samples: list[Sample]) -> float | None:
+def _seconds_since_work(samples: list[DriverSample]) -> float | None:
     working = [sample for sample in samples if _WORKING_PCT <= sample.value <= 100]
     gaps_s = [(later.time_us - earlier.time_us) / 1e6 for earlier, later in pairwise(working)]
     keeps_coming_back = sum(gap_s >= _BETWEEN_BURSTS_S for gap_s in gaps_s) >= _MIN_BURSTS - 1

@@ -1,34 +1,39 @@
-"""Asks the graphics kernel (D3DKMT) for its adapters, which tie a counter's LUID to a name and a PCI address."""
+"""Asks the graphics kernel (D3DKMT) and DXCore for each adapter's LUID, name, PCI address and memory."""
 
 import ctypes
 import logging
 import struct
-from ctypes import addressof, byref, c_uint32, c_void_p, create_string_buffer
+import sys
+import uuid
+from contextlib import ExitStack
+from ctypes import (
+    POINTER,
+    addressof,
+    byref,
+    c_bool,
+    c_int32,
+    c_size_t,
+    c_uint32,
+    c_uint64,
+    c_void_p,
+    cast,
+    create_string_buffer,
+    sizeof,
+)
 from functools import cache
 from typing import Any, NamedTuple
 
-from gputop.backends.windows import dxcore, system_library
+from gputop.backends.windows import system_library
 from gputop.model import Unknown
 from gputop.text import storable
 from gputop.units import GIB, MIB
 
+if sys.platform == "win32":
+    from ctypes import WINFUNCTYPE as METHOD_TYPE
+else:
+    from ctypes import CFUNCTYPE as METHOD_TYPE
+
 logger = logging.getLogger(__name__)
-
-
-class _Query(NamedTuple):
-    kind: int
-    """Its KMTQUERYADAPTERINFOTYPE."""
-    answer: struct.Struct
-    """Unpacks only the fields that matter here."""
-
-
-_SEGMENT_SIZES = _Query(3, struct.Struct("=QQQ"))  # dedicated video, dedicated system and shared system memory
-_ADDRESS = _Query(6, struct.Struct("=III"))  # bus, device, function
-_REGISTRY_NAME = _Query(8, struct.Struct("=520s1560x"))
-_TYPE_FLAGS = _Query(15, struct.Struct("=I"))
-_VENDOR_ID = _Query(31, struct.Struct("=4xI20x"))
-_TEMPERATURE = _Query(62, struct.Struct("=56xI4x"))  # in tenths of a degree
-_DESCRIPTION = _Query(65, struct.Struct("=8192s"))
 
 _ADAPTER_INFO = struct.Struct("=IQ8x")  # D3DKMT_ADAPTERINFO: a 32-bit handle, then the LUID, low half first
 _OPEN_FROM_LUID = struct.Struct("=QI")  # D3DKMT_OPENADAPTERFROMLUID: the LUID goes in, and the handle comes out
@@ -46,6 +51,32 @@ _VENDORS = {0x10DE: "nvidia", 0x1002: "amd", 0x8086: "intel", 0x4D4F4351: "qualc
 # Integrated GPUs claim some video memory too. These amounts are less than any card has whose driver gives counters.
 _INTEL_INTEGRATED_BYTES = 2 * GIB
 _AMD_INTEGRATED_BYTES = 512 * MIB
+
+
+_FACTORY_INTERFACE = uuid.UUID("78ee5945-c36e-4b13-a669-005dd11c0f06").bytes_le
+_ADAPTER_INTERFACE = uuid.UUID("f0db4c7f-fe5a-42a2-bd62-f2a6cf6fc83e").bytes_le
+_IS_INTEGRATED = 12  # a DXCoreAdapterProperty
+
+# The places of methods in their interfaces' tables.
+_RELEASE = 2
+_GET_ADAPTER_BY_LUID = 4
+_GET_PROPERTY = 6
+
+
+class _Query(NamedTuple):
+    kind: int
+    """Its KMTQUERYADAPTERINFOTYPE."""
+    answer: struct.Struct
+    """Unpacks only the fields that matter here."""
+
+
+_SEGMENT_SIZES = _Query(3, struct.Struct("=QQQ"))  # dedicated video, dedicated system and shared system memory
+_ADDRESS = _Query(6, struct.Struct("=III"))  # bus, device, function
+_REGISTRY_NAME = _Query(8, struct.Struct("=520s1560x"))
+_TYPE_FLAGS = _Query(15, struct.Struct("=I"))
+_VENDOR_ID = _Query(31, struct.Struct("=4xI20x"))
+_TEMPERATURE = _Query(62, struct.Struct("=56xI4x"))  # in tenths of a degree
+_DESCRIPTION = _Query(65, struct.Struct("=8192s"))
 
 
 class _EnumAdapters(ctypes.Structure):
@@ -129,7 +160,7 @@ def _is_integrated(luid: int, flags: int, vendor: str, video_bytes: int | None) 
         return False
     if vendor == "intel" and video_bytes is not None and video_bytes <= _INTEL_INTEGRATED_BYTES:
         return True
-    answer = dxcore.is_integrated(luid)
+    answer = _dxcore_says_integrated(luid)
     if answer is not None:
         return answer
     return vendor == "amd" and video_bytes is not None and video_bytes <= _AMD_INTEGRATED_BYTES
@@ -192,3 +223,42 @@ def _call(function: str, argument: object) -> bool:
 @cache
 def _gdi() -> ctypes.CDLL:
     return system_library("gdi32.dll")
+
+
+def _dxcore_says_integrated(luid: int) -> bool | None:
+    """The graphics kernel flags only those that can pair with a card. None before Windows 10 version 2004."""
+    try:
+        return _ask_dxcore(luid)
+    except (OSError, AttributeError) as error:
+        logger.debug("DXCore: %r", error)
+        return None
+
+
+def _ask_dxcore(luid: int) -> bool:
+    factory = c_void_p()
+    adapter = c_void_p()
+    answer = c_bool()
+    with ExitStack() as references:
+        _check_hresult(system_library("dxcore.dll").DXCoreCreateAdapterFactory(_FACTORY_INTERFACE, byref(factory)))
+        references.callback(_call_method, factory, _RELEASE)
+        _check_hresult(
+            _call_method(factory, _GET_ADAPTER_BY_LUID, byref(c_uint64(luid)), _ADAPTER_INTERFACE, byref(adapter))
+        )
+        references.callback(_call_method, adapter, _RELEASE)
+        _check_hresult(
+            _call_method(adapter, _GET_PROPERTY, c_uint32(_IS_INTEGRATED), c_size_t(sizeof(answer)), byref(answer))
+        )
+    return answer.value
+
+
+def _call_method(instance: c_void_p, place: int, *arguments: Any) -> int:
+    """A COM object starts with a pointer to its table of methods."""
+    methods = cast(instance, POINTER(POINTER(c_void_p))).contents
+    types = [type(each) if isinstance(each, (c_uint32, c_size_t)) else c_void_p for each in arguments]
+    method = METHOD_TYPE(c_int32, c_void_p, *types)(methods[place])
+    return int(method(instance, *arguments))
+
+
+def _check_hresult(result: int) -> None:
+    if result < 0:
+        raise OSError(f"HRESULT {result & 0xFFFFFFFF:#x}")

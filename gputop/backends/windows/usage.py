@@ -6,7 +6,7 @@ An engine's load is the sum over processes. The load of a GPU or of a process is
 import re
 from collections import defaultdict
 
-from gputop.backends.readings import build_process
+from gputop.backends.readings import build_process, sum_of
 from gputop.backends.windows import pdh
 from gputop.model import Process, Unknown
 
@@ -20,7 +20,7 @@ _COMPUTE_ENGINES = ("cuda", "compute")
 _BytesByPid = dict[int, int | Unknown]
 
 
-class Usage:
+class AdapterUsage:
     def __init__(self, sample: pdh.Sample, luid: int, dedicated_size: int | None, unified: bool) -> None:
         """`unified` says that dedicated and shared memory are both system RAM, and so count as one."""
         self._dedicated_size = dedicated_size
@@ -28,7 +28,7 @@ class Usage:
         # These are not the sums over processes, each of which also counts what it shares with others.
         self._dedicated_bytes = _bytes_of_adapter(sample.of(pdh.ADAPTER_DEDICATED, luid))
         self.shared_bytes = _bytes_of_adapter(sample.of(pdh.ADAPTER_SHARED, luid))
-        self.used_bytes = _sum(self._dedicated_bytes, self.shared_bytes) if unified else self._dedicated_bytes
+        self.used_bytes = sum_of(self._dedicated_bytes, self.shared_bytes) if unified else self._dedicated_bytes
         self._dedicated_by_pid = _bytes_by_pid(sample.of(pdh.PROCESS_DEDICATED, luid))
         self._shared_by_pid = _bytes_by_pid(sample.of(pdh.PROCESS_SHARED, luid))
 
@@ -55,7 +55,7 @@ class Usage:
         if self._dedicated_size and not isinstance(memory_bytes, Unknown) and memory_bytes > self._dedicated_size:
             memory_bytes = Unknown.INVALID  # a fault of Windows lets this figure grow without end
         if self._unified:
-            memory_bytes = _sum(memory_bytes, shared_bytes)
+            memory_bytes = sum_of(memory_bytes, shared_bytes)
             shared_bytes = Unknown.UNSUPPORTED
         return {"memory_bytes": memory_bytes, "shared_memory_bytes": shared_bytes, "util_pct": load}
 
@@ -97,12 +97,6 @@ class Usage:
         for table in tables:
             pids.update(pid for pid, size in table.items() if size != 0)  # an invalid size may be a real one
         return pids - {pdh.WHOLE_ADAPTER}
-
-
-def _sum(first: int | Unknown, second: int | Unknown) -> int | Unknown:
-    if isinstance(first, Unknown):
-        return first
-    return second if isinstance(second, Unknown) else first + second
 
 
 def _bytes_by_pid(items: pdh.Items | Unknown) -> _BytesByPid | Unknown:

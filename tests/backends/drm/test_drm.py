@@ -11,7 +11,8 @@ import time
 import pytest
 
 from gputop.backends import drm
-from gputop.backends.drm import files, names
+from gputop.backends.drm import device as drm_device
+from gputop.backends.drm import files
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream
 
@@ -173,9 +174,9 @@ def test_names_come_from_the_lists_that_are_there(tree, watch, tmp_path, monkeyp
         tmp_path / "pci.ids",
         "# list\n1002  AMD\n\t56a0  Wrong\n8086  Intel\n# note\n\t56a0  DG2 [Arc A770]\n9005  X\n\te20c  Wrong",
     )
-    monkeypatch.setattr(names, "AMDGPU_IDS", [tmp_path / "absent", tmp_path / "amdgpu.ids"])
-    monkeypatch.setattr(names, "PCI_IDS", [tmp_path / "pci.ids"])
-    monkeypatch.setattr(names, "_listed", names._listed.__wrapped__)
+    monkeypatch.setattr(drm_device, "AMDGPU_IDS", [tmp_path / "absent", tmp_path / "amdgpu.ids"])
+    monkeypatch.setattr(drm_device, "PCI_IDS", [tmp_path / "pci.ids"])
+    monkeypatch.setattr(drm_device, "_listed", drm_device._listed.__wrapped__)
     for bus, driver in enumerate(["amdgpu", "i915", "xe"], 1):
         tree.card(driver, f"0000:0{bus}:00.0")
     assert [gpu.name for gpu in watch()()] == ["AMD Radeon RX 7900 XTX", "Intel Arc A770", "Intel GPU 8086:e20c"]

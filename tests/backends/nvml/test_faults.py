@@ -69,9 +69,9 @@ def test_a_slow_start_outlasts_the_deadline_of_a_sample(machine):
 def test_wsl_gets_its_own_copy_of_the_library(machine):
     rig, old = machine(), machine(hide=OLD_DRIVER)
     program = f"""
-from gputop.backends.nvml import head_start
-head_start.WSL_LIBRARY = {str(old.lib / "libnvidia-ml.so.1")!r}
-head_start.take(False)
+from gputop.backends.nvml import early_start
+early_start.WSL_LIBRARY = {str(old.lib / "libnvidia-ml.so.1")!r}
+early_start.begin(False)
 from gputop.backends.nvml import device
 device.discover(device.WantedCounters("off"), print)[0].read()
 print(open("/proc/self/maps").read())"""

@@ -7,7 +7,7 @@ import sys
 import pynvml
 import pytest
 
-from gputop.backends.nvml import process_samples
+from gputop.backends.nvml.shares import _NEWER_SAMPLE, _OLDER_SAMPLE, _REQUEST_VERSION, _Request
 from tests.support.faults import codes, leaves, once, reason
 
 A, B = "{first_pid}", "{second_pid}"
@@ -91,12 +91,12 @@ def test_the_newer_call_stands_in_for_the_older(cards):
 
 
 def test_the_records_of_shares_are_laid_out_as_in_nvidias_binding():
-    assert pynvml.ProcessesUtilizationInfo_v1 == process_samples._REQUEST_VERSION
+    assert pynvml.ProcessesUtilizationInfo_v1 == _REQUEST_VERSION
     older = pynvml.c_nvmlProcessUtilizationSample_t(7, 99, 1, 2, 3, 4)
     newer = pynvml.c_nvmlProcessUtilizationInfo_v1_t(99, 7, 1, 2, 3, 4, 5, 6)
-    assert process_samples._OLDER_SAMPLE.unpack(bytes(older)) == (7, 1, 2, 3, 4)
-    assert process_samples._NEWER_SAMPLE.unpack(bytes(newer)) == (7, 1, 2, 3, 4, 5, 6)
-    assert ctypes.sizeof(process_samples._Request) == ctypes.sizeof(pynvml.c_nvmlProcessesUtilizationInfo_v1_t)
+    assert _OLDER_SAMPLE.unpack(bytes(older)) == (7, 1, 2, 3, 4)
+    assert _NEWER_SAMPLE.unpack(bytes(newer)) == (7, 1, 2, 3, 4, 5, 6)
+    assert ctypes.sizeof(_Request) == ctypes.sizeof(pynvml.c_nvmlProcessesUtilizationInfo_v1_t)
 
 
 @pytest.mark.parametrize("case", ["stuck", "stuck, no counters"])

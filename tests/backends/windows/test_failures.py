@@ -7,9 +7,9 @@ import pytest
 
 from gputop.backends.device import Device
 from gputop.backends.readings import Readings, build_process
-from gputop.backends.windows import device, monitor, pdh
+from gputop.backends.windows import counters, device, pdh
 from gputop.backends.windows.adapters import Adapter
-from gputop.backends.windows.joined import JoinedGpu
+from gputop.backends.windows.device import JoinedGpu
 from gputop.model import Gpu, Unknown
 from gputop.units import GIB
 
@@ -105,13 +105,13 @@ def watch(library, monkeypatch):
     now = [time.monotonic()]
     monkeypatch.setattr(time, "monotonic", lambda: now[0])
     monkeypatch.setattr(device, "celsius", lambda _luid: Unknown.UNSUPPORTED)
-    monkeypatch.setattr(monitor, "list_adapters", lambda: [CARD])
-    monkeypatch.setattr(monitor, "_COLLECT_TIMEOUT_S", 60)
+    monkeypatch.setattr(counters, "list_adapters", lambda: [CARD])
+    monkeypatch.setattr(counters, "_COLLECT_TIMEOUT_S", 60)
 
     def start(nvml=None):
-        counters = monitor.Monitor()
+        reader = counters.CounterReader()
         counters.adapters = [CARD]
-        gpu = JoinedGpu(nvml, [nvml], counters) if nvml else device.WindowsGpu(0, CARD, counters)
+        gpu = JoinedGpu(nvml, [nvml], reader) if nvml else device.WindowsGpu(0, CARD, reader)
 
         def settle():
             assert counters._thread.submit(int).wait(60)

@@ -4,7 +4,7 @@ import ctypes
 import struct
 import time
 
-from gputop.backends.nvml import head_start
+from gputop.backends.nvml import early_start
 from gputop.backends.nvml.calls import Caller, call_directly, reason_for
 from gputop.backends.nvml.counters.source import CounterSource, Target, as_percent
 from gputop.backends.nvml.library import nv
@@ -57,7 +57,7 @@ class GpmCounters(CounterSource):
     def start(self, gpu_handle: object) -> None:
         baseline = None
         if self._target.mig_instance is None:
-            baseline = head_start.baselines.pop(self._target.gpu_index, None)
+            baseline = early_start.baselines.pop(self._target.gpu_index, None)
         if baseline:
             self._samples = [baseline.sample]
             self._opened_at = baseline.taken_at

@@ -13,7 +13,6 @@ from typing import NamedTuple
 
 WSL_LIBRARY = "/usr/lib/wsl/lib/libnvidia-ml.so.1"
 _WAIT_S = 0.03
-_MAX_BASELINES = 64
 _SUCCESS = 0
 
 
@@ -39,7 +38,7 @@ baselines: dict[int, Baseline] = {}
 """By GPU index."""
 
 
-def take(uses_gpm: bool) -> None:
+def begin(uses_gpm: bool) -> None:
     """Begin on another thread, and wait a moment for it. A driver that is slow or hangs goes on in the background."""
     if sys.platform == "linux" and _starting.acquire(blocking=False):
         thread = threading.Thread(target=_run, args=[uses_gpm], daemon=True)
@@ -48,7 +47,7 @@ def take(uses_gpm: bool) -> None:
 
 
 def wait_for_startup() -> Startup | None:
-    """None where there was no head start, so that the binding has to start the library."""
+    """None where there was no early start, so that the binding has to start the library."""
     with _starting:
         return _startup
 
@@ -80,7 +79,7 @@ def _start_library() -> Startup:
 def _take_baselines(library: ctypes.CDLL) -> None:
     if library.nvmlDeviceGetCount_v2(ctypes.byref(gpu_count)) != _SUCCESS:
         return
-    for index in range(min(gpu_count.value, _MAX_BASELINES)):
+    for index in range(gpu_count.value):
         handle = ctypes.c_void_p()
         sample = ctypes.c_void_p()
         if (
