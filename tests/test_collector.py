@@ -169,7 +169,7 @@ def test_no_fault_ends_the_training(machine, fault):
 def test_the_manuals_example_for_tensorboard(machine, tmp_path):
     pytest.importorskip("tensorboardX")
     events = pytest.importorskip("tensorboard.backend.event_processing.event_accumulator")
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text("utf-8"), re.S)
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "watch.md").read_text("utf-8"), re.S)
     (example,) = (each for each in examples if "SummaryWriter" in each)
     set_up = f"os.chdir({str(tmp_path)!r}); loader = range(301); train = lambda batch: time.sleep(0.01)\n"
     # tensorboardX has the same SummaryWriter, and spares the tests a download of PyTorch.

@@ -151,7 +151,7 @@ def test_promtool_accepts_it_and_a_lost_gpu_fires_its_alert(machine, tmp_path):
     with serving(rig, "--interval", "0.1") as url:
         text = get(url)
         subprocess.run(["promtool", "check", "metrics"], input=text, text=True, check=True)
-        documented = (ROOT / "docs" / "prometheus.md").read_text()
+        documented = (ROOT / "docs" / "formats.md").read_text()
         names = {each.name.removeprefix("gputop_").removeprefix("gpu_") for each in samples(text)}
         assert [name for name in names if f"{name}`" not in documented] == []
         config = {
