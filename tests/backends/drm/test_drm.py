@@ -583,7 +583,7 @@ def test_nvidias_driver_holds_nobody_up_and_is_tried_again(tree, machine, failur
 
 def test_a_start_that_hangs_gets_less_time_beside_another_vendors_gpu(tree, machine):
     tree.card("amdgpu")
-    call = "devices, failures = discover(WantedCounters(), Patience(600, 0.1, 5), int)"
+    call = "devices, failures = discover(WantedCounters(), NvidiaTimeouts(600, 0.1, 5), int)"
     code = f"from gputop.backends.discovery import *; {call}; print(len(devices), *failures)"
     said = machine("sys hang nvmlInit*").run([sys.executable, "-c", code], env=tree.env).stdout
     assert said.startswith(b"1 The NVIDIA driver did not start within 0.1 s.")
@@ -591,7 +591,7 @@ def test_a_start_that_hangs_gets_less_time_beside_another_vendors_gpu(tree, mach
 
 def test_a_management_chip_does_not_shorten_the_wait_for_nvidias_driver(tree, machine):
     tree.card("radeon", pci_id="1002:515E")
-    call = "devices, failures = discover(WantedCounters(), Patience(0.2, 0.1, 5), int)"
+    call = "devices, failures = discover(WantedCounters(), NvidiaTimeouts(0.2, 0.1, 5), int)"
     code = f"from gputop.backends.discovery import *; {call}; print(len(devices), *failures)"
     said = machine("sys hang nvmlInit*").run([sys.executable, "-c", code], env=tree.env).stdout
     assert said.startswith(b"0 The NVIDIA driver did not start within 0.2 s.")
@@ -616,7 +616,7 @@ def test_without_any_gpu_the_message_fits_every_vendor(tree, machine):
 
 def test_without_such_a_gpu_the_backend_is_not_imported(tree, machine):
     tree.card("ast")
-    call = "discover(WantedCounters(), Patience(60, 60, 60), int)"
+    call = "discover(WantedCounters(), NvidiaTimeouts(60, 60, 60), int)"
     code = f"import sys; from gputop.backends.discovery import *; {call}; print(*sys.modules)"
     modules = machine().run([sys.executable, "-c", code], env=tree.env).stdout.decode().split()
     assert [name for name in modules if ".drm" in name or ".windows" in name] == ["gputop.backends.drm"]

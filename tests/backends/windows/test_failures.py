@@ -110,11 +110,11 @@ def watch(library, monkeypatch):
 
     def start(nvml=None):
         reader = counters.CounterReader()
-        counters.adapters = [CARD]
+        reader.adapters = [CARD]
         gpu = JoinedGpu(nvml, [nvml], reader) if nvml else device.WindowsGpu(0, CARD, reader)
 
         def settle():
-            assert counters._thread.submit(int).wait(60)
+            assert reader._thread.submit(int).wait(60)
 
         def tick(seconds=1):
             now[0] += seconds
