@@ -1,33 +1,48 @@
-"""What gputop costs beside nvitop, gpustat and nvtop, all measured in one run. Linux only.
+"""What gputop costs beside nvtop, nvitop, gpustat and other checkouts of itself, all measured in one run. Linux only.
 
 pip install nvitop gpustat pyte
-python benchmarks/cost.py           # on the simulated driver
-python benchmarks/cost.py --real    # on this machine's GPUs, under whatever runs on them
+python benchmarks/cost.py                     # on the simulated driver
+python benchmarks/cost.py --real              # on an idle GPU, which it loads fully and then starves; needs PyTorch
+python benchmarks/cost.py --against ../old    # beside the gputop of that checkout
+
+A monitor that isn't installed is left out.
 """
 
 import argparse
+import compileall
 import os
 import shutil
 import statistics
 import subprocess
 import sys
+import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from subprocess import PIPE
+from typing import NamedTuple
 
-sys.path.insert(0, str(Path(__file__).parents[1]))
-from tests.rig import Rig
+ROOT = Path(__file__).parents[1]
+sys.path.insert(0, str(ROOT))
+from tests.rig import Rig  # noqa: E402
 
-SLOW_JOB = Path(__file__).parents[1] / "tests" / "support" / "slow_job.py"
-SCREENS = {
-    "gputop": ["gputop"],
-    "nvitop": ["nvitop", "-m", "--interval", "1"],
-    "gpustat": ["gpustat", "-i", "1"],
-    "nvtop": ["nvtop", "-d", "10"],
-}
-ONE_SHOTS = {"gputop": ["gputop", "--once", "--json"], "gpustat": ["gpustat", "--json"]}
+REAL_JOBS = {"full": ("real_jobs.py", "train"), "starved": ("slow_jobs.py", "one_worker")}
 EXPENSIVE_CALLS = ("GetSamples", "GetProcessUtilization", "GetTotalEnergyConsumption", "GetMaxClockInfo")
+WARM_UP_S = 12  # until gputop has found a starved GPU's cause, and looks at the host less often
+
+
+class Monitor(NamedTuple):
+    screen: list[str]
+    one_shot: list[str] | None = None
+    lists_commands: bool = True
+
+
+PEERS = {
+    "nvtop": Monitor(["nvtop", "-d", "10"], lists_commands=False),  # not those of the simulated driver
+    "nvitop": Monitor(["nvitop", "-m", "--interval", "1"]),
+    "gpustat": Monitor(["gpustat", "-i", "1"], ["gpustat", "--json"], lists_commands=False),
+}
 
 
 class RealMachine(Rig):
@@ -35,82 +50,142 @@ class RealMachine(Rig):
         return os.environ | {"TERM": "xterm-256color", "LANG": "C.UTF-8"} | extra
 
 
+def gputop_of(checkout, folder):
+    """A compiled copy, as an installation has. Compiling at each start would add to both time and memory."""
+    shutil.copytree(checkout / "gputop", folder / "gputop", ignore=shutil.ignore_patterns("__pycache__"))
+    compileall.compile_dir(folder, quiet=1)
+    script = folder / "bin" / "gputop"
+    script.parent.mkdir()
+    script.write_text(f"import sys\nsys.path.insert(1, {str(folder)!r})\nfrom gputop.cli import main\nsys.exit(main())")
+    command = [sys.executable, str(script)]
+    return Monitor(command, [*command, "--once", "--json"])
+
+
+def start_in_turn(rig, commands):
+    """Spread over a second, since monitors that call the driver at the same moment wait for each other."""
+    screens = {}
+    for name, command in commands.items():
+        screens[name] = rig.tui(command)
+        time.sleep(1 / len(commands))
+    return screens
+
+
 def steady(screens, seconds):
     """All at the same time, since a machine's speed drifts."""
     with ThreadPoolExecutor(len(screens)) as pool:
-        results = dict(zip(screens, pool.map(lambda tui: tui.steady(seconds, warmup=5), screens.values()), strict=True))
-    for tui in screens.values():
-        tui.close()
-    return results
+        results = list(pool.map(lambda screen: screen.steady(seconds, WARM_UP_S), screens.values()))
+    for screen in screens.values():
+        screen.close()
+    return dict(zip(screens, results, strict=True))
 
 
-def medians(measure, names, repeats):
+def medians(measure, commands, repeats):
     """Taken in turn, after one round to warm the caches."""
-    rounds = [[measure(name) for name in names] for _ in range(repeats + 1)][1:]
-    return dict(zip(names, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    rounds = [[measure(command) for command in commands.values()] for _ in range(repeats + 1)][1:]
+    return dict(zip(commands, map(statistics.median, zip(*rounds, strict=True)), strict=True))
 
 
-def compare(rig, title, args, first_row=None):
-    print(f"\n{title}")
-    results = steady({name: rig.tui(argv) for name, argv in SCREENS.items() if shutil.which(name)}, args.seconds)
-    for name, result in results.items():
-        print(f"  {name:8} CPU {result.cpu:6.2%} ({result.cpu / results['nvitop'].cpu:.2f}x nvitop)"
-              f"  {result.peak_rss_mib:5.1f} MiB  {result.bytes_per_s:6.0f} B/s")  # fmt: skip
-    ours = results["gputop"]
-    print(f"  of gputop's CPU, the screen takes {ours.own_cpu:.2%} and the sampler {ours.cpu - ours.own_cpu:.2%}")
+def print_row(label, figures, form):
+    """Each figure, and after the others' how many times that gputop's is."""
+    cells = []
+    for name, figure in figures.items():
+        ratio = f" ({figures['gputop'] / figure:.2f}x)" if name != "gputop" and figure else ""
+        cells.append(f"{name} {form.format(figure)}{ratio}")
+    print(f"  {label:18}", " | ".join(cells), flush=True)
 
-    def one_shot(name):
-        result = rig.run(ONE_SHOTS[name])
+
+def compare_running(rig, monitors, seconds):
+    results = steady(start_in_turn(rig, {name: monitor.screen for name, monitor in monitors.items()}), seconds)
+    in_children = {name: each.cpu - each.own_cpu for name, each in results.items() if name not in PEERS}
+    print_row("CPU", {name: each.cpu for name, each in results.items()}, "{:.2%}")
+    print_row("  in the sampler", in_children, "{:.2%}")
+    print_row("memory", {name: each.peak_rss_mib for name, each in results.items()}, "{:.1f} MiB")
+    print_row("terminal output", {name: each.bytes_per_s for name, each in results.items()}, "{:.0f} B/s")
+
+
+def compare_starting(rig, monitors, repeats, job_name):
+    def one_shot(command):
+        result = rig.run(command)
         assert result.rc == 0, result.stderr
         return result.wall
 
-    def first_screen(name):
-        tui = rig.tui(SCREENS[name])
-        tui.wait(2.5)  # parsing the output meanwhile would take CPU from what is being timed
-        seconds = tui.wait_for(first_row)
-        tui.close()
+    def first_screen(command):
+        screen = rig.tui(command)
+        screen.wait(2)  # parsing the output meanwhile would take CPU from what is being timed
+        seconds = screen.wait_for(job_name)
+        assert seconds, screen.screen()
+        screen.close()
         return seconds
 
-    for label, measure, peer in (("one JSON snapshot", one_shot, "gpustat"), ("first screen", first_screen, "nvitop")):
-        if first_row or measure is one_shot:
-            times = medians(measure, ["gputop", peer], args.repeats)
-            ours, theirs = times["gputop"], times[peer]
-            print(f"  {label}: {ours:.3f} s, {peer} {theirs:.3f} s ({ours / theirs:.2f}x)")
+    one_shots = {name: monitor.one_shot for name, monitor in monitors.items() if monitor.one_shot}
+    screens = {name: monitor.screen for name, monitor in monitors.items() if monitor.lists_commands}
+    print_row("one JSON snapshot", medians(one_shot, one_shots, repeats), "{:.3f} s")
+    print_row("first screen", medians(first_screen, screens, repeats), "{:.3f} s")
 
 
-def starved(args):
-    """Here gputop also looks at the host."""
-    with Rig(8) as rig, ExitStack() as stack:
-        rig.add("* util noise:10:25:1", "* sm_activity noise:9:22:1")
-        for gpu in range(8):
-            job = subprocess.Popen([sys.executable, SLOW_JOB, "sixteen_workers"], stdin=PIPE, stdout=PIPE)
-            rig.add(f"{gpu} proc {int(stack.enter_context(job).stdout.readline())} mem=9G sm=15")
-        compare(rig, "Simulated: 8 starved GPUs, each with a job of 16 workers and 32 threads", args)
+@contextmanager
+def real_job(load):
+    """The block begins after its first step. The pipe holds the lines of 5,000 more, which take 5 minutes or longer."""
+    script, name = REAL_JOBS[load]
+    with subprocess.Popen([sys.executable, script, name], cwd=ROOT / "tests" / "gpu_jobs", stdout=PIPE) as job:
+        try:
+            assert job.stdout.readline(), "the job has failed"
+            yield script
+        finally:
+            job.terminate()
 
 
-def simulated(args):
+def real(monitors, args):
+    with RealMachine() as machine:
+        for load in REAL_JOBS:
+            with real_job(load) as script:
+                print(f"\nThis machine, with its GPU {load}")
+                compare_running(machine, monitors, args.seconds)
+                if load == "full" and args.repeats:
+                    compare_starting(machine, monitors, args.repeats, script)
+
+
+def simulated(monitors, args):
     for gpus, processes in ((8, 64), (1, 2)):
         with Rig(gpus, processes) as rig:
-            compare(rig, f"Simulated: {gpus} GPUs, {processes} processes", args, first_row="train.py")
-    starved(args)
+            print(f"\nSimulated: {gpus} GPUs, {processes} processes")
+            compare_running(rig, monitors, args.seconds)
+            if args.repeats:
+                compare_starting(rig, monitors, args.repeats, "train.py")
+
+    with Rig(8) as rig, ExitStack() as jobs:
+        print("\nSimulated: 8 starved GPUs, each with a job of 16 workers and 32 threads")
+        rig.add("* util noise:10:25:1", "* sm_activity noise:9:22:1")
+        command = [sys.executable, ROOT / "tests" / "support" / "slow_job.py", "sixteen_workers"]
+        for gpu in range(8):
+            job = jobs.enter_context(subprocess.Popen(command, stdin=PIPE, stdout=PIPE))
+            rig.add(f"{gpu} proc {int(job.stdout.readline())} mem=9G sm=15")
+        compare_running(rig, monitors, args.seconds)
+
     with Rig(8, 64) as usual, Rig(8, 640) as crowded, Rig(8, 64, moving=False, count_calls=True) as still:
+        print("\nSimulated: 8 GPUs, gputop alone")
         rigs = {"usual": usual, "crowded": crowded, "still": still}
-        results = steady({name: rig.tui(["gputop"]) for name, rig in rigs.items()}, args.seconds)
+        results = steady({name: rig.tui(monitors["gputop"].screen) for name, rig in rigs.items()}, args.seconds)
     expensive = sum(rate for name, rate in results["still"].calls_per_s.items() if name.endswith(EXPENSIVE_CALLS))
-    print("\nSimulated: 8 GPUs, gputop alone")
     print(f"  640 processes against 64: {results['crowded'].cpu / results['usual'].cpu:.2f}x the CPU")
     print(f"  with no value moving: {results['still'].bytes_per_s:.0f} B/s")
     print(f"  driver calls of 2 ms and more: {expensive / 8:.2f} a GPU a second")
 
 
-if __name__ == "__main__":
+def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--real", action="store_true")
-    parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--repeats", type=int, default=7)
-    arguments = parser.parse_args()
-    if arguments.real:
-        with RealMachine() as machine:
-            compare(machine, "This machine's GPUs", arguments)
-    else:
-        simulated(arguments)
+    parser.add_argument("--against", type=Path, action="append", default=[], metavar="CHECKOUT")
+    parser.add_argument("--seconds", type=float, default=30, help="for how long CPU use is measured")
+    parser.add_argument("--repeats", type=int, default=7, help="how often each start is timed; 0 leaves that out")
+    args = parser.parse_args()
+    checkouts = {"gputop": ROOT} | {path.resolve().name + "/": path for path in args.against}
+    with tempfile.TemporaryDirectory() as folder:
+        monitors = {name: gputop_of(path, Path(tempfile.mkdtemp(dir=folder))) for name, path in checkouts.items()}
+        monitors |= {name: peer for name, peer in PEERS.items() if shutil.which(name)}
+        print("In brackets: gputop's figure divided by that one.")
+        (real if args.real else simulated)(monitors, args)
+
+
+if __name__ == "__main__":
+    main()
