@@ -15,7 +15,6 @@ import gputop.host.machine
 import gputop.sampler.redaction
 import gputop.sources.outage
 import gputop.sources.understudy  # noqa: F401
-from gputop.analysis.teams import job_key
 from gputop.analysis.timeline import Timeline
 from gputop.api import sampler_config
 from gputop.catalog.columns import CODES, TEXT, YES_OR_NO
@@ -141,8 +140,8 @@ class _Gathering:
 
     def _note_own(self, gpus: Sequence[Gpu]) -> None:
         listed = [(gpu.index, process) for gpu in gpus for process in gpu.processes or ()]
-        jobs = {job_key(process) for _, process in listed if process.pid == os.getpid() and process.start_id}
-        self._used |= {index for index, process in listed if job_key(process) in jobs}
+        jobs = {process.job_key for _, process in listed if process.pid == os.getpid() and process.start_id}
+        self._used |= {index for index, process in listed if process.job_key in jobs}
 
     def take(self) -> dict[str, float]:
         with self._lock:

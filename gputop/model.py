@@ -186,13 +186,18 @@ class Owner(Struct, frozen=True):
 
 
 class Job(Struct, frozen=True):
-    """Processes that work together share an `id`. `kind` is launcher or slurm."""
+    """Processes that work together share an `id`. `kind` is launcher or slurm, and `step` is that of a Slurm job."""
 
     id: str
     kind: str
     name: str
     launcher_pid: Count | None = None
     launcher_start_id: Count | None = None
+    step: Count | None = None
+
+
+JobKey = int | str
+"""The PID of a job's launcher or of its only process, or the ID of a job that has neither."""
 
 
 class Process(Struct, frozen=True):
@@ -227,6 +232,14 @@ class Process(Struct, frozen=True):
     missing: Missing = {}
     peak_memory_bytes: Count | None = None
     workers_cpu_pct: Amount | None = None
+
+    @property
+    def job_key(self) -> JobKey:
+        """The same for the processes of one job. A script keeps its key when it starts ranks, and they share it."""
+        job = self.job
+        if job is None or (job.kind == "slurm" and job.step is None and self.rank is None):  # only an allocation
+            return self.pid
+        return job.launcher_pid or job.id
 
     def may_be(self, start_id: int | None) -> bool:
         """Whether it may be the process that had its PID and this `start_id`. One that is ending has none."""

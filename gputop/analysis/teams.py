@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
-from gputop.model import Gpu, Process
+from gputop.model import Gpu, JobKey, Process
 from gputop.text import family_name
 
 
@@ -22,37 +22,18 @@ class _Member(NamedTuple):
 
 
 def find_teams(gpus: Iterable[Gpu]) -> list[Team]:
-    by_job_or_pid: defaultdict[str | int, list[_Member]] = defaultdict(list)
+    by_job: defaultdict[JobKey, list[_Member]] = defaultdict(list)
     for gpu in gpus:
         for process in gpu.processes or ():
-            if process.job:
-                by_job_or_pid[process.job.id].append(_Member(gpu.uuid, process))
-            elif is_job(process):
-                by_job_or_pid[process.pid].append(_Member(gpu.uuid, process))
+            if process.job or is_job(process):
+                by_job[process.job_key].append(_Member(gpu.uuid, process))
     teams: list[Team] = []
-    for members in by_job_or_pid.values():
-        if len(members) > 1 and not _only_share_an_allocation(members):
+    for members in by_job.values():
+        if len(members) > 1:
             team = _team_of(_without_stray_contexts(members))
             if len(team.uuids) > 1 and team not in teams:
                 teams.append(team)
     return teams
-
-
-def job_key(process: Process) -> str | int:
-    """The same for the processes of one job. Those without ranks that only share a Slurm allocation are apart."""
-    if process.job and (process.job.kind == "launcher" or process.rank is not None):
-        return process.job.id
-    return process.pid
-
-
-def _only_share_an_allocation(members: Sequence[_Member]) -> bool:
-    """Several processes of one Slurm job that don't differ in rank are independent runs."""
-    job = members[0].process.job
-    if job is None or job.kind != "slurm":
-        return False
-    ranks = {member.process.rank for member in members}
-    pids = {member.process.pid for member in members}
-    return len(ranks) == 1 and len(pids) > 1
 
 
 def _team_of(members: Sequence[_Member]) -> Team:

@@ -71,6 +71,7 @@ _DESCRIPTIONS = {
     "processes.job.name": "The job's name.",
     "processes.job.launcher_pid": "The PID of the process that started the job's ranks.",
     "processes.job.launcher_start_id": "The start_id of that process.",
+    "processes.job.step": "The number of its step, for a job that srun started.",
     "processes.rank": "Its rank in its job.",
     "processes.local_rank": "Its rank among the job's processes on this machine.",
     "processes.mig_index": "The MIG slice that it runs on.",

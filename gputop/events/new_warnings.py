@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gputop.analysis.teams import job_key
 from gputop.analysis.timeline import Moment
 from gputop.analysis.warnings.rules import gravest_xid
 from gputop.catalog.codes import OWN_ERRORS
@@ -81,7 +80,7 @@ class NewWarnings:
 
 def _sightings(gpu: Gpu, job_by_pid: Mapping[int | None, str | int], timestamp: float) -> Iterator[_Sighting]:
     xid = gravest_xid(gpu, timestamp)
-    jobs_here = {job_key(process) for process in gpu.processes or ()} if job_by_pid else set()
+    jobs_here = {process.job_key for process in gpu.processes or ()} if job_by_pid else set()
     for warning in gpu.warnings:
         of_the_gpu = _Subject(warning.code, gpu.index, warning.pid)
         if warning.code == "xid" and xid:
@@ -113,4 +112,4 @@ def _outages(shown: Snapshot, unfiltered: Snapshot) -> Iterator[_Sighting]:
 
 
 def _job_by_pid(snapshot: Snapshot) -> dict[int | None, str | int]:
-    return {each.pid: job_key(each) for gpu in reversed(snapshot.gpus) for each in gpu.processes or ()}
+    return {each.pid: each.job_key for gpu in reversed(snapshot.gpus) for each in gpu.processes or ()}

@@ -7,10 +7,9 @@ from typing import Any
 
 import psutil
 
-from gputop.host import job_finder, namespace
-from gputop.host.lineage import Lineages, command_fingerprint, command_of, read_program
+from gputop.host import jobs, namespace
+from gputop.host.lineage import Lineages, command_fingerprint, command_of, job_variables, read_program
 from gputop.host.owners import owner_of
-from gputop.host.ranks import job_variables
 from gputop.host.vitals import Vitals
 from gputop.masking import masked_text
 from gputop.model import Unknown, format_time
@@ -41,8 +40,7 @@ class Description:
         self.is_checked = not namespace.in_pid_namespace()
         self.unidentified: str | None = None
         """Why the driver's PID can't be taken to mean this process. It says nothing until `is_checked`."""
-        self.rank_is_from: int | None = None
-        """The PID of the parent, if its rank is only inherited."""
+        self.identity = jobs.Identity()
         self.begun_at: float | None = None
         self._is_being_read = False
         self._look_again_s = _FIRST_LOOK_AGAIN_S
@@ -53,7 +51,7 @@ class Description:
         self._earlier_job = None
         if earlier and earlier._start_id == vitals.start_id:  # a title wipes out what these were known from
             self._variables = earlier._variables
-            self._earlier_job = earlier.fields.get("job")
+            self._earlier_job = earlier.identity.job
 
     def holds(self, vitals: Vitals, now: float) -> bool:
         """False once the PID has been reused, or the process has run another program or set its title."""
@@ -127,10 +125,9 @@ class Description:
         own = read_program(process, self._arguments, self._variables)
         self._arguments = []  # they may be megabytes
         ancestors = lineages.ancestors_of(process, own)
-        owner = job_finder.with_job_number(owner_of(self.pid, self.fields.get("user")), own, ancestors)
-        self.rank_is_from = job_finder.inherited_from(own, ancestors)
-        job = self._earlier_job or job_finder.find_job(own, ancestors, owner)
-        self.fields = self.fields | {"owner": owner, "job": job} | job_finder.find_ranks(own, ancestors)._asdict()
+        identity = jobs.identify(own, ancestors, owner_of(self.pid, self.fields.get("user")))
+        self.identity = identity._replace(job=self._earlier_job or identity.job)
+        self.fields = self.fields | {"owner": identity.owner}
 
     def _set_unknown(self, reason: Unknown, *fields: str) -> None:
         others = {name: why for name, why in self.missing.items() if name not in fields}

@@ -1,18 +1,22 @@
 """What a process and its ancestors run, whatever they have come to call themselves."""
 
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import NamedTuple
 
 import psutil
 
-from gputop.host.descriptors import open_files
-from gputop.host.ranks import job_variables
 from gputop.host.vitals import read_vitals
 from gputop.masking import masked_command
 from gputop.text import MAX_COMMAND
 
+# Of each, the first that is set counts.
+RANK_KEYS = ("RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK")
+LOCAL_RANK_KEYS = ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID")
+_JOB_KEYS = (*RANK_KEYS, *LOCAL_RANK_KEYS, "SLURM_PROCID", "SLURM_JOB_ID", "SLURM_STEP_ID")
 _MAX_ANCESTORS = 6
 _STANDARD_STREAMS = ("0", "1", "2")
 
@@ -39,6 +43,16 @@ class Ancestor(NamedTuple):
     program: Program
     start_id: int
     parent_pid: int | None
+
+
+def job_variables(environment: Mapping[str, str]) -> dict[str, int]:
+    """All that is ever kept of an environment, since it holds secrets: a few variables, if they are whole numbers."""
+    variables = {}
+    for key in _JOB_KEYS:
+        value = environment.get(key, "")
+        if re.fullmatch(r"[0-9]{1,15}", value):
+            variables[key] = int(value)
+    return variables
 
 
 def command_of(arguments: Sequence[str]) -> tuple[str, ...]:
@@ -74,15 +88,43 @@ def _names_python(path: str) -> bool:
 
 
 def share_a_pipe(first: Program, second: Program) -> bool | None:
-    """Apart from the standard streams. multiprocessing keeps one to each worker. None where that can't be seen."""
+    """multiprocessing keeps one to each worker. None where that can't be seen."""
     try:
-        return not _pipes_of(first.pid).isdisjoint(_pipes_of(second.pid))
+        return not _pipes_of(first.pid).keys().isdisjoint(_pipes_of(second.pid))
     except OSError:
         return None
 
 
-def _pipes_of(pid: int) -> set[str]:
-    return {file for file in open_files(pid, apart_from=_STANDARD_STREAMS) if file.startswith("pipe:")}
+def count_shared_queues(child: Program, parent: Program) -> int:
+    """A queue of multiprocessing is a pipe of which its maker keeps both ends. It is 0 where they can't be seen."""
+    try:
+        parents_ends = _pipes_of(parent.pid)
+        return sum(len(parents_ends.get(pipe, ())) == 2 for pipe in _pipes_of(child.pid))
+    except OSError:
+        return 0
+
+
+def _pipes_of(pid: int) -> dict[str, set[int]]:
+    """By name, the ends that the process holds, apart from its standard streams. A link's mode tells its end."""
+    pipes: dict[str, set[int]] = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # it was closed meanwhile
+            if link.name not in _STANDARD_STREAMS and (name := os.readlink(link)).startswith("pipe:"):
+                pipes.setdefault(name, set()).add(link.lstat().st_mode)
+    return pipes
+
+
+def count_shared_semaphores(first: Program, second: Program) -> int:
+    """It is 0 where they can't be seen."""
+    try:
+        return len(_semaphores_of(first.pid) & _semaphores_of(second.pid))
+    except OSError:
+        return 0
+
+
+def _semaphores_of(pid: int) -> set[bytes]:
+    """Their inodes."""
+    return set(re.findall(rb" (\d+) +/dev/shm/sem\.", Path(f"/proc/{pid}/maps").read_bytes()))
 
 
 class Lineages:

@@ -35,16 +35,26 @@ _DAEMON_TIMEOUT_S = 0.2
 
 
 def owner_of(pid: int, user: str | None) -> Owner | None:
-    try:
-        with open(f"{PROC}/{pid}/cgroup", errors="replace") as file:
-            cgroups = file.read()
-    except OSError:
-        return None
+    cgroups = _cgroups_of(pid)
     for kind, pattern in _CGROUP_PATTERNS.items():
         if match := re.search(pattern, cgroups, re.MULTILINE):
             full_id = match[match.lastindex or 1].replace("_", "-")  # systemd writes a pod's dashes as underscores
             return Owner(kind, _short_id(kind, full_id), _name(kind, full_id, user))
     return None
+
+
+def slurm_step_of(pid: int) -> tuple[int | None, int | None]:
+    """The numbers of its step, and of its task on this host. Both are None unless its cgroup has both."""
+    match = re.search(r"/step_(\d+)/(?:user/)?task_(\d+)", _cgroups_of(pid))
+    return (int(match[1]), int(match[2])) if match else (None, None)
+
+
+def _cgroups_of(pid: int) -> str:
+    try:
+        with open(f"{PROC}/{pid}/cgroup", errors="replace") as file:
+            return file.read()
+    except OSError:
+        return ""
 
 
 def _short_id(kind: str, full_id: str) -> str:

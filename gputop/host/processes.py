@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import logging
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -78,8 +77,7 @@ class ProcessTable:
         self._cpu_times = {}
         for pid, vitals in readable.items():
             self._details[pid] = self._combine(self._descriptions[pid], vitals, earlier_cpu_times.get(pid), now)
-        self._add_launchers_to_their_jobs()
-        self._drop_shared_ranks()
+        self._add_jobs()
 
     def complete(self, process: Process) -> Process:
         """For a process of the last refresh."""
@@ -122,29 +120,18 @@ class ProcessTable:
         }
         return _Details(description.fields | changing, missing)
 
-    def _add_launchers_to_their_jobs(self) -> None:
-        """A script that starts its own ranks is one of them."""
-        jobs = {details.fields.get("job") for details in self._details.values()}
-        for job in jobs:
-            if job is None:
-                continue
-            launcher = self._details.get(job.launcher_pid)
-            if launcher and "start_id" in launcher.fields:  # only an identified process has one
-                launcher.fields["job"] = job
-
-    def _drop_shared_ranks(self) -> None:
-        """A rank that several processes have inherited is not theirs, unless one of them started the others."""
-        heirs = {pid: each.rank_is_from for pid, each in self._descriptions.items() if each.rank_is_from}
-        if not heirs:
+    def _add_jobs(self) -> None:
+        identities = {
+            pid: description.identity
+            for pid, description in self._descriptions.items()
+            if "start_id" in self._details[pid].fields  # only an identified process has one
+        }
+        if not identities:
             return
-        holders: defaultdict[object, list[int]] = defaultdict(list)
-        for pid, details in self._details.items():
-            holders[tuple(map(details.fields.get, ("job", "owner", "rank", "local_rank")))].append(pid)
-        for pids in holders.values():
-            parents = {heirs.get(pid) for pid in pids}
-            for pid in pids:
-                if len(pids) > 1 and pid in heirs and pid not in parents:
-                    self._details[pid].fields |= {"rank": None, "local_rank": None}
+        from gputop.host.jobs import reconcile
+
+        for pid, identity in reconcile(identities).items():
+            self._details[pid].fields |= {"job": identity.job, "rank": identity.rank, "local_rank": identity.local_rank}
 
 
 def _cpu_pct(earlier: _CpuTime | None, latest: _CpuTime) -> float | None:

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
 from gputop.analysis.holders import is_job
-from gputop.analysis.teams import job_key
 from gputop.analysis.timeline import Moment
 from gputop.jobs.job import FollowedJob, Place, Start
 from gputop.jobs.meter import Meter
@@ -169,4 +168,4 @@ def _keys(process: Process | None, pid: int) -> list[str | int]:
     if process is None or process.job is None:
         return [pid]
     launcher = [process.job.launcher_pid] if process.job.launcher_pid else []
-    return [pid, job_key(process), *launcher]
+    return [pid, process.job_key, *launcher]

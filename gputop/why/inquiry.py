@@ -9,7 +9,6 @@ import psutil
 from gputop import units
 from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_unlisted
-from gputop.analysis.teams import job_key
 from gputop.errors import GputopError
 from gputop.model import Gpu, Process, Snapshot
 from gputop.outputs.counters import profiler_problems
@@ -50,7 +49,7 @@ class Inquiry:
         if not jobs:
             return
         # A process that is ending no longer shows its job.
-        job_by_pid = {process.pid: job_key(process) for process in _processes(first) if job_key(process) in jobs}
+        job_by_pid = {process.pid: process.job_key for process in _processes(first) if process.job_key in jobs}
         began = time.monotonic()
         self._investigation = investigation = Investigation(
             lambda process: job_by_pid.get(process.pid), self._config.redact, self._seconds
@@ -79,7 +78,7 @@ class Inquiry:
 def gpus_of_jobs(snapshot: Snapshot, pid: int | None) -> list[Gpu]:
     """Those that an inquiry would be about. Raises GputopError as `watch` does."""
     jobs = _chosen_jobs(snapshot, pid)
-    return [gpu for gpu in snapshot.gpus if any(job_key(process) in jobs for process in gpu.processes or ())]
+    return [gpu for gpu in snapshot.gpus if any(process.job_key in jobs for process in gpu.processes or ())]
 
 
 def _processes(snapshot: Snapshot) -> list[Process]:
@@ -91,7 +90,7 @@ def _chosen_jobs(snapshot: Snapshot, pid: int | None) -> set[Hashable]:
         raise GputopError(snapshot.errors[0].message, snapshot.errors[0].code)
     processes = _processes(snapshot)
     if pid is None:
-        jobs: set[Hashable] = {job_key(each) for each in processes if is_job(each) and (is_root() or is_ours(each))}
+        jobs: set[Hashable] = {each.job_key for each in processes if is_job(each) and (is_root() or is_ours(each))}
         if not jobs and (unlisted := _unlisted(snapshot)):
             raise GputopError(f"{unlisted} A job of yours may be there. See `gputop doctor`.")
         return jobs
@@ -100,7 +99,7 @@ def _chosen_jobs(snapshot: Snapshot, pid: int | None) -> set[Hashable]:
         raise GputopError(_not_on_a_gpu(pid, snapshot))
     if not any(map(is_job, named)):
         raise GputopError(f"PID {pid} only draws on the GPU, and runs no job there.")
-    return {job_key(process) for process in named}
+    return {process.job_key for process in named}
 
 
 def _unlisted(snapshot: Snapshot) -> str:

@@ -1,14 +1,18 @@
 """Owners, jobs and ranks: real processes on the simulated driver, with cgroup files and a Docker daemon made up."""
 
 import json
+import os
+import signal
 import socketserver
 import subprocess
 import sys
 import threading
+from contextlib import ExitStack
 
 import pytest
 
-from gputop.host.ranks import ranks_in
+from gputop.codec import decode
+from gputop.host.jobs import ranks_in
 from tests.conftest import GPUTOP, ROOT
 from tests.support.faults import names_processes, once
 
@@ -65,7 +69,7 @@ def test_every_form_of_cgroup(machine):
     assert [each["job"]["id"] for each in processes if each["job"]] == [
         "slurm:4242",
         "slurm:4243",
-        "slurm:s7B2KQ4M9XD100",
+        "slurm:s7B2KQ4M9XD100.0",
     ]
     totals = {(each["kind"], each["name"]): each["memory_bytes"] >> 30 for each in snapshot["usage"]}
     assert (totals["docker", ID[:12]], totals["slurm", "4242"], totals["user", processes[0]["user"]]) == (
@@ -194,6 +198,72 @@ def test_multiprocessing_workers_are_their_scripts_job_and_inherit_no_rank(machi
         pool.communicate()
     assert [(each["job"]["name"], each["job"]["launcher_pid"]) for each in workers] == [("pool.py", pool.pid)] * 2
     assert [(each["rank"], each["local_rank"]) for each in workers] == [(None, None)] * 2
+
+
+POOLS = """
+import concurrent.futures, multiprocessing, os, sys, time
+def trial(*queues):
+    os.write(1, b"%d\\n" % os.getpid())
+    time.sleep(60)
+if __name__ == "__main__":
+    kind, context = sys.argv[1], multiprocessing.get_context(sys.argv[2])
+    if kind == "Pool":
+        pool = context.Pool(2)
+        pool.map_async(trial, range(2))
+    elif kind == "ProcessPoolExecutor":
+        pool = concurrent.futures.ProcessPoolExecutor(2, context)
+        pool.map(trial, range(2))
+    else:
+        captured_output, results = (os.pipe(), os.pipe()), context.SimpleQueue()
+        for _ in range(2):
+            context.Process(target=trial, args=[results]).start()
+    time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize(("kind", "are_apart"), [("Pool", True), ("ProcessPoolExecutor", True), ("ranks", False)])
+def test_the_trials_of_a_pool_are_separate_jobs_but_ranks_with_a_queue_are_one(machine, kind, method, are_apart):
+    rig = machine("* util 99", "1 util 40", gpus=2)
+    write(rig.dir / "sweep.py", POOLS)
+    words, task = [sys.executable, rig.dir / "sweep.py", kind, method], {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0"}
+    with subprocess.Popen(words, stdout=subprocess.PIPE, env=task, start_new_session=True) as sweep:
+        try:
+            rig.add(*(f"{index} proc {int(sweep.stdout.readline())} mem=9G" for index in range(2)))
+            gpus = once(rig)["gpus"]
+        finally:
+            os.killpg(sweep.pid, signal.SIGKILL)
+    assert [gpu["processes"][0]["job"] is None for gpu in gpus] == [are_apart] * 2
+    assert bool(gpus[1]["warnings"]) != are_apart
+
+
+@pytest.mark.parametrize(
+    ("steps", "tasks", "ids"),
+    [
+        ([0, 1], [0, 0], ["slurm:7.0", "slurm:7.1"]),
+        ([3, 3], [0, 1], ["slurm:7.3", "slurm:7.3"]),
+        ([0, 0], [0, 0], [None, None]),
+        ([0xFFFFFFFA] * 2, [0, 0], [None, None]),
+    ],
+    ids=["two steps", "two tasks", "two programs of one task", "two programs of salloc's shell"],
+)
+def test_the_tasks_of_a_slurm_step_are_one_job(machine, steps, tasks, ids):
+    rig = machine("* util 99", "1 util 40", gpus=2)
+    with ExitStack() as running:
+        for index, (step, task) in enumerate(zip(steps, tasks, strict=True)):
+            variables = {"SLURM_JOB_ID": "7", "SLURM_STEP_ID": str(step), "SLURM_PROCID": str(task)}
+            started = subprocess.Popen([rig.lib / "sleeper"], env=variables, stdin=subprocess.PIPE)
+            rig.add(f"{index} proc {running.enter_context(started).pid} mem=9G")
+        gpus = once(rig)["gpus"]
+    assert [(job := gpu["processes"][0]["job"]) and job["id"] for gpu in gpus] == ids
+    assert bool(gpus[1]["warnings"]) == (tasks == [0, 1])
+
+
+def test_the_cgroup_tells_the_steps_of_a_user_whose_environment_is_unknown(machine):
+    places = ["step_0/user/task_0", "step_0/user/task_1", "step_1/user/task_0", *["step_batch/user/task_0"] * 2]
+    snapshot = in_cgroups(machine(), *(f"0::/system.slice/slurmstepd.scope/job_7/{place}" for place in places))
+    keys = [process.job_key for process in decode(json.dumps(snapshot).encode()).gpus[0].processes]
+    assert (keys[:3], len(set(keys))) == (["slurm:7.0", "slurm:7.0", "slurm:7.1"], 4)
 
 
 @pytest.mark.parametrize("ranks", [[3], [None, None]])

@@ -11,11 +11,10 @@ from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
 from gputop.analysis.idleness import who_works
 from gputop.analysis.levels import busiest_engine_pct
-from gputop.analysis.teams import job_key
 from gputop.analysis.timeline import Moment
 from gputop.analysis.usage import memory_of
 from gputop.analysis.warnings.naming import named
-from gputop.model import Gpu, GpuWarning, Process
+from gputop.model import Gpu, GpuWarning, JobKey, Process
 from gputop.text import short_command
 
 # After a long cell or a run of requests, these have the very readings of a stalled job. Only names tell them apart.
@@ -80,13 +79,13 @@ class StallTracker:
     """Follows the jobs of one host. A job has stopped only if it has on all of its GPUs."""
 
     def __init__(self) -> None:
-        self._histories: dict[str | int, _History] = {}
+        self._histories: dict[JobKey, _History] = {}
         self._was_still: dict[int, bool] = {}
 
     def update(self, gpus: Sequence[Gpu], moment: Moment) -> Iterator[tuple[int, GpuWarning]]:
         """The warnings, each with the index of its GPU."""
-        jobs: dict[bool | None, set[str | int]] = {True: set(), None: set(), False: set()}
-        cpu_pct: dict[str | int, float] = {}
+        jobs: dict[bool | None, set[JobKey]] = {True: set(), None: set(), False: set()}
+        cpu_pct: dict[JobKey, float] = {}
         for gpu in gpus:
             for process, works in _work_on(gpu, self._without_blips(gpu)):
                 key = self._enrol(process, gpu)
@@ -111,15 +110,16 @@ class StallTracker:
         is_a_blip = was_still and busy_pct is not None and busy_pct < thresholds.BLIP_PCT
         return 0.0 if is_a_blip else busy_pct
 
-    def _enrol(self, process: Process, gpu: Gpu) -> str | int:
+    def _enrol(self, process: Process, gpu: Gpu) -> JobKey:
         """Make sure that its job has a history of its own. Returns the job's key."""
-        key = job_key(process)
+        key = process.job_key
         history = self._histories.get(key)
-        if history is None or (key == process.pid and not process.may_be(history.first.process.start_id)):
+        first = history.first.process if history else None
+        if first is None or (first.pid == process.pid and not process.may_be(first.start_id)):
             self._histories[key] = _History(_Member(gpu.index, process))
         return key
 
-    def _forget_all_but(self, listed: set[str | int], gpus: Sequence[Gpu]) -> None:
+    def _forget_all_but(self, listed: set[JobKey], gpus: Sequence[Gpu]) -> None:
         """While a GPU's processes can't be listed, none of its jobs has ended."""
         for key in self._histories.keys() - listed:
             index = self._histories[key].first.gpu_index
@@ -152,9 +152,9 @@ def _is_hung(gpu: Gpu) -> bool:
     return any(warning.code == "possibly_hung" for warning in gpu.warnings)
 
 
-def _warnings(key: str | int, gpus: Sequence[Gpu], history: _History) -> Iterator[tuple[int, GpuWarning]]:
+def _warnings(key: JobKey, gpus: Sequence[Gpu], history: _History) -> Iterator[tuple[int, GpuWarning]]:
     """One for each of the job's GPUs, apart from those that are already said to hang."""
-    by_gpu = [(gpu, [each for each in gpu.processes or () if job_key(each) == key]) for gpu in gpus]
+    by_gpu = [(gpu, [each for each in gpu.processes or () if each.job_key == key]) for gpu in gpus]
     processes = [process for _, own in by_gpu for process in own]
     still = [(gpu, own) for gpu, own in by_gpu if own and not _is_hung(gpu)]
     if not still or any(map(_waits_for_its_user, processes)):

@@ -21,7 +21,7 @@ class Entry(NamedTuple):
     @property
     def job_key(self) -> Key | None:
         job = self.process.job
-        return (self.host, job.id, job.launcher_start_id) if job else None
+        return (self.host, self.process.job_key, job.launcher_start_id) if job else None
 
 
 class Row(NamedTuple):
