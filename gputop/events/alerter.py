@@ -63,6 +63,9 @@ class Alerter(Source):
             return snapshot
         return replace(snapshot, errors=(*snapshot.errors, Error("notify_failed", self._told_failure)))
 
+    def set_power_samples(self, wanted: bool) -> None:
+        self._source.set_power_samples(wanted)
+
     def close(self) -> None:
         self._source.close()
 

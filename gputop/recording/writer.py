@@ -11,7 +11,7 @@ from typing import NamedTuple
 from gputop.codec import encode
 from gputop.errors import GputopError
 from gputop.host.private_files import open_privately
-from gputop.model import Snapshot
+from gputop.model import Snapshot, SnapshotWithPower
 from gputop.recording import GZIP_WBITS
 
 _MEMBER_S = 60.0  # a new gzip member begins this often, since a reader can start at any member
@@ -43,6 +43,8 @@ class Recording:
 
     def add(self, snapshot: Snapshot) -> None:
         """After an OSError the file is as it was before, and a later snapshot may be added."""
+        if isinstance(snapshot, SnapshotWithPower):
+            snapshot = Snapshot(**{field: getattr(snapshot, field) for field in Snapshot.__struct_fields__})
         line = encode(snapshot) + b"\n"
         addition = self._compress(line, snapshot.timestamp) if self._gzipped else _Addition(line)
         with self._lock:

@@ -2,14 +2,14 @@
 
 import os
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from gputop.analysis.analyst import Analyst
 from gputop.analysis.causes.probe import Probe
 from gputop.analysis.no_readings import errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import CudaView, cuda_view
-from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, SnapshotWithPower, format_time
+from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
 from gputop.sampler.config import SamplerConfig
 
 
@@ -18,7 +18,6 @@ class Assembler:
         self._config = config
         self._startup_errors = startup_errors
         self._analyst = Analyst(config.first_window_s, probe)
-        self._probe = probe
 
     def snapshot(
         self,
@@ -31,7 +30,7 @@ class Assembler:
     ) -> Snapshot:
         """`now` and `timestamp` are when the GPUs were read, by the monotonic clock and by the wall clock."""
         gpus = self._analyst.annotate(_with_cuda_indexes(gpus), now, timestamp, rested_s)
-        snapshot = Snapshot(
+        return Snapshot(
             schema=SCHEMA,
             time=format_time(timestamp),
             interval_s=self._config.interval_s,
@@ -40,10 +39,6 @@ class Assembler:
             usage=usage_of(gpus),
             errors=(*self._startup_errors, *errors_of(gpus), *counters_errors),
         )
-        if self._config.power_samples:
-            samples = {gpu.uuid: tuple(self._probe.power_samples(gpu.index)) for gpu in gpus if gpu.processes}
-            snapshot = SnapshotWithPower(**asdict(snapshot), power_samples=samples)
-        return snapshot
 
 
 def _with_cuda_indexes(gpus: list[Gpu]) -> list[Gpu]:

@@ -58,7 +58,7 @@ def _log_to_stderr() -> None:
 
 def _serve(sampler: Sampler, config: SamplerConfig, requests: SimpleQueue[bytes], output: BinaryIO) -> None:
     from gputop.codec import encode
-    from gputop.sampler.config import TICK_WITH_ENERGY
+    from gputop.sampler.config import WITH_ENERGY, WITH_POWER_SAMPLES
     from gputop.sampler.sampler import COLLECT_EVERY_S
 
     def next_request() -> bytes:
@@ -68,11 +68,13 @@ def _serve(sampler: Sampler, config: SamplerConfig, requests: SimpleQueue[bytes]
             except Empty:
                 sampler.collect()
 
-    energy = config.energy
+    energy, power_samples = config.energy, config.power_samples
     while True:
-        snapshot = sampler.sample(energy)
+        snapshot = sampler.sample(energy, power_samples)
         output.write(encode(snapshot) + b"\n")
         output.flush()
         if not snapshot.gpus:
             os._exit(0)  # only a new process can load a driver anew
-        energy = next_request() == TICK_WITH_ENERGY
+        (request,) = next_request()
+        energy = bool(request & WITH_ENERGY)
+        power_samples = bool(request & WITH_POWER_SAMPLES)

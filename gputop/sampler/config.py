@@ -13,9 +13,9 @@ COUNTER_SOURCES = ("auto", "gpm", "profiler", "off")
 TRIGGER_VARIABLE = "GPUTOP_PROFILER_TRIGGER"
 TRIGGERS = ("time", "sysclk")
 
-# Each of these bytes, on the child's stdin, asks for one snapshot.
-TICK = b"t"
-TICK_WITH_ENERGY = b"e"
+# Each byte on the child's stdin asks for one snapshot. Its bits ask for what costs extra.
+WITH_ENERGY = 1
+WITH_POWER_SAMPLES = 2
 
 
 class SamplerConfig(NamedTuple):
@@ -29,7 +29,7 @@ class SamplerConfig(NamedTuple):
     first_window_s: float = 0.0
     """The least time that the first snapshot's rates cover. Backends lengthen it to what they need."""
     power_samples: bool = False
-    """Make each snapshot a `SnapshotWithPower`."""
+    """Make each snapshot a `SnapshotWithPower`, until `Source.set_power_samples` says otherwise."""
     profiled_gpus: Sequence[str] = ()
     """The words of `--gpu`. Without any, the profiler samples every GPU."""
     profiler_wait_s: float = 0.0

@@ -3,14 +3,14 @@
 import threading
 import time
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gputop.backends.device import WantedCounters
 from gputop.backends.discovery import Discovery, NvidiaTimeouts, discover, timed_out
 from gputop.call_thread import CallThread
 from gputop.host.machine import HostReader
 from gputop.host.processes import ProcessTable
-from gputop.model import Error, Gpu, Snapshot
+from gputop.model import Error, Gpu, Snapshot, SnapshotWithPower
 from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
 from gputop.sampler.watcher import Watcher
 
@@ -82,7 +82,7 @@ class Sampler:
         for watcher in self._watchers:
             watcher.collect()
 
-    def sample(self, energy: bool = False) -> Snapshot:
+    def sample(self, energy: bool = False, power_samples: bool = False) -> Snapshot:
         gpus = self._read_gpus(energy)
         now = time.monotonic()
         timestamp = time.time()
@@ -90,7 +90,12 @@ class Sampler:
         gpus = self._with_process_details(gpus)
         rested_s = {watcher.device.identity.index: watcher.device.rested_s for watcher in self._watchers}
         counters_errors = [error for watcher in self._watchers if (error := watcher.device.counters_error())]
-        return self._assembler.snapshot(host, gpus, now, timestamp, rested_s, counters_errors)
+        snapshot = self._assembler.snapshot(host, gpus, now, timestamp, rested_s, counters_errors)
+        return self._with_power_samples(snapshot) if power_samples else snapshot
+
+    def _with_power_samples(self, snapshot: Snapshot) -> SnapshotWithPower:
+        samples = {gpu.uuid: tuple(self._probe.power_samples(gpu.index)) for gpu in snapshot.gpus if gpu.processes}
+        return SnapshotWithPower(**asdict(snapshot), power_samples=samples)
 
     def _read_gpus(self, energy: bool) -> list[Gpu]:
         turn_s = min(_TURN_S, _ALL_TURNS_S / max(len(self._watchers), 1))

@@ -76,6 +76,9 @@ class Live(Source):
         self._sample_now_requested = True
         self._wake.set()
 
+    def set_power_samples(self, wanted: bool) -> None:
+        self._config = self._config._replace(power_samples=wanted)
+
     def set_paused(self, paused: bool) -> None:
         """An open driver keeps a laptop's GPU awake and blocks a reset, so a pause ends the child."""
         self._paused = paused
@@ -154,7 +157,7 @@ class Live(Source):
     def _request_line(self, child: SamplerProcess) -> bytes | None:
         energy = self._sample_now_requested and self._config.energy
         self._sample_now_requested = False
-        child.request(energy)
+        child.request(energy, self._config.power_samples)
         return child.receive(self._config.timeout_s + _GRACE_S)
 
     def _first_line(self, child: SamplerProcess) -> bytes | None:

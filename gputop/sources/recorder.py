@@ -39,6 +39,9 @@ class Recorder(Source):
                 snapshot = replace(snapshot, errors=(*snapshot.errors, failure))
             yield snapshot
 
+    def set_power_samples(self, wanted: bool) -> None:
+        self._source.set_power_samples(wanted)
+
     def close(self) -> None:
         self._source.close()
         self._recording.close()

@@ -8,7 +8,7 @@ from gputop.errors import AT_THE_PROCESS_LIMIT, NO_NEW_THREAD, GputopError
 from gputop.host.exit_status import fatal_signal
 from gputop.host.pipe import BACKGROUND_FLAGS, LinePipe
 from gputop.host.starter import python_command
-from gputop.sampler.config import TICK, TICK_WITH_ENERGY, SamplerConfig
+from gputop.sampler.config import WITH_ENERGY, WITH_POWER_SAMPLES, SamplerConfig
 
 _SECOND_CHANCE_S = 0.3
 _POLL_S = 0.02
@@ -49,10 +49,10 @@ class SamplerProcess:
     def alive(self) -> bool:
         return self._pipe.alive
 
-    def request(self, energy: bool) -> None:
+    def request(self, energy: bool, power_samples: bool) -> None:
         """Ask for a snapshot. The first one comes unasked."""
         self.has_been_asked = True
-        self._pipe.send(TICK_WITH_ENERGY if energy else TICK)
+        self._pipe.send(bytes([(WITH_ENERGY if energy else 0) | (WITH_POWER_SAMPLES if power_samples else 0)]))
 
     def has_news_within(self, seconds: float) -> bool:
         """Whether `receive` would return at once, after waiting this long at most."""

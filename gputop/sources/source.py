@@ -35,6 +35,9 @@ class Source(ABC):
     def set_paused(self, paused: bool) -> None:  # noqa: B027 - a source that can't rest just goes on
         """Nobody is looking: rest if possible."""
 
+    def set_power_samples(self, wanted: bool) -> None:  # noqa: B027 - only this machine's driver has them
+        """From the next tick on, deliver a `SnapshotWithPower` if possible, or no longer. Any thread may call this."""
+
     def __enter__(self: _Self) -> _Self:
         return self
 

@@ -11,9 +11,11 @@ import psutil
 import pytest
 
 from gputop import backoff
-from gputop.model import parse_time
+from gputop.model import SnapshotWithPower, parse_time
+from gputop.recording.writer import Recording
 from gputop.sampler.config import SamplerConfig
 from gputop.sources import live, sampler_process
+from gputop.sources.recorder import Recorder
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream, codes, is_running, leaves, once, patched, sound, statuses
 from tests.support.streams import wait_until
@@ -205,3 +207,18 @@ def test_peaks_outlast_a_crash_of_the_sampler(machine):
         (gpu,) = stream.until_statuses("ok")["gpus"]
     assert (gpu["memory"]["used_bytes"], gpu["memory"]["peak_bytes"]) == (3 * 2**30, 30 * 2**30)
     assert [(each["memory_bytes"], each["peak_memory_bytes"]) for each in gpu["processes"]] == [(2**30, 9 * 2**30)]
+
+
+def test_power_samples_come_only_while_they_are_wanted_and_are_never_recorded(machine, monkeypatch, tmp_path):
+    for name, value in machine(procs=1).env().items():
+        monkeypatch.setenv(name, value)
+    path = tmp_path / "saved"
+    with Recorder(live.Live(SamplerConfig(interval_s=0.1)), Recording(str(path)), redact=False) as source:
+        snapshots = iter(source)
+        assert not isinstance(next(snapshots), SnapshotWithPower)
+        source.set_power_samples(True)
+        snapshot = next(snapshots)
+        assert {sample.watts for sample in snapshot.power_samples[snapshot.gpus[0].uuid]} == {300}
+        source.set_power_samples(False)
+        assert not isinstance(next(snapshots), SnapshotWithPower)
+    assert (path.read_text().count("\n"), "power_samples" in path.read_text()) == (3, False)
