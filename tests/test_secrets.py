@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from gputop.text import program_and_script
+from gputop.text.commands import program_and_script
 from gputop.why.chrometrace import Frame
 from tests.conftest import GPUTOP
 from tests.support import streams

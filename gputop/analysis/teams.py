@@ -7,7 +7,7 @@ from typing import NamedTuple
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
 from gputop.model import Gpu, JobKey, Process
-from gputop.text import family_name
+from gputop.text.commands import family_name
 
 
 class Team(NamedTuple):

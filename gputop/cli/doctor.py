@@ -15,12 +15,13 @@ from gputop.cli import INTERRUPTED, complain, options
 from gputop.cli.load import Console
 from gputop.codec import encode
 from gputop.doctor import drivers, gpus, jobs, system
-from gputop.doctor.report import Diagnosis, as_json, section
+from gputop.doctor.report import CELLS, Diagnosis, as_json, section
 from gputop.errors import GputopError
 from gputop.model import Snapshot
 from gputop.sampler.config import PROFILER_WAIT_S, STARTUP_TIMEOUT_S, SamplerConfig
 from gputop.sources.filters import choose_gpus
 from gputop.sources.live import Live
+from gputop.text.printer import Printer
 
 if TYPE_CHECKING:
     from gputop.doctor.speed import CardReport
@@ -30,19 +31,18 @@ _SCHEMA = 1
 
 class _Report:
     def __init__(self, stream: TextIO) -> None:
-        self._stream = stream
+        self._printer = Printer(stream, CELLS, ascii_only=True)
         self.sections: list[dict[str, object]] = []
         self.problems = 0
         self.cards: list[CardReport] | None = None
         self.cuda_is_stuck = False
 
     def say(self, line: str) -> None:
-        """It is flushed at once, since what follows may be slow."""
-        print(line, file=self._stream, flush=True)
+        self._printer.print([line])
 
     def add(self, title: str, findings: Iterable[Diagnosis]) -> None:
         if found := list(findings):
-            self.say(section(title, found))
+            self._printer.print([section(title, found)])
             self.sections.append(as_json(title, found))
             self.problems += sum(finding.is_problem for finding in found)
 

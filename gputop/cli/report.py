@@ -1,7 +1,6 @@
 """`gputop report`: the jobs and events of a recording, or the jobs of two side by side."""
 
 import argparse
-import shutil
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -14,7 +13,8 @@ from gputop.report import comparison, text
 from gputop.report.model import REPORT_SCHEMA, JobsReport
 from gputop.report.reading import read_report
 from gputop.sources.filters import Filter
-from gputop.text import printable, to_ascii
+from gputop.text import printable
+from gputop.text.printer import Printer
 
 _EXAMPLES = """examples:
   gputop --record night.jsonl.gz       # until stopped
@@ -45,14 +45,12 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(encode(stories[0] if len(stories) == 1 else {"schema": REPORT_SCHEMA, "reports": stories}).decode())
         return 0
-    cells = shutil.get_terminal_size((_LOG_CELLS, 24)).columns
+    printer = Printer.for_terminal(sys.stdout, options.wants_ascii(args), _LOG_CELLS)
     if len(stories) == 1:
-        lines = text.render(stories[0], paths[0], cells)
+        printer.print(text.document(stories[0], paths[0], printer.cells))
     else:
         first, second = map(comparison.Named, paths, stories)
-        lines = comparison.render(first, second, cells)
-    page = "\n".join(lines)
-    print(to_ascii(page) if options.wants_ascii(args) else page)
+        printer.print(comparison.document(first, second, printer.cells))
     return 0
 
 

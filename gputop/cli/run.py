@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -18,7 +17,7 @@ from gputop.host.launch import Launch, NotStarted, end_as
 from gputop.run import report_file, text
 from gputop.run.report import Report
 from gputop.run.watch import JobWatch
-from gputop.text import labelled_lines, to_ascii
+from gputop.text.printer import Printer
 from gputop.why import permission
 
 if TYPE_CHECKING:
@@ -196,20 +195,16 @@ def _answer(investigation: Investigation, failures: _OwnFailures) -> JobAnswer |
 
 
 def _show(report: Report, trace: Trace | None, why: JobAnswer | None, ascii_only: bool) -> None:
-    cells = _LOG_CELLS
-    with suppress(OSError):
-        cells = os.get_terminal_size(sys.stderr.fileno()).columns or cells
-    lines = text.render(report, cells)
+    blocks = list(text.document(report))
     if why:
-        from gputop.why.text import stack_rows
+        from gputop.why.text import remarks
 
-        lines += ["", *labelled_lines(stack_rows(why), cells)]
+        blocks += ["", *remarks(why)]
     if trace:
         from gputop.cuda.trace import table
 
-        lines += ["", *table.render(trace, cells)]
-    page = "\n".join(lines)
+        blocks += ["", *table.document(trace)]
     try:
-        print(to_ascii(page) if ascii_only else page, file=sys.stderr, flush=True)
+        Printer.for_terminal(sys.stderr, ascii_only, _LOG_CELLS).print(blocks)
     except OSError:
         discard_output(sys.stderr)

@@ -1,7 +1,6 @@
 """`gputop why`: what holds a running job back, and where in its code."""
 
 import argparse
-import shutil
 import signal
 import sys
 
@@ -10,7 +9,7 @@ from gputop.cli import INTERRUPTED, complain, options
 from gputop.codec import encode
 from gputop.sampler.config import PROFILER_WAIT_S
 from gputop.sources.profiled_gpus import profile_only
-from gputop.text import labelled_lines, to_ascii
+from gputop.text.printer import Printer
 from gputop.why import text
 from gputop.why.answer import Answer
 from gputop.why.inquiry import DEFAULT_SECONDS, Inquiry, gpus_of_jobs
@@ -20,6 +19,7 @@ _EXAMPLES = """examples:
   gputop why 4121 --seconds 30 --json"""
 _LARGEST_PID = 2**31 - 1
 _LONGEST_S = 3600
+_LOG_CELLS = 120
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -56,12 +56,5 @@ def run(args: argparse.Namespace) -> int:
 def _print(answer: Answer, args: argparse.Namespace) -> None:
     if args.json:
         print(encode(answer).decode(), flush=True)
-        return
-    cells = shutil.get_terminal_size((120, 24)).columns
-    sections = []
-    for job in answer.jobs:
-        heading = f"{text.title(job)}, watched for {units.duration(answer.seconds)}"
-        rows = [("Verdict", f"{text.verdict_name(job)}. {job.verdict.text}"), *text.stack_rows(job)]
-        sections.append("\n".join([heading, "", *labelled_lines(rows, cells)]))
-    output = "\n\n".join(sections) or "No job of yours is on a GPU. To ask about another user's, give its PID."
-    print(to_ascii(output) if options.wants_ascii(args) else output, flush=True)
+    else:
+        Printer.for_terminal(sys.stdout, options.wants_ascii(args), _LOG_CELLS).print(text.document(answer))

@@ -2,14 +2,15 @@
 
 import os
 import re
-import textwrap
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from gputop.text import printable, to_ascii
+from gputop.text.document import Fields
 
-_INDENT = " " * 16
-_WIDTH = 100
+CELLS = 100
+"""Whatever the terminal, since the report is meant to be pasted."""
+_LABEL_CELLS = 16
 _USER_VARIABLES = ("USER", "LOGNAME", "USERNAME", "SUDO_USER")
 
 
@@ -20,30 +21,19 @@ class Diagnosis(NamedTuple):
     is_problem: bool = False
 
 
-def section(title: str, findings: Sequence[Diagnosis]) -> str:
-    lines = [shareable(title)]
+def section(title: str, findings: Sequence[Diagnosis]) -> Fields:
+    rows = []
     for finding in findings:
         mark = "!" if finding.is_problem else " "
-        lines += _wrapped(f"{mark} {finding.label}", finding.text)
+        rows.append((f"{mark} {finding.label}", shareable(finding.text)))
         if finding.remedy:
-            lines += _wrapped("", f"Remedy: {finding.remedy}")
-    return "\n".join(lines) + "\n"
+            rows.append(("", shareable(f"Remedy: {finding.remedy}")))
+    return Fields(rows, shareable(title), _LABEL_CELLS)
 
 
 def as_json(title: str, findings: Sequence[Diagnosis]) -> dict[str, object]:
     shared = [each._replace(text=shareable(each.text), remedy=shareable(each.remedy)) for each in findings]
     return {"title": shareable(title), "findings": [each._asdict() for each in shared]}
-
-
-def _wrapped(label: str, text: str) -> list[str]:
-    return textwrap.wrap(
-        shareable(text),
-        _WIDTH,
-        initial_indent=label.ljust(len(_INDENT)),
-        subsequent_indent=_INDENT,
-        break_long_words=False,
-        break_on_hyphens=False,
-    )
 
 
 def shareable(text: str) -> str:

@@ -5,7 +5,8 @@ from gputop.catalog.codes import JOB_EVENTS
 from gputop.events.model import HostEvent
 from gputop.jobs.record import JobRecord
 from gputop.outputs import phrases
-from gputop.text import crop, printable, program_and_script, short_command
+from gputop.text import crop, printable
+from gputop.text.commands import program_and_script, short_command
 
 _COMMAND_CELLS = 60
 

@@ -19,7 +19,8 @@ from gputop.host.lineage import (
 )
 from gputop.host.owners import slurm_step_of
 from gputop.model import Job, Owner
-from gputop.text import family_name, short_command, storable
+from gputop.text import storable
+from gputop.text.commands import family_name, short_command
 
 _LAUNCHER = re.compile(
     r"torchrun|torch\.distributed\.(run|launch)|accelerate(-launch|\.commands\.launch)?|deepspeed(\.launcher\.\w+)?"

@@ -8,7 +8,8 @@ import psutil
 from gputop.host.lineage import command_of
 from gputop.host.vitals import is_alive
 from gputop.masking import masked_text
-from gputop.text import crop, short_command, storable, without_arguments
+from gputop.text import crop, storable
+from gputop.text.commands import short_command, without_arguments
 
 T = TypeVar("T")
 

@@ -10,7 +10,8 @@ from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
 from gputop.catalog.codes import REASONS, UNIDENTIFIED, VERDICTS
 from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage, parse_time
-from gputop.text import crop, printable, short_command
+from gputop.text import crop, printable
+from gputop.text.commands import short_command
 
 _MAKER_AND_BRAND = re.compile(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?")
 _IDLE_STEP_S = 10

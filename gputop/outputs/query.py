@@ -5,7 +5,7 @@ from difflib import get_close_matches
 
 from gputop.catalog.fields import FIELDS, READINGS, meaning
 from gputop.errors import UsageError
-from gputop.text import columns
+from gputop.text.tables import columns
 
 _MOST_SUGGESTIONS = 4
 

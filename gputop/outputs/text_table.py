@@ -8,7 +8,8 @@ from gputop import text, units
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Gpu, MigSlice, Process, Snapshot
 from gputop.outputs import phrases
-from gputop.text import Column, crop, fitted_table, printable
+from gputop.text import crop, printable
+from gputop.text.tables import Column, columns, fitted_table
 
 _NO_LIMIT = 10**6
 _GAP = 2
@@ -138,7 +139,7 @@ def _process_table(snapshot: Snapshot, width: int) -> list[str]:
     commands = [phrases.rank(process) + crop(phrases.command(process), _COMMAND_CELLS) for _, process in listed]
     command_cells = min(max(map(text.width, commands)), _LEAST_COMMAND_CELLS, width // 3)
     figures = fitted_table(_PROCESS_COLUMNS, [_process_row(*each) for each in listed], width - command_cells - _GAP)
-    lines = text.columns(list(zip(figures, ["COMMAND", *commands], strict=True)))
+    lines = columns(list(zip(figures, ["COMMAND", *commands], strict=True)))
     if len(snapshot.usage) > 1:
         lines += _wrapped([f"Memory held: {', '.join(phrases.total(usage) for usage in snapshot.usage)}"], width)
     return lines

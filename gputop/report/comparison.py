@@ -13,7 +13,9 @@ from gputop.jobs.record import JobRecord
 from gputop.outputs import phrases
 from gputop.report import text
 from gputop.report.model import JobsReport
-from gputop.text import columns, crop, printable
+from gputop.text import crop, printable
+from gputop.text.document import Block, Document, Heading, Table
+from gputop.text.tables import Column
 
 _ACTIVITY = ("sm_pct", "tensor_pct", "fp32_pct", "dram_pct")
 _NAME_CELLS = 28
@@ -26,7 +28,7 @@ _LIKENESSES: tuple[Callable[[JobRecord], Hashable], ...] = (
 
 class Named(NamedTuple):
     name: str
-    story: JobsReport
+    report: JobsReport
 
 
 class _Pairing(NamedTuple):
@@ -35,19 +37,20 @@ class _Pairing(NamedTuple):
     only_second: list[JobRecord]
 
 
-def render(first: Named, second: Named, cells: int) -> list[str]:
-    pairing = _paired(first.story.jobs, second.story.jobs)
-    blocks = [[line for name, story in (first, second) for line in text.heading(story, name, cells)]]
-    blocks += [_side_by_side(*pair, first.name, second.name, cells) for pair in pairing.pairs[: text.MOST_ROWS]]
+def document(first: Named, second: Named, cells: int) -> Document:
+    """`cells` is the width, by which commands are shortened."""
+    pairing = _paired(first.report.jobs, second.report.jobs)
+    parts: list[Document] = [[text.heading(report, name) for name, report in (first, second)]]
+    parts += [_side_by_side(*pair, first.name, second.name, cells) for pair in pairing.pairs[: text.MOST_ROWS]]
     if len(pairing.pairs) > text.MOST_ROWS:
-        blocks.append([f"{len(pairing.pairs) - text.MOST_ROWS} more pairs are left out; --json has all jobs."])
+        parts.append([f"{len(pairing.pairs) - text.MOST_ROWS} more pairs are left out; --json has all jobs."])
     for name, jobs in ((first.name, pairing.only_first), (second.name, pairing.only_second)):
         if jobs:
-            blocks.append([printable(f"Only in {name}"), *text.job_table(jobs, cells, phrases.clock_time)])
-    for name, story in (first, second):
-        warnings = [event for event in story.events if event.code not in JOB_EVENTS]
-        blocks.append(text.event_list(f"Warnings in {name}", warnings, cells, text.clock_for(story)))
-    return [line for block in blocks if block for line in (*block, "")][:-1]
+            parts.append([Heading(f"Only in {name}"), *text.job_table(jobs, cells, phrases.clock_time)])
+    for name, report in (first, second):
+        warnings = [event for event in report.events if event.code not in JOB_EVENTS]
+        parts.append(text.event_list(f"Warnings in {name}", warnings, text.clock_for(report)))
+    return [block for part in parts if part for block in (*part, "")][:-1]
 
 
 def _paired(firsts: Sequence[JobRecord], seconds: Sequence[JobRecord]) -> _Pairing:
@@ -69,15 +72,17 @@ def _paired(firsts: Sequence[JobRecord], seconds: Sequence[JobRecord]) -> _Pairi
     return _Pairing(sorted(pairs, key=lambda pair: position_of[id(pair[0])]), list(firsts), list(seconds))
 
 
-def _side_by_side(first: JobRecord, second: JobRecord, first_name: str, second_name: str, cells: int) -> list[str]:
+def _side_by_side(first: JobRecord, second: JobRecord, first_name: str, second_name: str, cells: int) -> Document:
     commands = [sentences.command(first)]
     if sentences.command(second) != commands[0]:
         commands.append(f"against {sentences.command(second)}")
-    headings = ["", *(_end_of(printable(name)) for name in (first_name, second_name)), "CHANGE"]
-    table = columns([headings, *_rows(first, second)], right=(1, 2, 3))
+    blocks: list[Block] = [Heading(crop(command, cells)) for command in commands]
+    names = (_end_of(printable(name)) for name in (first_name, second_name))
+    columns = [Column("", is_text=True), *map(Column, names), Column("CHANGE")]
+    blocks.append(Table(columns, [[f"  {label}", *figures] for label, *figures in _rows(first, second)]))
     if not (text.is_whole(first) and text.is_whole(second)):
-        table.append("One was recorded only in part, so no change is given.")
-    return [*(crop(command, cells) for command in commands), *(f"  {line}" for line in table)]
+        blocks.append("  One was recorded only in part, so no change is given.")
+    return blocks
 
 
 def _end_of(path: str) -> str:

@@ -1,7 +1,6 @@
-"""A recording's story on one page."""
+"""A recording's jobs and events on one page. The screen's page of events words them with the same functions."""
 
-import textwrap
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from gputop import units
@@ -13,23 +12,26 @@ from gputop.jobs.record import JobRecord, Limit
 from gputop.model import parse_time
 from gputop.outputs import phrases
 from gputop.report.model import JobsReport
-from gputop.text import Column, crop, fitted_table, printable
+from gputop.text import crop, printable
+from gputop.text.document import Block, Document, Heading, Paragraph, Table
+from gputop.text.styles import DIM, PLAIN, RED, bold
+from gputop.text.tables import Column, only_known_columns
 
 MOST_ROWS = 100
 _COUNTERS = {"sm_pct": 1, "tensor_pct": 4, "dram_pct": 5}
-_COLUMNS = (
-    Column("STARTED", 0, is_text=True),
-    Column("TIME", 0),
-    Column("HOST", 1, is_text=True),
-    Column("GPU", 3),
-    Column("PID", 6),
-    Column("COMMAND", 0, is_text=True),
-    Column(GPU_READINGS["util_pct"].heading, 0),
-    *(Column(GPU_READINGS[f"activity.{field}"].heading, rank) for field, rank in _COUNTERS.items()),
-    Column("PEAK", 0),
-    Column(GPU_READINGS["power.energy_j"].heading, 2),
-    Column("MAIN LIMIT", 0, is_text=True),
-)
+_COLUMNS = {
+    "started": Column("STARTED", 0, is_text=True),
+    "length": Column("TIME", 0),
+    "host": Column("HOST", 1, is_text=True),
+    "gpus": Column("GPU", 3),
+    "pid": Column("PID", 6),
+    "command": Column("COMMAND", 0, is_text=True),
+    "util": Column(GPU_READINGS["util_pct"].heading, 0),
+    **{field: Column(GPU_READINGS[f"activity.{field}"].heading, rank) for field, rank in _COUNTERS.items()},
+    "peak": Column("PEAK", 0),
+    "energy": Column(GPU_READINGS["power.energy_j"].heading, 2),
+    "limit": Column("MAIN LIMIT", 0, is_text=True),
+}
 _COMMAND_CELLS = range(20, 61)
 _CELLS_BESIDE_THE_COMMAND = 88
 _DAY_S = 86400
@@ -39,31 +41,32 @@ Clock = Callable[[str], str]
 """Shows a time."""
 
 
-def render(story: JobsReport, name: str, cells: int) -> list[str]:
-    clock = clock_for(story)
-    lines = [*heading(story, name, cells), ""]
-    lines += job_table(story.jobs, cells, clock) or ["No job was on a GPU."]
-    if limits := list(_explained_limits(story.jobs, cells)):
-        lines += ["", "What held them back", *limits]
-    return [*lines, "", *(event_list("Events", story.events, cells, clock) or ["Nothing happened."])]
+def document(report: JobsReport, name: str, cells: int) -> Document:
+    """`cells` is the width, by which commands are shortened."""
+    clock = clock_for(report)
+    blocks: list[Block] = [heading(report, name), ""]
+    blocks += job_table(report.jobs, cells, clock) or ["No job was on a GPU."]
+    if limits := _explained_limits(report.jobs):
+        blocks += ["", Heading("What held them back"), *limits]
+    return [*blocks, "", *(event_list("Events", report.events, clock) or ["Nothing happened."])]
 
 
-def clock_for(story: JobsReport) -> Clock:
+def clock_for(report: JobsReport) -> Clock:
     """Within one day the dates in the heading are enough."""
-    times = [story.start_time, story.end_time, *(event.time for event in story.events)]
+    times = [report.start_time, report.end_time, *(event.time for event in report.events)]
     spread_s = parse_time(max(times)) - parse_time(min(times))
-    return partial(phrases.clock_time, with_date=max(spread_s, story.wall_s) >= _DAY_S)
+    return partial(phrases.clock_time, with_date=max(spread_s, report.wall_s) >= _DAY_S)
 
 
-def heading(story: JobsReport, name: str, cells: int) -> list[str]:
-    length = units.duration(story.wall_s)
-    span = f"{phrases.clock_time(story.start_time)} to {phrases.clock_time(story.end_time)}"
-    warnings = sum(event.code not in JOB_EVENTS for event in story.events)
-    counts = f"{units.plural(len(story.jobs), 'job')}, {units.plural(warnings, 'warning')}"
-    return _wrapped("DEMO " if story.source == "demo" else "", f"{name}: {span} ({length}), {counts}", cells)
+def heading(report: JobsReport, name: str) -> Paragraph:
+    length = units.duration(report.wall_s)
+    span = f"{phrases.clock_time(report.start_time)} to {phrases.clock_time(report.end_time)}"
+    warnings = sum(event.code not in JOB_EVENTS for event in report.events)
+    counts = f"{units.plural(len(report.jobs), 'job')}, {units.plural(warnings, 'warning')}"
+    return Paragraph(f"{name}: {span} ({length}), {counts}", margin="DEMO " if report.source == "demo" else "")
 
 
-def job_table(jobs: Sequence[JobRecord], cells: int, clock: Clock) -> list[str]:
+def job_table(jobs: Sequence[JobRecord], cells: int, clock: Clock) -> Document:
     """Of too many, it shows the longest."""
     if not jobs:
         return []
@@ -71,7 +74,7 @@ def job_table(jobs: Sequence[JobRecord], cells: int, clock: Clock) -> list[str]:
     shown = [jobs[position] for position in sorted(by_length[:MOST_ROWS])]
     names_hosts = len({job.host for job in jobs}) > 1
     command_cells = min(max(cells - _CELLS_BESIDE_THE_COMMAND, _COMMAND_CELLS[0]), _COMMAND_CELLS[-1])
-    lines = fitted_table(_COLUMNS, [_row(job, clock, names_hosts, command_cells) for job in shown], cells)
+    rows = only_known_columns([_row(job, clock, names_hosts, command_cells) for job in shown])
     notes = []
     if not all(map(is_whole, shown)):
         notes.append("≥ Its start, its end or a part in between is not in the recording.")
@@ -79,23 +82,32 @@ def job_table(jobs: Sequence[JobRecord], cells: int, clock: Clock) -> list[str]:
         notes.append("* It shared a GPU: all figures but its peak memory include the other jobs' work.")
     if len(jobs) > len(shown):
         notes.append(f"These are the {len(shown)} longest of {len(jobs)} jobs; --json has all.")
-    return lines + [line for note in notes for line in _wrapped("", note, cells)]
+    return [Table(list(_COLUMNS.values()), rows), *map(Paragraph, notes)]
 
 
 def _row(job: JobRecord, clock: Clock, names_hosts: bool, command_cells: int) -> list[str]:
-    return [
-        clock(job.start_time),
-        length(job),
-        crop(printable(job.host), 20) if names_hosts else "",
-        phrases.index_ranges(job.gpus) + ("*" if job.shared else ""),
-        str(job.pids[0]),
-        crop(sentences.command(job), command_cells),
-        units.percent(job.util_pct),
-        *(units.percent(job.activity[field]) for field in _COUNTERS),
-        units.size(job.peak_memory_bytes),
-        energy(job),
-        limit(job.main_limit),
-    ]
+    texts = job_texts(job)
+    texts["started"] = clock(job.start_time)
+    texts["host"] = crop(printable(job.host), 20) if names_hosts else ""
+    texts["gpus"] += "*" if job.shared else ""
+    texts["command"] = crop(texts["command"], command_cells)
+    return [texts[name] for name in _COLUMNS]
+
+
+def job_texts(job: JobRecord) -> dict[str, str]:
+    """For a row of a table, by the names of its columns."""
+    return {
+        "length": length(job),
+        "gpus": phrases.index_ranges(job.gpus),
+        "pid": str(job.pids[0]),
+        "user": units.or_unknown(job.user),
+        "command": sentences.command(job),
+        "util": units.percent(job.util_pct),
+        **{field: units.percent(job.activity[field]) for field in _COUNTERS},
+        "peak": units.size(job.peak_memory_bytes),
+        "energy": energy(job),
+        "limit": limit(job.main_limit),
+    }
 
 
 def is_partly_seen(job: JobRecord) -> bool:
@@ -122,31 +134,26 @@ def limit(main: Limit | None) -> str:
     return f"{label}{'?' if phrases.is_an_estimate(main.code, main.basis) else ''} {units.percent(main.time_pct)}"
 
 
-def _explained_limits(jobs: Sequence[JobRecord], cells: int) -> Iterator[str]:
+def _explained_limits(jobs: Sequence[JobRecord]) -> list[Paragraph]:
     """Where a cause was seen, the verdict's own sentence says what to try."""
     explained = [(job, job.main_limit.text) for job in jobs if job.main_limit and job.main_limit.cause]
-    for job, text in explained[:MOST_ROWS]:
-        yield from _wrapped(f"PID {job.pids[0]}  ", text, cells)
+    return [Paragraph(text, margin=f"PID {job.pids[0]}  ") for job, text in explained[:MOST_ROWS]]
 
 
-def event_list(title: str, events: Sequence[HostEvent], cells: int, clock: Clock) -> list[str]:
+def event_list(title: str, events: Sequence[HostEvent], clock: Clock) -> Document:
     """Of too many, warnings come before the starts and ends of jobs, and then the earliest."""
     if not events:
         return []
     by_weight = sorted(range(len(events)), key=lambda position: events[position].code in JOB_EVENTS)
     names_hosts = len({event.host for event in events}) > 1
-    lines = [printable(title)]
-    for position in sorted(by_weight[:MOST_ROWS]):
-        event = events[position]
-        mark = " " if event.code in JOB_EVENTS else "!"
-        lines += _wrapped(f"{clock(event.time)} {mark} ", sentences.placed(event, names_hosts), cells)
+    blocks: list[Block] = [Heading(title)]
+    blocks += [event_line(events[position], clock, names_hosts) for position in sorted(by_weight[:MOST_ROWS])]
     if len(events) > MOST_ROWS:
-        lines.append(f"These are {MOST_ROWS} of {len(events)} events; --json has all.")
-    return lines
+        blocks.append(f"These are {MOST_ROWS} of {len(events)} events; --json has all.")
+    return blocks
 
 
-def _wrapped(margin: str, text: str, cells: int) -> list[str]:
-    room = max(cells, len(margin) + 20)
-    return textwrap.wrap(
-        printable(text), room, initial_indent=margin, subsequent_indent=" " * len(margin), break_on_hyphens=False
-    )
+def event_line(event: HostEvent, clock: Clock, names_host: bool, warning_mark: str = "!") -> Paragraph:
+    mark, style = (" ", PLAIN) if event.code in JOB_EVENTS else (warning_mark, RED)
+    margin = [(f"{clock(event.time)} ", DIM), (f"{mark} ", bold(RED))]
+    return Paragraph([(sentences.placed(event, names_host), style)], margin)

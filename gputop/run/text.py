@@ -8,7 +8,10 @@ from gputop.events import sentences
 from gputop.jobs.meter import UPPER_BOUND
 from gputop.jobs.record import Limit
 from gputop.run.report import GpuReport, Report, Sharer
-from gputop.text import columns, crop, labelled_lines, printable, short_command
+from gputop.text import crop, printable
+from gputop.text.commands import short_command
+from gputop.text.document import Block, Document, Fields, Heading, Table
+from gputop.text.tables import Column
 from gputop.units import UNKNOWN, bandwidth, duration, energy, percent, precise_duration, quantity, size, teraflops
 
 _COUNTERS = ("sm_pct", "occupancy_pct", "tensor_pct", "dram_pct")
@@ -18,21 +21,22 @@ _MOST_SHARERS_NAMED = 3
 _MOST_WARNINGS_TOLD = 5
 
 
-def render(report: Report, cells: int) -> list[str]:
+def document(report: Report) -> Document:
     outcome = f"was killed by {report.signal}" if report.signal else f"exited with {report.exit_code}"
     command = crop(short_command(report.command), _COMMAND_CELLS)
-    lines = [f"gputop: {command} {outcome} after {precise_duration(report.wall_s)}"]
+    blocks: list[Block] = [Heading(f"gputop: {command} {outcome} after {precise_duration(report.wall_s)}")]
     if report.gpus:
-        lines += ["", *_table(report), ""]
-    return lines + labelled_lines(_findings(report), cells)
+        blocks += ["", _table(report), ""]
+    return [*blocks, Fields(list(_findings(report)))]
 
 
-def _table(report: Report) -> list[str]:
+def _table(report: Report) -> Table:
     has_counters = any(gpu.activity[field] is not None for gpu in report.gpus for field in _COUNTERS)
     counters = _COUNTERS if has_counters else ()
     work_headings = [GPU_READINGS[path].heading for path in ("util_pct", *(f"activity.{name}" for name in counters))]
     energy_headings = [GPU_READINGS[path].heading for path in ("power.energy_j", "power.draw_w")]
-    rows = [["GPU", *work_headings, "PEAK MEMORY", *energy_headings]]
+    columns = [Column("GPU", is_text=True), *map(Column, (*work_headings, "PEAK MEMORY", *energy_headings))]
+    rows = []
     for gpu in report.gpus:
         rows.append(
             [
@@ -47,7 +51,7 @@ def _table(report: Report) -> list[str]:
     if len(report.gpus) > 1:
         blanks = ["" for _ in work_headings]
         rows.append(["together", *blanks, size(report.peak_memory_bytes), energy(report.energy_j), ""])
-    return columns(rows, right=range(1, len(rows[0])))
+    return Table(columns, rows)
 
 
 def _marked(figure: str, basis: str | None) -> str:

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from gputop.model import Gpu, Process, Snapshot
-from gputop.text import without_arguments
+from gputop.text.commands import without_arguments
 
 
 def redacted(snapshot: Snapshot) -> Snapshot:

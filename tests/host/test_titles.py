@@ -10,7 +10,7 @@ import pytest
 from gputop.codec import encode
 from gputop.model import Job
 from gputop.sampler.redaction import redacted
-from gputop.text import short_command, without_arguments
+from gputop.text.commands import short_command, without_arguments
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream, names_processes, once
 from tests.support.scenes import gpu, process, snapshot

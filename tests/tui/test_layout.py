@@ -9,7 +9,7 @@ from textual.geometry import Size
 
 from gputop.backends.device import blank
 from gputop.model import Activity, Error, GpuWarning, Host, Memory, NvLink, Unknown
-from gputop.text import short_command
+from gputop.text.commands import short_command
 from gputop.tui.data.view import LAYOUTS
 from gputop.tui.drawing import cells, gpu_lines, panel, top_lines
 from gputop.tui.drawing.gpu_lines import Block

@@ -10,8 +10,8 @@ from msgspec.structs import replace
 
 from gputop.host.relatives import label_of
 from gputop.host.vitals import read_vitals
-from gputop.tui.drawing.prose import Item, Paragraph, draw
-from gputop.tui.styles import PLAIN
+from gputop.text.document import CodeLine, Remark
+from gputop.tui.widgets.document import draw
 from tests.support.hosts import MadeUpHost, job
 from tests.support.scenes import follow, gpu, process, snapshot
 
@@ -31,8 +31,8 @@ def test_the_cause_is_shown_with_its_advice(open_screen, size):
     ],
 )
 def test_a_lines_share_has_a_bar_where_there_is_room(width, expected):
-    item = Item([Paragraph([("train.py:7 in main", PLAIN)]), Paragraph([("save()", PLAIN)])], share_pct=80)
-    assert [text.rstrip() for text, _ in draw([item], width)] == expected
+    remark = Remark("Lines", "It was at:", [CodeLine("train.py:7 in main", "save()", share_pct=80)])
+    assert [text.rstrip() for text, _ in draw([remark], width)] == ["", "It was at:", *expected]
 
 
 def test_a_relatives_long_command_leaves_room_for_the_rest(monkeypatch):

@@ -9,6 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from gputop.model import PowerSample, Verdict
+from gputop.text.printer import render
 from gputop.why import text
 from gputop.why.case import Case, Member
 from gputop.why.chrometrace import Frame, Stay, read_stays
@@ -76,10 +77,10 @@ def test_a_job_that_keeps_its_gpu_busy_has_no_lines():
 
 
 def test_a_hung_jobs_ranks_in_words():
-    assert [row for _, row in text.stack_rows(watch([HUNG] * 3, HUNG_STACKS))] == [
-        "No work was seen on its GPUs.",
-        "Ranks 0, 1 and 3 are at train.py:20 in <module>, calling Tensor.backward",
-        "Rank 2 is at train.py:7 in next_batch, calling Queue.get",
+    assert render(text.remarks(watch([HUNG] * 3, HUNG_STACKS)), 120) == [
+        "Stuck         No work was seen on its GPUs.",
+        "              Ranks 0, 1 and 3 are at train.py:20 in <module>, calling Tensor.backward",
+        "              Rank 2 is at train.py:7 in next_batch, calling Queue.get",
     ]
 
 
@@ -128,7 +129,7 @@ def test_a_job_with_no_code_of_its_own_gets_the_librarys_lines():
     server = (Frame("<frozen runpy>", 198, "_run_module_as_main"), Frame(f"{PACKAGES}/vllm/core.py", 9, "schedule"))
     answer = watch([[gpu(util=20.0)]], {100: server})
     assert answer.lines == []
-    assert list(text.stack_rows(answer))[1][1] == "vllm/core.py:9 in schedule"
+    assert render(text.remarks(answer), 120)[1].endswith("%  vllm/core.py:9 in schedule")
 
 
 THREADING = "/usr/lib/python3.12/threading.py"

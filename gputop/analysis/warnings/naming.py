@@ -1,7 +1,8 @@
 """How a warning names a process."""
 
 from gputop.model import Process
-from gputop.text import crop, without_arguments
+from gputop.text import crop
+from gputop.text.commands import without_arguments
 
 _LONGEST_NAME = 32
 

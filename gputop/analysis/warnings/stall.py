@@ -15,7 +15,7 @@ from gputop.analysis.timeline import Moment
 from gputop.analysis.usage import memory_of
 from gputop.analysis.warnings.naming import named
 from gputop.model import Gpu, GpuWarning, JobKey, Process
-from gputop.text import short_command
+from gputop.text.commands import short_command
 
 # After a long cell or a run of requests, these have the very readings of a stalled job. Only names tell them apart.
 _WAITS_FOR_ITS_USER = re.compile(

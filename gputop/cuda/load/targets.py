@@ -13,7 +13,8 @@ from gputop.model import Gpu, Process
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import choose_gpus
 from gputop.sources.live import Live
-from gputop.text import printable, without_arguments
+from gputop.text import printable
+from gputop.text.commands import without_arguments
 
 IN_USE_PCT = 30  # more than a desktop takes: a game, or a job whose process can't be seen from here
 

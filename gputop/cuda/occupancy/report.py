@@ -8,7 +8,8 @@ from gputop.cuda.occupancy.answers import Answer, AnsweredKernel
 from gputop.cuda.occupancy.architectures import SHARED_WITHOUT_OPT_IN
 from gputop.cuda.occupancy.calculator import Ceiling, Occupancy
 from gputop.cuda.occupancy.compiled import LocalMemory
-from gputop.text import columns, crop, printable
+from gputop.text import crop, printable
+from gputop.text.tables import columns
 
 _NAME_CELLS = 48
 _UNKNOWN = "-"

@@ -2,15 +2,18 @@
 
 from gputop.cuda.figures import count, share, shared_size
 from gputop.cuda.trace.model import Kernel, Overlap, Trace
-from gputop.text import columns, crop, labelled_lines, printable, width
+from gputop.text.document import Block, Document, Fields, Table
+from gputop.text.tables import Column
 from gputop.units import UNKNOWN, precise_duration, size
 
 _MAX_ROWS = 12
 _MIN_NAME_CELLS = 32
-_COLUMN_GAP = "  "
 _SHAPE_HEADINGS = ("GRID", "BLOCK", "THREADS", "REGS", "SHARED")
 _OCCUPANCY_HEADINGS = ("OCCUPANCY", "FILLS SMs/WARPS")
-_FLUSH_RIGHT_HEADINGS = ("TIME", "LAUNCHES", *_SHAPE_HEADINGS, "STREAMS")
+_COLUMNS = (
+    *map(Column, ("TIME", "LAUNCHES", *_SHAPE_HEADINGS, "STREAMS")),
+    *(Column(heading, is_text=True) for heading in (*_OCCUPANCY_HEADINGS, "KERNEL")),
+)
 _SHORT_RESOURCE_NAMES = {"shared_memory": "shared", "registers": "regs"}
 _DIRECTIONS = {
     "to_gpu": "to the GPU",
@@ -21,38 +24,26 @@ _DIRECTIONS = {
 }
 
 
-def render(trace: Trace, cells: int) -> list[str]:
-    """`cells` is the width of the terminal."""
-    lines = labelled_lines(_rows_below(trace), cells)
+def document(trace: Trace) -> Document:
+    blocks: list[Block] = []
     if trace.kernels:
-        return [*_kernel_table(trace.kernels, cells), "", *lines]
-    return lines
+        rows = [_row(kernel) for kernel in trace.kernels[:_MAX_ROWS]]
+        blocks.append(Table(_COLUMNS, rows, last_is_cropped_to=_MIN_NAME_CELLS))
+        if rest := trace.kernels[_MAX_ROWS:]:
+            time_share = share(sum(kernel.time_pct for kernel in rest))
+            blocks.append(f"and {len(rest):,} more with {time_share} of the time; --report FILE lists them all")
+        blocks.append("")
+    return [*blocks, Fields(_rows_below(trace))]
 
 
-def _kernel_table(kernels: list[Kernel], cells: int) -> list[str]:
-    shown = kernels[:_MAX_ROWS]
-    headings = [*_FLUSH_RIGHT_HEADINGS, *_OCCUPANCY_HEADINGS]
-    figures = columns([headings, *map(_figures, shown)], right=range(len(_FLUSH_RIGHT_HEADINGS)))
-    names = ["KERNEL", *(printable(kernel.name) for kernel in shown)]
-
-    # The names get the room that the figures leave, less the terminal's last cell.
-    name_start = max(map(width, figures)) + len(_COLUMN_GAP)
-    name_cells = max(_MIN_NAME_CELLS, cells - name_start - 1)
-    lines = [row.ljust(name_start) + crop(name, name_cells) for row, name in zip(figures, names, strict=True)]
-
-    if rest := kernels[_MAX_ROWS:]:
-        time_share = share(sum(kernel.time_pct for kernel in rest))
-        lines.append(f"and {len(rest):,} more with {time_share} of the time; --report FILE lists them all")
-    return lines
-
-
-def _figures(kernel: Kernel) -> list[str]:
+def _row(kernel: Kernel) -> list[str]:
     return [
         share(kernel.time_pct),
         f"{kernel.launches:,}",
         *_shape_cells(kernel),
         str(kernel.streams),
         *_occupancy_cells(kernel),
+        kernel.name,
     ]
 
 

@@ -9,7 +9,7 @@ from gputop.catalog.codes import PIPES, VERDICTS
 from gputop.catalog.columns import Reading
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Gpu
-from gputop.tui.styles import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW
+from gputop.text.styles import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW
 
 
 class Series:

@@ -11,10 +11,9 @@ from functools import lru_cache
 from math import inf
 
 from gputop import text as plain_text
-from gputop.tui.styles import DIM, PLAIN
+from gputop.text.document import Text, spans_of
+from gputop.text.styles import DIM, PLAIN, Span
 
-Span = tuple[str, str]
-"""Text, and one style for all of it or one for each cell."""
 Line = Span
 """A span with a style for each cell."""
 
@@ -65,6 +64,11 @@ def join(spans: Iterable[Span]) -> Line:
         texts += text
         styles += style * len(text) if len(style) == 1 else style
     return texts, styles
+
+
+def styled(text: Text) -> Line:
+    """Any text of a document, made safe to show."""
+    return join((cells(piece), style) for piece, style in spans_of(text))
 
 
 def line(spans: Iterable[Span], width: int) -> Line:

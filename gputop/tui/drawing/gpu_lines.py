@@ -6,16 +6,16 @@ from typing import NamedTuple
 from gputop import units
 from gputop.model import Gpu, MigSlice, Snapshot
 from gputop.outputs import phrases
-from gputop.text import Column
+from gputop.text.styles import BOLD, CYAN, DIM, MAGENTA, PLAIN, RED, SELECTED, YELLOW, Span, bold
+from gputop.text.tables import Column
 from gputop.tui.data import faults, series
 from gputop.tui.data.rows import Key
 from gputop.tui.data.series import Series
 from gputop.tui.data.store import Card
 from gputop.tui.drawing import plots, status
-from gputop.tui.drawing.cells import NOTHING, Line, Span, bar, blank, cells, crop, fitting, line, padded, restyled, wrap
+from gputop.tui.drawing.cells import NOTHING, Line, bar, blank, cells, crop, fitting, line, padded, restyled, wrap
 from gputop.tui.drawing.plots import Window
-from gputop.tui.drawing.table import Table
-from gputop.tui.styles import BOLD, CYAN, DIM, MAGENTA, PLAIN, RED, SELECTED, YELLOW, bold
+from gputop.tui.drawing.table import TableLayout
 
 
 class HostLine(NamedTuple):
@@ -68,7 +68,7 @@ def draw(items: Sequence[Item], block: Block) -> list[Line]:
     margin = blank(1 if width >= SLIVER else 0)
     cards = [item for item in items if isinstance(item, Card)]
     rows = [_cells(item, block) for item in items]
-    table = Table(_columns(cards, block), rows, width - len(margin[0]), gap=2 if width >= _ROOMY else 1)
+    table = TableLayout(_columns(cards, block), rows, width - len(margin[0]), gap=2 if width >= _ROOMY else 1)
     titles = table.titles()
     spark_s = 0.0
     if "spark" in table.widths:
@@ -174,7 +174,7 @@ def _with_cells_of_a_gpu(row: dict[str, Span], card: Card, block: Block) -> dict
     return row
 
 
-def _without_readings(card: Card, row: dict[str, Span], table: Table) -> list[Span]:
+def _without_readings(card: Card, row: dict[str, Span], table: TableLayout) -> list[Span]:
     """Its index and name keep their columns, and the rest of the line says why there is no more."""
     text, styles = table.line(row)
     end = max(end for name, end in table.ends() if name in ("index", "name"))

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from gputop.text.styles import BOLD, DIM, PLAIN
 from gputop.tui.data.history import StateTrack, Track
 from gputop.tui.data.series import Series
 from gputop.tui.drawing import plots
 from gputop.tui.drawing.cells import NOTHING, Line, blank, join, line, padded, spread
 from gputop.tui.drawing.plots import Window
-from gputop.tui.styles import BOLD, DIM, PLAIN
 
 _CAPTIONED_ROWS = 3  # with so many rows, an area can spare one for its name and scale
 _LEAST_PLOT_WIDTH = 6

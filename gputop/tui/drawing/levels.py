@@ -7,12 +7,12 @@ from math import ceil
 from gputop import units
 from gputop.model import Activity, Gpu
 from gputop.outputs import phrases
+from gputop.text.styles import DIM, PLAIN, Span
 from gputop.tui.data import series
 from gputop.tui.data.series import Series
 from gputop.tui.data.store import Card
 from gputop.tui.drawing import status
-from gputop.tui.drawing.cells import Line, Span, bar, blank, line
-from gputop.tui.styles import DIM, PLAIN
+from gputop.tui.drawing.cells import Line, bar, blank, line
 
 _LABEL_WIDTH = 8
 _VALUE_WIDTH = len("184 MiB free")

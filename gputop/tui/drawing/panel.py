@@ -6,11 +6,24 @@ from textual.geometry import NULL_REGION, Region
 
 from gputop import units
 from gputop.outputs import phrases
+from gputop.text.styles import ACCENT, BOLD, CYAN, DIM, PLAIN, RED, SELECTED, Span
 from gputop.tui.data import faults
 from gputop.tui.data.store import Card
 from gputop.tui.drawing import levels, status
-from gputop.tui.drawing.cells import Line, Span, blank, cells, crop, fitting, join, line, padded, restyled, spread, wrap
-from gputop.tui.styles import ACCENT, BOLD, CYAN, DIM, PLAIN, RED, SELECTED
+from gputop.tui.drawing.cells import (
+    Line,
+    blank,
+    cells,
+    crop,
+    fitting,
+    join,
+    line,
+    padded,
+    restyled,
+    spread,
+    styled,
+    wrap,
+)
 
 _SIDE = 2  # the frame, and a space inside it
 _LEAST_BARS = 3  # utilization, memory, and the reading that the verdict rests on
@@ -43,7 +56,7 @@ def draw(card: Card, span_s: float, is_selected: bool, width: int, height: int, 
         return Panel(padded([], width, height), NULL_REGION, 0)
     fault_lines, _ = _fault_lines(card, inner, room)
     most_rows = min(max(room - len(fault_lines) - _LEAST_BARS, 1), _MOST_ROWS_OF_A_SENTENCE)
-    verdict = wrap(status.verdict(card), inner, most_rows)
+    verdict = wrap([styled(status.verdict(card))], inner, most_rows)
     verdict_rows = min(max(len(verdict), least_verdict_rows), most_rows)
     has_spacer = room >= (20 if inner < _LEAST_WIDTH_FOR_TWO_PARTS else 12)
     words = fault_lines + padded(verdict, inner, verdict_rows + 1 if has_spacer else verdict_rows)

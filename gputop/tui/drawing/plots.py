@@ -13,11 +13,11 @@ from weakref import WeakKeyDictionary
 
 from gputop import units
 from gputop.catalog.codes import STATUSES, VERDICTS
+from gputop.text.styles import DIM, GREEN, PLAIN, RED, Span
 from gputop.tui.data.history import StateTrack, Track
 from gputop.tui.data.series import Series
 from gputop.tui.drawing import status
-from gputop.tui.drawing.cells import Line, Span, blank, join
-from gputop.tui.styles import DIM, GREEN, PLAIN, RED
+from gputop.tui.drawing.cells import Line, blank, join
 
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _UP_TO_MEAN, _UP_TO_HIGH = "▒", "░"

@@ -8,13 +8,14 @@ from gputop import units
 from gputop.analysis.usage import memory_of
 from gputop.catalog.readings import PROCESS_READINGS
 from gputop.outputs import phrases
-from gputop.text import Column, short_command
+from gputop.text.commands import short_command
+from gputop.text.styles import BOLD, CYAN, DIM, PLAIN, YELLOW, Span
+from gputop.text.tables import Column
 from gputop.tui.data.rows import ASCENDING, Entry, Row
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
-from gputop.tui.drawing.cells import Span, cells, crop
+from gputop.tui.drawing.cells import cells, crop
 from gputop.tui.drawing.table import Cells
-from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, YELLOW
 
 # The command is no column: it takes the rest of the line.
 _COLUMNS = {

@@ -4,10 +4,10 @@ from gputop import units
 from gputop.catalog.codes import VERDICTS
 from gputop.model import Gpu, MigSlice
 from gputop.outputs import phrases
+from gputop.text.styles import BOLD, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Span, bold
 from gputop.tui.data.faults import Fault
 from gputop.tui.data.store import Card
-from gputop.tui.drawing.cells import Span, cells, crop
-from gputop.tui.styles import BOLD, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, bold
+from gputop.tui.drawing.cells import cells, crop
 
 FAULT_MARK = "⚠"
 _STYLE_OF_USE = {"none": DIM, "wasteful": YELLOW, "good": GREEN}
@@ -39,15 +39,16 @@ def sentence(card: Card) -> str:
 
 
 def verdict(card: Card) -> list[Span]:
-    """Its name, and then its sentence."""
-    name, style = label(card)
+    """Its name, and then its sentence. They are text for a document, and not yet cells."""
+    _, style = label(card)
+    name = phrases.state(card.gpu)
     if card.age_s:
         return [("Stale  ", bold(RED)), (sentence(card), PLAIN)]
     spans = [(name[:1].upper() + name[1:], BOLD if style == DIM else bold(style))]
     if phrases.is_estimated(card.gpu):
         spans.append((" (estimate)", DIM))
     if style != RED:  # the reason for a GPU's silence is among its faults
-        spans.append((f"  {sentence(card)}", PLAIN))
+        spans.append((f"  {card.gpu.verdict.text}", PLAIN))
     return spans
 
 

@@ -3,15 +3,15 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from gputop import units
-from gputop.text import Column, columns_that_fit
-from gputop.tui.drawing.cells import Line, Span
-from gputop.tui.styles import DIM, PLAIN
+from gputop.text.styles import DIM, PLAIN, Span
+from gputop.text.tables import Column, columns_that_fit
+from gputop.tui.drawing.cells import Line
 
 Cells = Mapping[str, Span]
 """One row, by the names of the columns."""
 
 
-class Table:
+class TableLayout:
     """The columns that fit, and how wide each is. A column that no row has a cell for is left out."""
 
     def __init__(self, columns: Mapping[str, Column], rows: Sequence[Cells], width: int, gap: int) -> None:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from gputop import units
 from gputop.outputs import phrases
 from gputop.outputs.counters import LOCKS_OUT
+from gputop.text.styles import ACCENT, ALARM, BADGE, BOLD, DIM, RED, SELECTED, YELLOW, Span, bold
 from gputop.tui.data.faults import Fault
 from gputop.tui.data.store import Store
 from gputop.tui.drawing import status
-from gputop.tui.drawing.cells import NOTHING, Line, Span, blank, cells, crop, fitting, join, line, spread, wrap
-from gputop.tui.styles import ACCENT, ALARM, BADGE, BOLD, DIM, RED, SELECTED, YELLOW, bold
+from gputop.tui.drawing.cells import NOTHING, Line, blank, cells, crop, fitting, join, line, spread, wrap
 
 _LEAST_HEIGHT_FOR_A_NOTE = 16
 

@@ -1,31 +1,29 @@
 """The jobs that have ended, and the log of events."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
-from gputop.catalog.codes import JOB_EVENTS
-from gputop.events import sentences
 from gputop.events.model import HostEvent
 from gputop.jobs.record import JobRecord
 from gputop.outputs import phrases
 from gputop.report import text
-from gputop.text import Column
-from gputop.tui.drawing.cells import cells
-from gputop.tui.drawing.prose import Block, Entry, Listing, Paragraph
+from gputop.text.document import Block, Document, Heading, Paragraph, Table, spans_of
+from gputop.text.styles import DIM, YELLOW, bold
+from gputop.text.tables import Column
 from gputop.tui.drawing.status import FAULT_MARK
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.styles import BOLD, DIM, PLAIN, RED, YELLOW, bold
-from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.document import DocumentView
 
 _COLUMNS = {
     "ended": Column("ENDED", 0, is_text=True),
-    "time": Column("AFTER", 1),
+    "length": Column("AFTER", 1),
     "host": Column("HOST", 4, is_text=True),
     "gpus": Column("GPU", 5),
     "pid": Column("PID", 9),
@@ -48,7 +46,7 @@ class EventsPage(DetailsPage):
     _shown_for: object = None
 
     def compose_details(self) -> ComposeResult:
-        yield Document()
+        yield DocumentView()
 
     def show_details(self) -> None:
         log, with_dates = self.store.log, self.app.size.width >= _WIDTH_FOR_DATES
@@ -57,54 +55,46 @@ class EventsPage(DetailsPage):
         if (count, ahead, with_dates) == self._shown_for:
             return
         self._shown_for = (count, ahead, with_dates)
+        clock = partial(phrases.clock_time, with_date=with_dates)
         later = max(ahead - _MOST_AHEAD, 0)
         events = [each.event for each in logged[later : later + _MOST_EVENTS]]
-        blocks: list[Block] = [Paragraph([("Events", BOLD)])]
+        blocks: list[Block] = [Heading("Events")]
         if later:
             blocks.append(Paragraph([(f"Further on: {units.plural(later, 'later event')}.", DIM)]))
-        blocks += self._entries(events, ahead - later, with_dates)
+        blocks += self._event_lines(events, ahead - later, clock)
         if not events:
             blocks.append(Paragraph([("No job has started or ended, and no warning has begun.", DIM)]))
         elif (earlier := count - later - len(events)) > 0:
             blocks.append(Paragraph([(f"Not shown: {units.plural(earlier, 'earlier event')}.", DIM)]))
-        jobs = [self._row(job, with_dates) for job in log.ended_jobs()]
-        self.query_one(Document).show(_arranged(jobs, blocks))
+        jobs = [self._row(job, clock) for job in log.ended_jobs()]
+        self.query_one(DocumentView).show(_arranged(jobs, blocks))
 
-    def _entries(self, events: Sequence[HostEvent], ahead: int, with_dates: bool) -> Iterator[Entry]:
+    def _event_lines(self, events: Sequence[HostEvent], ahead: int, clock: text.Clock) -> Iterator[Paragraph]:
         """In a replay, those that are still to come are dim, and the last that has come is marked."""
         for position, event in enumerate(events):
-            is_warning = event.code not in JOB_EVENTS
-            style = DIM if position < ahead else RED if is_warning else PLAIN
-            margin = [(f"{phrases.clock_time(event.time, with_dates)} ", DIM)]
+            sentence, margin = text.event_line(event, clock, self.store.has_several_hosts, FAULT_MARK)
+            if position < ahead:
+                sentence = [(piece, DIM) for piece, _style in spans_of(sentence)]
             if self.store.playback:
-                margin.insert(0, ("▸ " if position == ahead else "  ", bold(YELLOW)))
-            margin.append((f"{FAULT_MARK} " if is_warning else "  ", bold(RED)))
-            yield Entry(margin, [(cells(sentences.placed(event, self.store.has_several_hosts)), style)])
+                margin = [("▸ " if position == ahead else "  ", bold(YELLOW)), *spans_of(margin)]
+            yield Paragraph(sentence, margin)
 
-    def _row(self, job: JobRecord, with_dates: bool) -> dict[str, str]:
-        row = {
-            "ended": phrases.clock_time(job.end_time or "", with_dates),
-            "time": text.length(job),
-            "gpus": phrases.index_ranges(job.gpus),
-            "pid": str(job.pids[0]),
-            "user": units.or_unknown(job.user),
-            "command": sentences.command(job),
-            "util": units.percent(job.util_pct),
-            "peak": units.size(job.peak_memory_bytes),
-            "limit": text.limit(job.main_limit),
-        }
+    def _row(self, job: JobRecord, clock: text.Clock) -> list[str | None]:
+        texts = text.job_texts(job)
+        texts["ended"] = clock(job.end_time or "")
         if job.memory_was_full:
-            row["full"] = "nearly full"
+            texts["full"] = "nearly full"
         if self.store.has_several_hosts:
-            row["host"] = job.host
-        return row
+            texts["host"] = job.host
+        return [texts.get(name) for name in _COLUMNS]
 
 
-def _arranged(jobs: Sequence[dict[str, str]], events: Sequence[Block]) -> list[Block]:
+def _arranged(jobs: Sequence[list[str | None]], events: Document) -> Document:
     """The latest jobs come first, but a long list of them must not push the events out of sight."""
+    columns = list(_COLUMNS.values())
     return [
-        Listing("Ended jobs", _COLUMNS, jobs[:_JOBS_ON_TOP]),
+        Table(columns, jobs[:_JOBS_ON_TOP], "Ended jobs"),
         *events,
-        Paragraph([(" ", PLAIN)]),
-        Listing("Jobs that ended earlier", _COLUMNS, jobs[_JOBS_ON_TOP:]),
+        "",
+        Table(columns, jobs[_JOBS_ON_TOP:], "Jobs that ended earlier"),
     ]

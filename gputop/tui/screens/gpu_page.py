@@ -13,31 +13,30 @@ from gputop.catalog.codes import CLOCK_LIMITS
 from gputop.catalog.readings import GPU_READINGS
 from gputop.model import Gpu, Process
 from gputop.outputs import phrases
-from gputop.text import Column
+from gputop.text.document import Document, Field, Fields, Heading, Paragraph, Table
+from gputop.text.styles import DIM
+from gputop.text.tables import Column
 from gputop.tui.data import faults, series
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import Card, Store
 from gputop.tui.data.view import View
 from gputop.tui.drawing import levels, status
-from gputop.tui.drawing.cells import cells
 from gputop.tui.drawing.graphs import Chart
-from gputop.tui.drawing.prose import Fact, Facts, Listing, Paragraph
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.styles import BOLD, DIM
-from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.document import DocumentView
 from gputop.tui.widgets.graph import Graph
 
 _WORTH_TELLING_S = 5
 _OTHER_ROWS = 12
-_SLICE_COLUMNS = {
-    "index": Column("", 0),
-    "name": Column("NAME", 1, is_text=True),
-    "sms": Column(series.SMS.heading, 2),
-    "memory": Column(series.MEMORY.heading, 0),
-    "pids": Column("PIDS", 3, is_text=True),
-}
+_SLICE_COLUMNS = (
+    Column("", 0),
+    Column("NAME", 1, is_text=True),
+    Column(series.SMS.heading, 2),
+    Column(series.MEMORY.heading, 0),
+    Column("PIDS", 3, is_text=True),
+)
 
 
 class GpuPage(DetailsPage):
@@ -59,10 +58,10 @@ class GpuPage(DetailsPage):
     def __init__(self, store: Store, view: View, gpu: Key) -> None:
         super().__init__(store, view)
         self._key = gpu
-        self._head = Document(id="head")
+        self._head = DocumentView(id="head")
         self._graph = Graph()
-        self._lacking = Document()
-        self._particulars = Document(id="particulars")
+        self._lacking = DocumentView()
+        self._particulars = DocumentView(id="particulars")
         readings = VerticalGroup(self._graph, self._lacking, id="readings")
         self._columns = Container(readings, self._particulars, id="columns")
 
@@ -78,7 +77,7 @@ class GpuPage(DetailsPage):
         card = next((card for card in self.store.cards() if card.key == self._key), None)
         self._columns.display = card is not None
         if card is None:
-            self._head.show([Paragraph([("This GPU is no longer listed.", BOLD)])])
+            self._head.show([Heading("This GPU is no longer listed.")])
             return
         gpu = card.gpu
         self._head.show(_head(card))
@@ -86,13 +85,13 @@ class GpuPage(DetailsPage):
         events = [(phrases.clock_time(event.time), event.text) for event in reversed(gpu.events)]
         self._particulars.show(
             [
-                Facts("Faults", [(f"{status.FAULT_MARK} {fault.label}", fault.text) for fault in faults.of_gpu(gpu)]),
-                Facts("Work", _work(gpu)),
-                Facts("Memory", _memory(gpu)),
-                Listing("MIG slices", _SLICE_COLUMNS, _slices(gpu)),
-                Facts("Clocks and links", _hardware(gpu)),
-                Facts("Events", events or [("None", "since gputop started")]),
-                Facts("Identity", _identity(gpu)),
+                Fields([(f"{status.FAULT_MARK} {fault.label}", fault.text) for fault in faults.of_gpu(gpu)], "Faults"),
+                Fields(_work(gpu), "Work"),
+                Fields(_memory(gpu), "Memory"),
+                Table(_SLICE_COLUMNS, _slices(gpu), "MIG slices"),
+                Fields(_hardware(gpu), "Clocks and links"),
+                Fields(events or [("None", "since gputop started")], "Events"),
+                Fields(_identity(gpu), "Identity"),
             ]
         )
 
@@ -113,7 +112,7 @@ class GpuPage(DetailsPage):
         rows_each = 2 if self.app.size.height >= 2 * len(known) + _OTHER_ROWS else 1
         self._graph.styles.height = len(known) * rows_each + 2 if known else 0  # with the verdicts and the axis
         sentences = (f"{', '.join(labels)}: {reason}." for reason, labels in lacking.items())
-        self._lacking.show([Paragraph([(cells(sentence), DIM)]) for sentence in sentences])
+        self._lacking.show([Paragraph([(sentence, DIM)]) for sentence in sentences])
 
     def action_next_gpu(self, step: int) -> None:
         gpus = [card.key for card in self.store.cards()]
@@ -124,16 +123,15 @@ class GpuPage(DetailsPage):
         self.dismiss(self._key)
 
 
-def _head(card: Card) -> list[Paragraph]:
+def _head(card: Card) -> Document:
     gpu = card.gpu
     verdict = status.verdict(card)
     if gpu.verdict.observed_s >= _WORTH_TELLING_S:
         verdict.append((f"  Seen for {units.duration(gpu.verdict.observed_s)}.", DIM))
-    name = [(cells(f"GPU {card.place}  {gpu.name or ''}"), BOLD)]
-    return [Paragraph(name), Paragraph(verdict)]
+    return [Heading(f"GPU {card.place}  {gpu.name or ''}"), Paragraph(verdict)]
 
 
-def _fact(gpu: Gpu, path: str, text: str | None = None) -> Fact:
+def _fact(gpu: Gpu, path: str, text: str | None = None) -> Field:
     """The reading with this path, in these words or its own; or why it is unknown."""
     reading = GPU_READINGS[path]
     if reading.value(gpu) is None:
@@ -145,7 +143,7 @@ def _unknown(gpu: Gpu, path: str) -> str:
     return f"{units.UNKNOWN} {phrases.reason(gpu.why_missing(path))}"
 
 
-def _work(gpu: Gpu) -> list[Fact]:
+def _work(gpu: Gpu) -> list[Field]:
     activity = gpu.activity
     if activity.sm_pct is None:
         return []
@@ -161,14 +159,14 @@ def _work(gpu: Gpu) -> list[Fact]:
     return facts
 
 
-def _memory(gpu: Gpu) -> list[Fact]:
+def _memory(gpu: Gpu) -> list[Field]:
     if gpu.processes is None:
         held = _unknown(gpu, "processes")
     elif gpu.processes:
         held = f"{units.size(memory_of(gpu.processes))} in {len(gpu.processes)}"
     else:
         held = "none visible"
-    facts: list[Fact] = [("Processes", held)]
+    facts: list[Field] = [("Processes", held)]
     if gpu.memory.unified:
         facts.append(("Kind", "the host's, with its own use" if gpu.shows_host_memory else "shared with the host"))
     if not gpu.memory.unified or gpu.memory.total_bytes is not None:
@@ -178,20 +176,20 @@ def _memory(gpu: Gpu) -> list[Fact]:
     return facts
 
 
-def _slices(gpu: Gpu) -> list[dict[str, str]]:
+def _slices(gpu: Gpu) -> list[list[str]]:
     return [
-        {
-            "index": str(piece.index),
-            "name": phrases.slice_name(piece),
-            "sms": units.percent(piece.activity.sm_pct),
-            "memory": phrases.memory(piece),
-            "pids": " ".join(str(each.pid) for each in gpu.processes or () if each.mig_index == piece.index),
-        }
+        [
+            str(piece.index),
+            phrases.slice_name(piece),
+            units.percent(piece.activity.sm_pct),
+            phrases.memory(piece),
+            " ".join(str(each.pid) for each in gpu.processes or () if each.mig_index == piece.index),
+        ]
         for piece in gpu.mig
     ]
 
 
-def _hardware(gpu: Gpu) -> list[Fact]:
+def _hardware(gpu: Gpu) -> list[Field]:
     def text(path: str) -> str:
         return GPU_READINGS[path].text(gpu)
 
@@ -211,7 +209,7 @@ def _hardware(gpu: Gpu) -> list[Fact]:
     ]
 
 
-def _identity(gpu: Gpu) -> list[Fact]:
+def _identity(gpu: Gpu) -> list[Field]:
     return [
         ("UUID", gpu.uuid),
         ("PCI address", gpu.pci_bus_id),

@@ -10,13 +10,13 @@ from textual.containers import Container
 from gputop import __version__
 from gputop.catalog.codes import VERDICTS, WARNINGS
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
+from gputop.text.document import Fields
 from gputop.tui.data.store import Store
-from gputop.tui.drawing.prose import Facts
 from gputop.tui.drawing.status import FAULT_MARK
 from gputop.tui.screens import keys
 from gputop.tui.screens.dialog import Dialog
 from gputop.tui.screens.keys import key
-from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.document import DocumentView
 from gputop.tui.widgets.key_footer import KeyFooter
 from gputop.tui.widgets.scroller import Scroller
 from gputop.units import UNKNOWN
@@ -45,7 +45,7 @@ class Help(Dialog[None]):
     DEFAULT_CSS = """
     Help #columns { height: auto; }
     Help.-wide #columns { layout: horizontal; }
-    Help.-wide Document { margin-right: 2; }
+    Help.-wide DocumentView { margin-right: 2; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [keys.QUIT, key("escape,b,enter,d,?,h,f1", "dismiss", footer="Close")]
 
@@ -56,8 +56,10 @@ class Help(Dialog[None]):
     def compose(self) -> ComposeResult:
         yield self.top_bar
         with Scroller(id="box"), Container(id="columns"):
-            yield Document(
-                Facts(f"Keys of gputop {__version__}", self._keys), Facts("Verdicts", _VERDICTS), Facts("Marks", _MARKS)
+            yield DocumentView(
+                Fields(self._keys, f"Keys of gputop {__version__}"),
+                Fields(_VERDICTS, "Verdicts"),
+                Fields(_MARKS, "Marks"),
             )
-            yield Document(Facts("Readings", _READINGS), Facts("Warnings", _WARNINGS))
+            yield DocumentView(Fields(_READINGS, "Readings"), Fields(_WARNINGS, "Warnings"))
         yield KeyFooter()

@@ -14,15 +14,15 @@ from gputop.host.activity.reader import JobReader
 from gputop.host.relatives import Relative, Relatives, label_of, relatives_of
 from gputop.model import Process
 from gputop.outputs import phrases
+from gputop.text.document import Field, Fields
 from gputop.tui.data import history, series, workers
 from gputop.tui.data.rows import Entry
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import SPANS, View
 from gputop.tui.drawing.graphs import Chart
-from gputop.tui.drawing.prose import Fact, Facts
 from gputop.tui.screens import keys
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.document import DocumentView
 from gputop.tui.widgets.graph import Graph
 
 _ENDED = ("State", "It has ended, or its GPU no longer lists it.")
@@ -41,10 +41,10 @@ class ProcessPage(DetailsPage):
         super().__init__(store, view)
         self._key = entry.key
         self._process = entry.process
-        self._document = Document()
+        self._document = DocumentView()
         self._graph = Graph()
-        self._family: list[Fact] = []
-        self._workers: list[Fact] = []
+        self._family: list[Field] = []
+        self._workers: list[Field] = []
         self._has_gone = threading.Event()
 
     @property
@@ -91,7 +91,7 @@ class ProcessPage(DetailsPage):
         track = store.track_of(entry) if entry else None
         self._graph.display = track is not None
         facts = [*_facts(entry, store), *self._family, *self._workers] if entry else [_ENDED]
-        self._document.show([Facts(f"Process {self._process.pid}", facts)])
+        self._document.show([Fields(facts, f"Process {self._process.pid}")])
         if entry and track:
             span_s = min(self.view.span_s, _LONGEST_SPAN_S)
             is_stale = store.silent_s(entry.host) > 0
@@ -107,13 +107,13 @@ class ProcessPage(DetailsPage):
             self.tell("That process has ended.")
 
 
-def _facts(entry: Entry, store: Store) -> list[Fact]:
+def _facts(entry: Entry, store: Store) -> list[Field]:
     gpu, process = entry.gpu, entry.process
     job = [process.job.name] if process.job else []
     for name, rank in (("rank", process.rank), ("local rank", process.local_rank)):
         if rank is not None:
             job.append(f"{name} {rank}")
-    facts: list[Fact] = [
+    facts: list[Field] = [
         ("Command", shlex.join(process.command) if process.command else phrases.command(process)),
         ("Host", entry.host if store.has_several_hosts else None),
         ("GPU", f"{phrases.place(gpu, process)}, {phrases.gpu_name(gpu)} ({', '.join(process.kinds)})"),
@@ -133,12 +133,12 @@ def _facts(entry: Entry, store: Store) -> list[Fact]:
     return facts
 
 
-def _family(found: Relatives) -> list[Fact]:
+def _family(found: Relatives) -> list[Field]:
     directory = ("Directory", found.directory or _UNREADABLE)
     return [directory, *_listed("Parents", found.parents)]
 
 
-def _listed(label: str, relatives: list[Relative] | None) -> list[Fact]:
+def _listed(label: str, relatives: list[Relative] | None) -> list[Field]:
     if not relatives:
         return [(label, units.UNKNOWN if relatives is None else "none")]
     names = [f"{pid} {name}" for pid, name in relatives]

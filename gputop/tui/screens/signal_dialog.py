@@ -10,15 +10,14 @@ from textual.containers import Container, Vertical
 from gputop import units
 from gputop.host.signals import SIGNALS, Target
 from gputop.outputs import phrases
+from gputop.text.document import Paragraph
+from gputop.text.styles import BOLD, DIM, GREEN, PLAIN, RED, Span, bold
 from gputop.tui.data.rows import Key
 from gputop.tui.data.signal_order import SignalOrder
 from gputop.tui.data.store import Store
-from gputop.tui.drawing.cells import Span, cells
-from gputop.tui.drawing.prose import Paragraph
 from gputop.tui.screens.dialog import Dialog
 from gputop.tui.screens.keys import key
-from gputop.tui.styles import BOLD, DIM, GREEN, PLAIN, RED, bold
-from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.document import DocumentView
 from gputop.tui.widgets.key_footer import KeyFooter
 from gputop.tui.widgets.scroller import Scroller
 
@@ -53,8 +52,8 @@ class SignalDialog(Dialog[bool]):
         self._order = SignalOrder(store, chosen)
         self._was_sent = False
         self._offers_kill = False
-        self._question = Document(id="question")
-        self._targets = Document()
+        self._question = DocumentView(id="question")
+        self._targets = DocumentView()
 
     def compose(self) -> ComposeResult:
         yield self.top_bar
@@ -75,8 +74,7 @@ class SignalDialog(Dialog[bool]):
         order = self._order
         self._question.show([Paragraph(self._heading())])
         unreachable = [
-            [(cells(f"{process.pid:>7}  can't be signalled {phrases.command(process)}"), DIM)]
-            for process in order.unreachable
+            [(f"{process.pid:>7}  can't be signalled {phrases.command(process)}", DIM)] for process in order.unreachable
         ]
         self._targets.show([Paragraph(row) for row in (*map(self._row, order.targets), *unreachable)])
         if order.can_escalate != self._offers_kill:
@@ -100,7 +98,7 @@ class SignalDialog(Dialog[bool]):
         if self._order.is_sent:
             trouble = self._order.trouble(target)
             row.append((f"{trouble}  ", RED) if trouble else ("ended  ", GREEN))
-        return [*row, (cells(target.label), PLAIN)]
+        return [*row, (target.label, PLAIN)]
 
     @property
     def _is_asking(self) -> bool:

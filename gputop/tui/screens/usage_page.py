@@ -8,22 +8,22 @@ from textual.binding import BindingType
 from gputop import units
 from gputop.catalog.readings import PROCESS_READINGS
 from gputop.outputs import phrases
-from gputop.text import Column
-from gputop.tui.drawing.prose import Listing, Paragraph
+from gputop.text.document import Paragraph, Table
+from gputop.text.styles import DIM
+from gputop.text.tables import Column
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.styles import DIM
-from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.document import DocumentView
 
-_COLUMNS = {
-    "host": Column("HOST", 1, is_text=True),
-    "kind": Column("KIND", 3, is_text=True),
-    "name": Column("NAME", 0, is_text=True),
-    "memory": Column(PROCESS_READINGS["memory_bytes"].heading, 0),
-    "processes": Column("PROCESSES", 4),
-    "gpus": Column("GPUS", 2, is_text=True),
-}
+_COLUMNS = (
+    Column("HOST", 1, is_text=True),
+    Column("KIND", 3, is_text=True),
+    Column("NAME", 0, is_text=True),
+    Column(PROCESS_READINGS["memory_bytes"].heading, 0),
+    Column("PROCESSES", 4),
+    Column("GPUS", 2, is_text=True),
+)
 _NOBODY = Paragraph([("Nobody that can be named holds memory.", DIM)])
 
 
@@ -31,20 +31,19 @@ class UsagePage(DetailsPage):
     BINDINGS: ClassVar[list[BindingType]] = [key("u", "back"), *keys.TIME]
 
     def compose_details(self) -> ComposeResult:
-        yield Document()
+        yield DocumentView()
 
     def show_details(self) -> None:
-        rows = []
-        for host, snapshot in self.store.shown.items():
-            for usage in snapshot.usage:
-                row = {
-                    "kind": usage.kind,
-                    "name": usage.name,
-                    "memory": units.size(usage.memory_bytes),
-                    "processes": str(usage.process_count),
-                    "gpus": phrases.index_ranges(usage.gpus),
-                }
-                if self.store.has_several_hosts:
-                    row["host"] = host
-                rows.append(row)
-        self.query_one(Document).show([Listing("Who holds the memory", _COLUMNS, rows) if rows else _NOBODY])
+        rows = [
+            [
+                host if self.store.has_several_hosts else None,
+                usage.kind,
+                usage.name,
+                units.size(usage.memory_bytes),
+                str(usage.process_count),
+                phrases.index_ranges(usage.gpus),
+            ]
+            for host, snapshot in self.store.shown.items()
+            for usage in snapshot.usage
+        ]
+        self.query_one(DocumentView).show([Table(_COLUMNS, rows, "Who holds the memory") if rows else _NOBODY])

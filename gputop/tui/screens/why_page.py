@@ -10,20 +10,17 @@ from textual.binding import BindingType
 
 from gputop import units
 from gputop.errors import GputopError
+from gputop.text.document import Block, Heading, Paragraph
+from gputop.text.styles import DIM, PLAIN, bold
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
 from gputop.tui.drawing import status
-from gputop.tui.drawing.cells import cells
-from gputop.tui.drawing.prose import Block, Item, Paragraph
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.styles import BOLD, CYAN, DIM, PLAIN, bold
-from gputop.tui.widgets.document import Document
+from gputop.tui.widgets.document import DocumentView
 from gputop.why import text
 from gputop.why.answer import Answer, JobAnswer
 from gputop.why.inquiry import DEFAULT_SECONDS, Inquiry
-
-_EMPTY_LINE = Paragraph([])
 
 
 class WhyPage(DetailsPage):
@@ -33,7 +30,7 @@ class WhyPage(DetailsPage):
         """Without a PID it is about each of the user's jobs."""
         super().__init__(store, view)
         self._pid = pid
-        self._document = Document()
+        self._document = DocumentView()
         self._inquiry: Inquiry | None = None
         self._outcome: Answer | GputopError | None = None
         self._changed_at = time.monotonic()
@@ -81,11 +78,11 @@ class WhyPage(DetailsPage):
         outcome = self._outcome
         passed = units.duration(time.monotonic() - self._changed_at)
         if outcome is None:
-            yield Paragraph([(f"Reading Python stacks for {units.duration(DEFAULT_SECONDS)}: {passed} so far…", PLAIN)])
+            yield f"Reading Python stacks for {units.duration(DEFAULT_SECONDS)}: {passed} so far…"
         elif isinstance(outcome, GputopError):
-            yield Paragraph([(cells(str(outcome)), PLAIN)])
+            yield str(outcome)
         elif not outcome.jobs:
-            yield Paragraph([("No job of yours is on a GPU.", PLAIN)])
+            yield "No job of yours is on a GPU."
         else:
             yield Paragraph([(f"Watched for {units.duration(outcome.seconds)}, until {passed} ago.", DIM)])
             for job in outcome.jobs:
@@ -93,14 +90,8 @@ class WhyPage(DetailsPage):
 
 
 def _job_blocks(job: JobAnswer) -> Iterator[Block]:
-    yield _EMPTY_LINE
-    yield Paragraph([(cells(text.title(job)), BOLD)])
     verdict_style = bold(status.style_of(job.verdict.code))
-    yield Paragraph([(text.verdict_name(job), verdict_style), (f"  {cells(job.verdict.text)}", PLAIN)])
-    for section in text.sections(job):
-        yield _EMPTY_LINE
-        yield Paragraph([(cells(section.sentence), PLAIN)])
-        for entry in section.entries:
-            where = Paragraph([(entry.who, PLAIN), (cells(entry.location), BOLD), (cells(entry.doing), DIM)])
-            source = [Paragraph([(cells(entry.source), CYAN)])] if entry.source else []
-            yield Item([where, *source], entry.share_pct)
+    yield ""
+    yield Heading(text.title(job))
+    yield Paragraph([(text.verdict_name(job), verdict_style), (f"  {job.verdict.text}", PLAIN)])
+    yield from text.remarks(job)

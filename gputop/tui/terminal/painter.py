@@ -14,8 +14,8 @@ from textual.geometry import Offset, Region
 from textual.screen import Screen
 from textual.widget import Widget
 
+from gputop.text.styles import PLAIN, STYLES
 from gputop.tui.drawing.cells import FILLER, Line, runs
-from gputop.tui.styles import PLAIN, STYLES
 from gputop.tui.terminal import internals
 from gputop.tui.terminal.filters import in_ascii
 from gputop.tui.widgets.line_widget import LineWidget

@@ -9,13 +9,13 @@ from textual.geometry import Region, Size
 from textual.scroll_view import ScrollView
 
 from gputop.catalog.codes import VERDICTS
+from gputop.text.styles import DIM, PLAIN
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import Card
 from gputop.tui.data.view import View
 from gputop.tui.drawing import gpu_lines, status
 from gputop.tui.drawing.cells import Line, blank, cells, fitting, line, padded
 from gputop.tui.drawing.gpu_lines import SLIVER, Block, HostLine, Item
-from gputop.tui.styles import DIM, PLAIN
 from gputop.tui.widgets.line_widget import LineWidget
 from gputop.tui.widgets.selectable import Selectable
 

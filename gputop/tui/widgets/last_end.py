@@ -2,9 +2,9 @@
 
 from gputop.events import sentences
 from gputop.outputs import phrases
+from gputop.text.styles import DIM
 from gputop.tui.data.store import Store
 from gputop.tui.drawing.cells import Line, cells, line, padded
-from gputop.tui.styles import DIM
 from gputop.tui.widgets.line_widget import LineWidget
 
 _DAY_S = 86400

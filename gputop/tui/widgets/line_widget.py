@@ -9,8 +9,8 @@ from textual.geometry import Region, Size
 from textual.strip import Strip
 from textual.widget import Widget
 
+from gputop.text.styles import STYLES
 from gputop.tui.drawing.cells import Line, runs
-from gputop.tui.styles import STYLES
 
 _RICH_STYLES = {code: Style.parse(words) for code, words in STYLES.items()}
 

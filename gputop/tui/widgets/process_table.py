@@ -7,13 +7,13 @@ from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 
+from gputop.text.styles import DIM, SELECTED, YELLOW, bold
 from gputop.tui.data.rows import Entry, Key, Row, matching, rows_of
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
 from gputop.tui.drawing import process_lines
 from gputop.tui.drawing.cells import SPACE, Line, cells, join, line, padded, restyled, spread
-from gputop.tui.drawing.table import Table
-from gputop.tui.styles import DIM, SELECTED, YELLOW, bold
+from gputop.tui.drawing.table import TableLayout
 from gputop.tui.widgets.line_widget import LineWidget
 from gputop.tui.widgets.selectable import Selectable
 
@@ -137,7 +137,7 @@ class ProcessTable(ScrollView, LineWidget, Selectable, inherit_bindings=False):
         shown = rows[first : first + height - 1]
         row_cells = [process_lines.cells_of(row, self._store) for row in shown]
         room = width - 2 - min(width * 2 // 5, _WIDEST_COMMAND)
-        table = Table(process_lines.columns(self._view), row_cells, room, gap=2 if width >= 72 else 1)
+        table = TableLayout(process_lines.columns(self._view), row_cells, room, gap=2 if width >= 72 else 1)
         self._column_ends = dict(table.ends())
 
         position = f" {first + 1}-{first + len(shown)} of {len(rows)} " if len(shown) < len(rows) else ""

@@ -14,6 +14,7 @@ from gputop.cuda import cupti
 from gputop.cuda.trace import records, summary, table
 from gputop.cuda.trace.tracer import SOURCE, build
 from gputop.errors import GputopError
+from gputop.text.printer import render
 from tests.conftest import GPUTOP
 from tests.support.toolkits import each_toolkit, includes
 
@@ -169,7 +170,7 @@ def test_the_time_line_equals_a_count_of_each_microsecond(trace):
 def test_findings(trace, code, finding):
     found = trace(code)
     assert found.finding.code == finding
-    assert found.finding.text in " ".join(" ".join(table.render(found, 80)).split())
+    assert found.finding.text in " ".join(" ".join(render(table.document(found), 80)).split())
 
 
 def test_processes_are_merged_and_a_fork_counts_nothing_twice(trace):
@@ -191,7 +192,7 @@ assert int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() 
     assert (found.launches, round(found.overlap.busy_s, 6)) == (2_100_001, 4.1)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 8 << 20
     assert [("too late" in note, "too many shapes" in note) for note in found.notes] == [(True, False), (False, True)]
-    assert len(table.render(found, 120)) < 30
+    assert len(render(table.document(found), 120)) < 30
 
 
 def test_what_is_lost_is_reported(trace):
@@ -223,7 +224,7 @@ def test_work_that_the_driver_saw_and_the_trace_did_not_is_reported(trace, tmp_p
 def test_kernel_names_stay_text(trace):
     found = trace(r"""job.kernel(b'\x1b[2J"a\\\n\xff' + "é".encode()); job.kernel(b"_Z" + b"N1a" * 99_999, us=1)""")
     assert found.kernels[0].name == '\x1b[2J"a\\\n\ufffdé'
-    lines = table.render(found, 120)
+    lines = render(table.document(found), 120)
     assert all(line.isprintable() and len(line) < 130 for line in lines)
 
 

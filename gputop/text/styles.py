@@ -1,5 +1,8 @@
 """Styles, a character each. Only the terminal's own colours, so light, dark and 16-colour terminals all work."""
 
+Span = tuple[str, str]
+"""Text, and one style for all of it or one for each cell."""
+
 PLAIN, DIM, BOLD, SELECTED, BADGE, ALARM = " ", "d", "b", "s", "!", "X"
 GREEN, CYAN, MAGENTA, YELLOW, RED, BLUE = "g", "c", "m", "y", "r", "u"
 ACCENT = CYAN.upper()
