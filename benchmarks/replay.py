@@ -87,8 +87,6 @@ def screen_cost(rig, path):
     """CPU and memory are taken once the CPU has come to rest after indexing."""
     screen = rig.tui([*GPUTOP, "--replay", str(path)])
     first_frame_s = screen.wait_for("H100")
-    if first_frame_s is None:
-        sys.exit(f"the screen showed no GPU:\n{screen.screen()}")
     cpu_s = -1.0
     while screen.cpu() - cpu_s > 0.5:
         cpu_s = screen.cpu()

@@ -163,13 +163,12 @@ class Rig:
             start = time.monotonic()
             proc = subprocess.Popen(argv, stdin=subprocess.DEVNULL, stdout=out, stderr=err,
                                     env=self.env(**(env or {})), start_new_session=True)  # fmt: skip
-            pidfd = os.pidfd_open(proc.pid)
-            poller = select.poll()  # select() can't take the high numbers that thousands of spawns leave
-            poller.register(pidfd, select.POLLIN)
-            ended = poller.poll(timeout * 1000)
-            wall = time.monotonic() - start
-            os.close(pidfd)
+            waiter = threading.Thread(target=os.waitid, args=[os.P_PID, proc.pid, os.WEXITED | os.WNOWAIT], daemon=True)
+            waiter.start()
+            waiter.join(timeout)
+            ended, wall = not waiter.is_alive(), time.monotonic() - start
             os.killpg(proc.pid, signal.SIGKILL)  # not reaped yet, so the group is still ours
+            waiter.join()
             _, status, usage = os.wait4(proc.pid, 0)
             proc.returncode = os.waitstatus_to_exitcode(status)
             out.seek(0)
@@ -237,8 +236,8 @@ class Tui:
             pass
         return self._emulator.text()
 
-    def wait_for(self, text: str, timeout=15.0) -> float | None:
-        """Seconds from the start until `text` was on the screen, or None (needs pyte)."""
+    def wait_for(self, text: str, timeout=30.0) -> float:
+        """Seconds from the start until `text` was on the screen (needs pyte). Raises TimeoutError if it never is."""
         if self._fed and text in self._emulator.text():
             return self.chunks[self._fed - 1][0]
         deadline = time.monotonic() + timeout
@@ -249,7 +248,7 @@ class Tui:
                 if text in self._emulator.text():
                     return when
             if last_look:
-                return None
+                raise TimeoutError(f"{text!r} never showed on:\n{self._emulator.text()}")
 
     def send(self, keys: str | bytes) -> None:
         os.write(self._master, os.fsencode(keys))
