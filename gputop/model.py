@@ -10,6 +10,7 @@ from typing import Annotated
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from gputop import units
 from gputop.text import printable
@@ -146,7 +147,8 @@ class Ecc(Struct, frozen=True):
 class Verdict(Struct, frozen=True):
     """What limits the GPU. `basis` is counters or estimate; `observed_s` is how long this was seen to hold.
 
-    `cause` says why, where the job's activity on the host shows that. `text` is then about the cause.
+    `cause` says why, where the job's activity on the host shows that. `text` is then about the cause, and joins its
+    `evidence` and its `advice`, which are otherwise null.
     """
 
     code: str = "unknown"
@@ -154,6 +156,14 @@ class Verdict(Struct, frozen=True):
     observed_s: Amount = 0.0
     text: str = "Too little to go on."
     cause: str | None = None
+    evidence: str | None = None
+    advice: str | None = None
+
+    def with_advice(self, advice: str) -> "Verdict":
+        """The same evidence with this advice. A verdict without evidence stays as it is."""
+        if self.evidence is None:
+            return self
+        return replace(self, advice=advice, text=f"{self.evidence}: {advice}.")
 
 
 class GpuWarning(Struct, frozen=True):

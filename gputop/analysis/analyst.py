@@ -22,7 +22,7 @@ from gputop.analysis.warnings.rules import reading_warnings, xid_warning
 from gputop.analysis.warnings.slowdown import SlowdownTracker, without_false_heat
 from gputop.analysis.warnings.under_load import LoadFaults
 from gputop.catalog.codes import VERDICTS
-from gputop.model import Gpu, GpuWarning, MigSlice
+from gputop.model import Gpu, GpuWarning, MigSlice, Verdict
 
 _SHORTEST_FIRST_WINDOW_S = 0.1
 _SAME_READING_S = 0.06  # ages are rounded, so the time of one reading can seem to move by this much
@@ -116,7 +116,8 @@ class _GpuAnalyst:
         slices = self._judge_slices(gpu, evidence)
         if slices:
             listed = ", ".join(f"{judged.index} {VERDICTS[judged.verdict.code].label}" for judged in slices)
-            verdict = replace(verdict, code="unknown", cause=None, text=f"Split by MIG, and judged by slice: {listed}.")
+            text = f"Split by MIG, and judged by slice: {listed}."
+            verdict = Verdict("unknown", verdict.basis, verdict.observed_s, text)
         processes = self._workers.update(self._idleness.update(gpu, seconds), seconds)
         return replace(gpu, verdict=verdict, mig=slices, processes=processes)
 

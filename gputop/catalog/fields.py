@@ -44,6 +44,8 @@ _DESCRIPTIONS = {
     "verdict.observed_s": "For how long the verdict was seen to hold.",
     "verdict.text": "The evidence for the verdict, and what to try.",
     "verdict.cause": "Why the GPU waits or works slowly, where the host shows that.",
+    "verdict.evidence": "What shows that cause. It is the first part of verdict.text.",
+    "verdict.advice": "What to try against that cause. It is the rest of verdict.text.",
     "warnings.code": "The GPU's warnings, as codes.",
     "warnings.text": "The GPU's warnings, in sentences.",
     "warnings.pid": "The process that a warning is about, if it is about one.",
@@ -121,9 +123,10 @@ GPU_FIELDS = tuple(_dotted_names(Gpu))
 FIELDS = SNAPSHOT_FIELDS + GPU_FIELDS
 
 _LISTS = ("processes.", "mig.", "events.", "warnings.")
+_PARTS_OF_TEXT = ("verdict.evidence", "verdict.advice")
 CSV_COLUMNS = (
     *("time", "host", "source", "host.status"),
-    *(field for field in GPU_FIELDS if not field.startswith(_LISTS)),
+    *(field for field in GPU_FIELDS if not field.startswith(_LISTS) and field not in _PARTS_OF_TEXT),
     *("warnings.code", "errors.code"),
 )
 """What `--csv` prints without `--query`."""

@@ -172,8 +172,9 @@ class Tally:
         time_pct = round(100 * total_s[code] / sum(total_s.values()), 1)
         for seconds, verdict in self._causes(uuids):
             if verdict.code == code and seconds >= total_s[code] * thresholds.EXPLAINING_SHARE:
-                text = verdict.text.replace(ASK_WHY, self._advice_on_lines)
-                return Limit(code, verdict.basis, time_pct, text, verdict.cause)
+                if verdict.advice == ASK_WHY:
+                    verdict = verdict.with_advice(self._advice_on_lines)
+                return Limit(code, verdict.basis, time_pct, verdict.text, verdict.cause)
         most_affected = max(self._tallies(uuids), key=lambda tally: tally.verdicts_s(self._ours).get(code, 0))
         finding = most_affected.explain(code, self._ours)
         return Limit(code, finding.basis, time_pct, finding.text)

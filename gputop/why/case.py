@@ -177,11 +177,13 @@ class Case:
             verdict = replace(longest, observed_s=round(seconds, 1))
         # From outside, a tiny model looks the same whether its main thread launches kernels or loads data.
         if verdict.cause == "launch_bound" and self._still_time.main_loads_data:
-            return replace(verdict, cause="main_thread", text="Its main thread loads data while the GPU waits.")
+            text = "Its main thread loads data while the GPU waits."
+            return Verdict(verdict.code, verdict.basis, verdict.observed_s, text, "main_thread")
         # From outside, workers that wait for the main thread can look like workers that wait for their input.
         if verdict.cause == "input_wait" and self._still_time.workers_wait_for_main:
-            return replace(verdict, cause=None, text="Its workers wait for its main thread, which sleeps.")
-        return replace(verdict, text=verdict.text.replace(ASK_WHY, AT_THE_LINES))
+            text = "Its workers wait for its main thread, which sleeps."
+            return Verdict(verdict.code, verdict.basis, verdict.observed_s, text)
+        return verdict.with_advice(AT_THE_LINES) if verdict.advice == ASK_WHY else verdict
 
     def _busy_workers(self, has_stalled: bool) -> LineTally:
         """Empty unless the main thread waits for them, or never moves. Other threads stand in for worker processes."""

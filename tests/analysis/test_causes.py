@@ -104,7 +104,9 @@ def test_a_server_whose_event_loop_no_reading_caught_is_still_a_server(sm_share,
     ],
 )
 def test_the_sentence_has_the_evidence_and_the_thing_to_try(host, sentence):
-    assert verdict_of(waiting(12), host).text == sentence
+    verdict = verdict_of(waiting(12), host)
+    assert verdict.text == sentence == f"{verdict.evidence}: {verdict.advice}."
+    assert verdict.with_advice("wait").text == f"{verdict.evidence}: wait."
 
 
 UNCLEAR = {

@@ -23,8 +23,8 @@ _NOT_LOADERS = ("pt_autograd", "pt_nccl", "pt_gloo", "gloo", "NCCL", "cuda")
 
 class Cause(NamedTuple):
     code: str
-    text: str
-    """One sentence with the evidence and the thing to try."""
+    evidence: str
+    advice: str
 
 
 class Wait(NamedTuple):
@@ -91,7 +91,8 @@ def _throttled(wait: Wait) -> Cause | None:
     if activity.quota_cores is None or activity.throttled_pct < thresholds.THROTTLED_PCT:
         return None
     quota = f"Its CPU quota of {units.cores(activity.quota_cores)}"
-    return Cause("cpu_limit", f"{quota} runs out in {activity.throttled_pct:.0f}% of its periods: ask for more cores.")
+    evidence = f"{quota} runs out in {activity.throttled_pct:.0f}% of its periods"
+    return Cause("cpu_limit", evidence, "ask for more cores")
 
 
 def _queues_for_cores(wait: Wait) -> Cause | None:
@@ -109,8 +110,8 @@ def _queues_for_cores(wait: Wait) -> Cause | None:
     share = f"{queued_pct / awake_pct:.0%} of the time"
     if wait.workers_are_busy:
         who = "Its worker queues" if len(loads) == 1 else f"Its {len(loads)} workers queue"
-        return Cause("cpu_limit", f"{who} {share} for {cores}: give it more cores, not more workers.")
-    return Cause("cpu_limit", f"It queues {share} for {cores}: give it more cores.")
+        return Cause("cpu_limit", f"{who} {share} for {cores}", "give it more cores, not more workers")
+    return Cause("cpu_limit", f"It queues {share} for {cores}", "give it more cores")
 
 
 def _workers_fill_the_cores(wait: Wait) -> Cause | None:
@@ -125,7 +126,7 @@ def _workers_fill_the_cores(wait: Wait) -> Cause | None:
     busy = "Its worker is busy" if len(wait.workers) == 1 else f"Its {len(wait.workers)} workers are busy"
     has_them_to_itself = activity.used_cores >= available_cores * thresholds.OWN_USE_SHARE
     cores = f"the {available_cores:g} that it {'may use' if has_them_to_itself else 'shares with other processes'}"
-    return Cause("cpu_limit", f"{busy}, with no core free of {cores}: give it more cores, not more workers.")
+    return Cause("cpu_limit", f"{busy}, with no core free of {cores}", "give it more cores, not more workers")
 
 
 # --- It waits for its data
@@ -137,7 +138,7 @@ def _loader_workers(wait: Wait) -> Cause | None:
     busy_pct = min(_average([load.running_pct for load in wait.workers]), 100)
     count = len(wait.workers)
     who = "Its one loader worker is" if count == 1 else f"Its {count} loader workers are"
-    return Cause("loader_workers", f"{who} {busy_pct:.0f}% busy{_with_free_cores(wait)}: add more.")
+    return Cause("loader_workers", f"{who} {busy_pct:.0f}% busy{_with_free_cores(wait)}", "add more")
 
 
 def _loader_threads(wait: Wait) -> Cause | None:
@@ -149,7 +150,7 @@ def _loader_threads(wait: Wait) -> Cause | None:
     if not thresholds.SATURATED_PCT <= sum(threads) <= thresholds.ONE_CORE_PCT:
         return None  # threads that fill several cores may be OpenMP's, which spin
     evidence = f"Its loader threads fill one core{_with_free_cores(wait)}"
-    return Cause("loader_workers", f"{evidence}: load in several worker processes.")
+    return Cause("loader_workers", evidence, "load in several worker processes")
 
 
 def _input_wait(wait: Wait) -> Cause | None:
@@ -170,7 +171,7 @@ def _input_wait(wait: Wait) -> Cause | None:
     asleep_pct = 100 - _average([load.awake_pct for load in wait.workers])
     who = "Its worker waits" if len(wait.workers) == 1 else f"Its {len(wait.workers)} workers wait"
     advice = "look at storage or the network; more workers may hide it"
-    return Cause("input_wait", f"{who} for input {asleep_pct:.0f}% of the time: {advice}.")
+    return Cause("input_wait", f"{who} for input {asleep_pct:.0f}% of the time", advice)
 
 
 def _main_sleeps(wait: Wait) -> bool:
@@ -198,7 +199,7 @@ def _launch_bound(wait: Wait) -> Cause | None:
         return None
     kernels = "tiny kernels" if wait.levels.sm_pct is not None else "kernels that are probably tiny"
     evidence = f"Busy only {wait.util_pct:.0f}% of the time, as a whole core launches {kernels}"
-    return Cause("launch_bound", f"{evidence}: use larger batches, CUDA graphs or torch.compile.")
+    return Cause("launch_bound", evidence, "use larger batches, CUDA graphs or torch.compile")
 
 
 def _main_thread(wait: Wait) -> Cause | None:
@@ -208,7 +209,7 @@ def _main_thread(wait: Wait) -> Cause | None:
         return None
     main_pct = min(wait.activity.main_thread.awake_pct, 100)
     evidence = f"Busy only {wait.util_pct:.0f}% of the time, while its main thread is {main_pct:.0f}% busy"
-    return Cause("main_thread", f"{evidence}: {ASK_WHY}.")
+    return Cause("main_thread", evidence, ASK_WHY)
 
 
 def _kernels_are_tiny(wait: Wait) -> bool | None:
@@ -239,9 +240,9 @@ def _pauses(wait: Wait) -> Cause | None:
     else:
         return None
     if not wait.writes_much:
-        return Cause("pauses", f"{evidence}: {ASK_WHY}.")
+        return Cause("pauses", evidence, ASK_WHY)
     writes = f"writes {units.rate(wait.activity.written_bytes_per_s)}"
-    return Cause("pauses", f"{evidence}, and {writes}: save checkpoints less often, or in the background.")
+    return Cause("pauses", f"{evidence}, and {writes}", "save checkpoints less often, or in the background")
 
 
 _RULES = (
@@ -276,7 +277,7 @@ def computes_in_fp32(levels: Levels, favoured: bool = False) -> bool:
 
 def tensor_unused(levels: Levels, framework: str) -> Cause:
     evidence = f"{framework} keeps the FP32 pipes {levels.fp32_pct:.0f}% active and the tensor cores"
-    return Cause("tensor_unused", f"{evidence} {levels.tensor_pct:.0f}%: use mixed precision (BF16).")
+    return Cause("tensor_unused", f"{evidence} {levels.tensor_pct:.0f}%", "use mixed precision (BF16)")
 
 
 def _average(values: list[float]) -> float:

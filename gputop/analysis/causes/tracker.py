@@ -67,7 +67,9 @@ class CauseTracker:
             self._follow_the_wait(evidence, pids)
         elif pids and works_well:
             self._follow_the_work(evidence, pids)
-        return replace(verdict, cause=self._shown.code, text=self._shown.text) if self._shown else verdict
+        if cause := self._shown:
+            return replace(verdict, cause=cause.code, evidence=cause.evidence).with_advice(cause.advice)
+        return verdict
 
     # --- A GPU that works
 
