@@ -78,7 +78,7 @@ def open_screen(monkeypatch):
     """Start the app on some snapshots, without a terminal; see tests/support/screen.py."""
     from tests.support.screen import Screen
 
-    monkeypatch.setattr("gputop.tui.widgets.key_footer._AFTER_THE_ANSWER_S", 0)
+    monkeypatch.setattr("gputop.tui.widgets.bottom_bars._AFTER_THE_ANSWER_S", 0)
     with ExitStack() as stack:
         yield lambda *snapshots, **options: stack.enter_context(closing(Screen(*snapshots, **options)))
 
@@ -88,4 +88,4 @@ def sweep(monkeypatch):
     """For a test that tries many sizes. Most of its time would go to building the footer anew, so that stays empty."""
     if "RIG_DLLS" in os.environ:
         pytest.skip("a sweep is slow under Wine, and draws the same as on Linux")
-    monkeypatch.setattr("gputop.tui.widgets.key_footer.KeyFooter.bindings_changed", lambda *_: None)
+    monkeypatch.setattr("gputop.tui.widgets.bottom_bars.KeyFooter.bindings_changed", lambda *_: None)

@@ -14,8 +14,7 @@ from gputop.run.tally import Tally
 from gputop.sources.placeholder import placeholder
 from gputop.sources.replay import Replay
 from gputop.tui.data import series
-from gputop.tui.data.carryover import Carryover
-from gputop.tui.data.store import Store
+from gputop.tui.data.store import LastKnown, Store
 from gputop.why import investigation
 from tests.support import streams
 from tests.support.scenes import EPOCH, gpu, holding, process, snapshot
@@ -186,6 +185,6 @@ def test_the_live_screen_keeps_its_log_in_order(open_screen):
 
 def test_a_gpus_events_stay_in_the_order_in_which_they_came():
     first, second = (Event(format_time(EPOCH - back_s), "xid", "Xid.") for back_s in (0, 3600))
-    carryover = Carryover()
-    carryover.apply(snapshot(gpu(events=(first,))), is_local=False)
-    assert carryover.apply(snapshot(gpu(events=(second,))), is_local=False).gpus[0].events == (first, second)
+    last_known = LastKnown()
+    last_known.apply(snapshot(gpu(events=(first,))), is_local=False)
+    assert last_known.apply(snapshot(gpu(events=(second,))), is_local=False).gpus[0].events == (first, second)

@@ -14,7 +14,7 @@ from gputop.cli import options
 from gputop.sources.source import Source
 
 if TYPE_CHECKING:
-    from gputop.tui.app import Monitor
+    from gputop.tui.app import MonitorApp
 
 
 class _HeldLog(logging.Handler):
@@ -34,7 +34,7 @@ def _open_demo() -> Source:
     return open_demo()
 
 
-def _ring_through(app: Monitor, source: Source) -> None:
+def _ring_through(app: MonitorApp, source: Source) -> None:
     """A bell from another thread could land in the middle of one of the screen's escape sequences."""
     from gputop.events.alerter import Alerter
 
@@ -49,7 +49,7 @@ def run(args: argparse.Namespace, source: Source) -> int:
     with source:
         gc.disable()  # until the app is ready: importing makes no garbage worth the search
         from gputop.host.relatives import own_user
-        from gputop.tui.app import Monitor
+        from gputop.tui.app import MonitorApp
         from gputop.tui.data.store import Store
         from gputop.tui.data.view import View
 
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace, source: Source) -> int:
         store = Store(source, options.filter_of(args), args.readonly, is_remote=bool(args.ssh), sampler_config=config)
         chosen = {name: value for name in ("layout", "sort", "graph", "span") if (value := getattr(args, name))}
         view = View(only_user=own_user() if args.only_mine else None, **chosen)
-        app = Monitor(store, view, _open_demo, options.wants_ascii(args), options.wants_color(args))
+        app = MonitorApp(store, view, _open_demo, options.wants_ascii(args), options.wants_color(args))
         if args.bell:
             _ring_through(app, source)
         app.run(mouse=args.mouse)

@@ -2,7 +2,10 @@
 
 import asyncio
 import gc
+import threading
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from contextvars import copy_context
 from typing import Any, ClassVar
 
 from textual import events
@@ -10,15 +13,16 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.driver import Driver
 from textual.filter import LineFilter
+from textual.message import Message
 from textual.timer import Timer
 
 from gputop.analysis.holders import is_job
 from gputop.errors import GputopError
+from gputop.model import Snapshot
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
-from gputop.tui.feed import Feed
 from gputop.tui.screens.help import Help
 from gputop.tui.screens.keys import key, name_of
 from gputop.tui.screens.live_screen import LiveScreen
@@ -26,8 +30,7 @@ from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
 from gputop.tui.screens.usage_page import UsagePage
 from gputop.tui.terminal import internals, process_signals
-from gputop.tui.terminal.filters import AsciiFilter, ColourFilter
-from gputop.tui.terminal.painter import Painter
+from gputop.tui.terminal.painter import AsciiFilter, ColourFilter, Painter
 
 # The least time between two frames. Whatever comes sooner shares the next one.
 _AFTER_A_KEY_S = 0.02
@@ -36,8 +39,55 @@ _WITH_SEVERAL_HOSTS_S = 0.3  # they report out of step
 # The longest, since ages have to move when nothing arrives.
 _LONGEST_S = 1.5
 
+_MOST_WAITING = 256  # snapshots
 
-class Monitor(App[None], inherit_bindings=False):
+
+class Feed:
+    """Carries snapshots from a source's thread to the app, as messages.
+
+    It never holds the source up, which may be recording: while the terminal is blocked, snapshots are dropped.
+    """
+
+    class Arrived(Message):
+        def __init__(self, feed: "Feed", snapshot: Snapshot, at: float) -> None:
+            super().__init__()
+            self.feed = feed
+            self.snapshot = snapshot
+            self.at = at
+
+    class Failed(Message):
+        def __init__(self, error: Exception) -> None:
+            super().__init__()
+            self.error = error
+
+    def __init__(self, source: Source, clock: Callable[[], float], post: Callable[[Message], object]) -> None:
+        self._source = source
+        self._clock = clock
+        self._post = post
+        self._loop = asyncio.get_running_loop()
+        self._context = copy_context()
+        self._room = threading.Semaphore(max(_MOST_WAITING, 2 * source.hosts_count))
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def acknowledge(self) -> None:
+        """One of its snapshots has been dealt with."""
+        self._room.release()
+
+    def _listen(self) -> None:
+        try:
+            for snapshot in self._source:
+                if self._room.acquire(blocking=False):
+                    self._send(self.Arrived(self, snapshot, self._clock()))
+        except Exception as error:
+            self._send(self.Failed(error))
+
+    def _send(self, message: Message) -> None:
+        """Posting from this thread would work too, but Textual makes a task for each such message."""
+        with suppress(RuntimeError):  # the app has ended
+            self._loop.call_soon_threadsafe(self._post, message, context=self._context)
+
+
+class MonitorApp(App[None], inherit_bindings=False):
     CSS_PATH = "app.tcss"
     ENABLE_COMMAND_PALETTE = False
     ALLOW_SELECT = False

@@ -10,11 +10,10 @@ from textual.geometry import Size
 from textual.keys import _character_to_key
 
 from gputop.sources.source import Source
-from gputop.tui.app import Monitor
+from gputop.tui.app import Feed, MonitorApp
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
-from gputop.tui.feed import Feed
-from gputop.tui.widgets.line_widget import LineWidget
+from gputop.tui.widgets.base import LineWidget
 
 _CONTROLS = {"\r": "enter", "\x7f": "backspace", "\x15": "ctrl+u"}
 
@@ -39,7 +38,7 @@ class Screen:
         self.now = 1000.0
         view = View(**{each.name: options.pop(each.name) for each in fields(View) if each.name in options})
         self.store = Store(source or Silent(), **{"clock": lambda: self.now} | options)
-        self.app = Monitor(self.store, view, demo, ascii_only, color)
+        self.app = MonitorApp(self.store, view, demo, ascii_only, color)
         self._loop = asyncio.new_event_loop()
         self._steps = asyncio.Queue()
         self._task = self._loop.create_task(self._serve(size))

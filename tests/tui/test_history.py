@@ -7,8 +7,7 @@ import pytest
 from gputop.tui.data import history, series
 from gputop.tui.data.history import StateTrack, Track
 from gputop.tui.data.view import SPANS
-from gputop.tui.drawing import plots
-from gputop.tui.drawing.plots import Window
+from gputop.tui.widgets.graph import TimeWindow, area, spark, verdict_strip
 from tests.support.scenes import follow, gpu, snapshot
 
 BUSY, DIP = gpu(util=100.0), gpu(util=0.0)
@@ -25,7 +24,7 @@ def day():
 @pytest.mark.parametrize(("span", "dips"), [("1m", 1), ("15m", 1), ("1h", 2), ("24h", 3)])
 @pytest.mark.parametrize("height", [1, 2, 6])
 def test_a_dip_of_one_second_shows_at_every_zoom(day, span, dips, height):
-    rows = plots.area(day, series.UTIL, 100, Window(90_000, SPANS[span], 100), height)
+    rows = area(day, series.UTIL, 100, TimeWindow(90_000, SPANS[span], 100), height)
     assert len(re.findall("[^▇█]+", rows[-1][0])) == dips
     assert len(re.findall("[^▇█]", rows[0][0])) <= dips + 1
 
@@ -34,21 +33,21 @@ def test_an_area_is_solid_to_the_lowest_value_and_shaded_to_the_mean_and_the_hig
     track = Track([series.UTIL, series.SMS], history.LIVE)
     for second, util in enumerate([25.0, 25.0, 100.0] + [50.0] * 3 + [0.0] * 3, 1):
         track.add(gpu(util=util), second, 1.0)
-    assert [text for text, _ in plots.area(track, series.UTIL, 100, Window(9, 9, 3), 4)] == ["░  ", "░  ", "▒█ ", "██▁"]
+    assert [text for text, _ in area(track, series.UTIL, 100, TimeWindow(9, 9, 3), 4)] == ["░  ", "░  ", "▒█ ", "██▁"]
 
 
 def test_the_strip_shows_the_verdict_that_held_longest_and_leaves_gaps_blank():
     states = StateTrack()
     for second in [*range(1, 81), *range(101, 121)]:
         states.add("lost" if second > 100 else "waiting" if second <= 40 or second == 60 else "busy", second, 1.0)
-    assert plots.verdict_strip(states, Window(120, 120, 36))[0] == "╍ waiting ╍╍━━━ busy ━━━      ××××××"
+    assert verdict_strip(states, TimeWindow(120, 120, 36))[0] == "╍ waiting ╍╍━━━ busy ━━━      ××××××"
 
 
 def test_the_strip_reaches_as_far_as_the_areas():
     states = StateTrack()
     for second in range(100):
         states.add("busy", second + 0.1, 1.0)
-    assert plots.verdict_strip(states, Window(99.1, 60, 120))[0].endswith("━━")
+    assert verdict_strip(states, TimeWindow(99.1, 60, 120))[0].endswith("━━")
 
 
 @pytest.mark.parametrize("width", [36, 95, 109, 146, 196])
@@ -57,9 +56,9 @@ def test_the_strip_starts_and_breaks_where_the_areas_do(width):
     for second in [*range(1001, 1030), *range(1051, 1070)]:
         states.add("busy", second + 0.3, 1.0)
         track.add(BUSY, second + 0.3, 1.0)
-    window = Window(1069.3, 120, width)
-    strip, _ = plots.verdict_strip(states, window)
-    area, _ = plots.spark(track, series.UTIL, 100, window, series.UTIL.style)
+    window = TimeWindow(1069.3, 120, width)
+    strip, _ = verdict_strip(states, window)
+    area, _ = spark(track, series.UTIL, 100, window, series.UTIL.style)
     assert strip.replace(" busy ", "━" * 6) == re.sub(r"\S", "━", area)
 
 
@@ -81,7 +80,7 @@ def test_a_suspend_or_an_unknown_value_is_a_gap_and_a_long_interval_is_none():
     track = Track([series.UTIL, series.SMS], history.LIVE)
     for at, reading in [(1010, BUSY), (1020, BUSY), (1030, gpu(util=None)), (1040, BUSY), (1090, BUSY)]:
         track.add(reading, at, 10.0)
-    [(row, _)] = plots.area(track, series.UTIL, 100, Window(1090, 90, 9), 1)
+    [(row, _)] = area(track, series.UTIL, 100, TimeWindow(1090, 90, 9), 1)
     assert [cell != " " for cell in row] == [True, True, False, True, False, False, False, False, True]
 
 
@@ -101,4 +100,4 @@ def test_a_spark_shows_the_mean_with_a_notch_for_a_dip(usual, rare, drawn):
     track = Track([series.UTIL, series.SMS], history.LIVE)
     for second in range(1, 3601):
         track.add(rare if second % 60 == 30 else usual, second, 1.0)
-    assert plots.spark(track, series.UTIL, 100, Window(3600, 3600, 6), series.UTIL.style)[0] == drawn * 6
+    assert spark(track, series.UTIL, 100, TimeWindow(3600, 3600, 6), series.UTIL.style)[0] == drawn * 6

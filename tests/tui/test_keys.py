@@ -12,7 +12,7 @@ from textual.widget import Widget
 
 from gputop.model import Activity, Error, Event, Job, Memory, Owner, Power
 from gputop.sources.source import Playback
-from gputop.tui.feed import Feed
+from gputop.tui.app import Feed
 from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
 from gputop.units import GIB

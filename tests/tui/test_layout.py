@@ -11,9 +11,11 @@ from gputop.backends.device import blank
 from gputop.model import Activity, Error, GpuWarning, Host, Memory, NvLink, Unknown
 from gputop.text.commands import short_command
 from gputop.tui.data.view import LAYOUTS
-from gputop.tui.drawing import cells, gpu_lines, panel, top_lines
-from gputop.tui.drawing.gpu_lines import Block
-from gputop.tui.widgets.process_table import ProcessTable
+from gputop.tui.drawing import cells
+from gputop.tui.widgets.gpu_list import LineOptions, gpu_lines
+from gputop.tui.widgets.gpu_panel import draw_panel
+from gputop.tui.widgets.process_list import ProcessList
+from gputop.tui.widgets.top_bar import top_lines
 from gputop.units import GIB, MIB
 from tests.support.scenes import cluster, follow, gpu, motley, process, snapshot
 
@@ -191,10 +193,10 @@ def test_no_number_is_ever_cut(open_screen):
     screen = open_screen(snapshot(*follow([gpu(processes=(process(123456, command=("a", "--n=123456")),))])))
     (card,) = screen.store.cards()
     for width in range(12, 131):
-        drawn = top_lines.draw(screen.store, (), width, 24, wants_header=True)
-        drawn += screen.app.screen.query_one(ProcessTable).draw(width, 3)
-        drawn += gpu_lines.draw([card], Block(width, 120, has_heading=True, selected=None, extra_rows=1))
-        drawn += [row for height in (6, 10, 24) for row in panel.draw(card, 120, False, width, height, 1).lines]
+        drawn = top_lines(screen.store, (), width, 24, wants_header=True)
+        drawn += screen.app.screen.query_one(ProcessList).draw(width, 3)
+        drawn += gpu_lines([card], LineOptions(width, 120, has_heading=True, selected=None, extra_rows=1))
+        drawn += [row for height in (6, 10, 24) for row in draw_panel(card, 120, False, width, height, 1).lines]
         text = re.sub(r"\d\d:\d\d:\d\d|last \d+ s", "", "\n".join(text for text, _ in drawn))
         assert set(re.findall(r"\d+(?:[./]\d+)*", text)) <= whole, text
 

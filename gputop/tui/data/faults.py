@@ -9,7 +9,7 @@ from gputop.catalog.codes import WARNINGS
 from gputop.model import Gpu, Snapshot
 from gputop.outputs import phrases
 from gputop.outputs.counters import profiler_problems
-from gputop.tui.data.store import Card, Store
+from gputop.tui.data.store import GpuCard, Store
 
 _GRAVITY = {code: position for position, code in enumerate(WARNINGS)}
 _GRAVEST = -1
@@ -37,7 +37,7 @@ def of_gpu(gpu: Gpu) -> list[Fault]:
     return sorted(faults)
 
 
-def of_all(store: Store, cards: Sequence[Card]) -> list[Fault]:
+def of_all(store: Store, cards: Sequence[GpuCard]) -> list[Fault]:
     """Those of the hosts, then those of these GPUs, and last the profiler's."""
     return [*_of_hosts(store), *_of_gpus(cards, name_hosts=store.has_several_hosts), *_of_profilers(store)]
 
@@ -50,7 +50,7 @@ def _of_profilers(store: Store) -> list[Fault]:
     ]
 
 
-def _of_gpus(cards: Sequence[Card], name_hosts: bool) -> list[Fault]:
+def _of_gpus(cards: Sequence[GpuCard], name_hosts: bool) -> list[Fault]:
     """The gravest first. GPUs of one host that have the same fault share its entry."""
     indexes: dict[tuple[Fault, str], list[int]] = {}
     for card in cards:

@@ -14,22 +14,22 @@ _KEPT = 200
 _KEPT_OF_A_REPLAY = 5000
 
 
-class Logged(NamedTuple):
+class LoggedEvent(NamedTuple):
     number: int
     at: float
     """On the clock of the graphs. The event's own `time` is only for showing."""
     event: HostEvent
 
 
-class Log:
+class EventLog:
     """In a replay one thread adds while another reads."""
 
     def __init__(self, wanted: Filter, is_replay: bool) -> None:
         kept = _KEPT_OF_A_REPLAY if is_replay else _KEPT
         self._tracker = EventTracker(wanted)
         # They are kept apart, so that a night of short jobs doesn't push out a warning.
-        self._warnings: deque[Logged] = deque(maxlen=kept)
-        self._of_jobs: deque[Logged] = deque(maxlen=kept)
+        self._warnings: deque[LoggedEvent] = deque(maxlen=kept)
+        self._of_jobs: deque[LoggedEvent] = deque(maxlen=kept)
         self._ended: deque[JobRecord] = deque(maxlen=_KEPT)
         self.count = 0
         """Of all events, with those that are no longer kept."""
@@ -39,10 +39,10 @@ class Log:
         for job in news.ended:
             self._ended.append(job.story)
         for event in news.events:
-            (self._of_jobs if event.code in JOB_EVENTS else self._warnings).append(Logged(self.count, at, event))
+            (self._of_jobs if event.code in JOB_EVENTS else self._warnings).append(LoggedEvent(self.count, at, event))
             self.count += 1
 
-    def entries(self) -> list[Logged]:
+    def entries(self) -> list[LoggedEvent]:
         """The latest comes first."""
         return sorted([*self._of_jobs.copy(), *self._warnings.copy()], reverse=True)
 
@@ -50,12 +50,12 @@ class Log:
         """The latest comes first."""
         return list(reversed(self._ended.copy()))
 
-    def last_end(self, now: float) -> Logged | None:
+    def last_end(self, now: float) -> LoggedEvent | None:
         """A replay knows of later ones too."""
         ends = (entry for entry in reversed(self._of_jobs.copy()) if entry.event.code == "job_ended")
         return next((entry for entry in ends if entry.at <= now), None)
 
-    def beside(self, now: float, direction: int) -> list[Logged]:
+    def beside(self, now: float, direction: int) -> list[LoggedEvent]:
         """The events of the next moment that has any, or with a direction of -1 those of the last one before."""
         in_order = self.entries()[::-1]
         if direction > 0:

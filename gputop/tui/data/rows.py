@@ -10,7 +10,7 @@ Key = tuple[Any, ...]
 """Names a GPU, a process or a job for as long as it is the same one, however the rows are sorted."""
 
 
-class Entry(NamedTuple):
+class ProcessEntry(NamedTuple):
     """A process on one GPU."""
 
     key: Key
@@ -26,7 +26,7 @@ class Entry(NamedTuple):
 
 class Row(NamedTuple):
     key: Key
-    entries: Sequence[Entry]
+    entries: Sequence[ProcessEntry]
     kind: Literal["process", "job", "folded job", "member", "last member"] = "process"
 
     @property
@@ -39,7 +39,7 @@ def _largest_first(value: float | None) -> float:
 
 
 # One for each column of the table.
-_ORDERS: dict[str, Callable[[Entry], Any]] = {
+_ORDERS: dict[str, Callable[[ProcessEntry], Any]] = {
     "gpu": lambda entry: (len(entry.host), entry.host, entry.gpu.index, -(entry.process.memory_bytes or 0)),
     "host": lambda entry: (len(entry.host), entry.host),
     "pid": lambda entry: entry.process.pid,
@@ -56,23 +56,23 @@ _ORDERS: dict[str, Callable[[Entry], Any]] = {
 ASCENDING = ("gpu", "host", "pid", "user", "command")
 
 
-def entries_of(snapshot: Snapshot) -> list[Entry]:
+def entries_of(snapshot: Snapshot) -> list[ProcessEntry]:
     host = snapshot.host.name
     return [
-        Entry((host, gpu.index, process.mig_index, process.pid, process.start_id), host, gpu, process)
+        ProcessEntry((host, gpu.index, process.mig_index, process.pid, process.start_id), host, gpu, process)
         for gpu in snapshot.gpus
         for process in gpu.processes or ()
     ]
 
 
-def matching(entries: Iterable[Entry], search: str) -> list[Entry]:
+def matching(entries: Iterable[ProcessEntry], search: str) -> list[ProcessEntry]:
     kept = list(entries)
     for word in search.casefold().split():
         kept = [entry for entry in kept if word in _searched_text(entry)]
     return kept
 
 
-def _searched_text(entry: Entry) -> str:
+def _searched_text(entry: ProcessEntry) -> str:
     process = entry.process
     owner = process.owner.label if process.owner else None
     job = process.job.name if process.job else None
@@ -80,9 +80,9 @@ def _searched_text(entry: Entry) -> str:
     return " ".join(filter(None, facts)).casefold()
 
 
-def rows_of(entries: Iterable[Entry], sort: str, reverse: bool, folded: Collection[Key]) -> list[Row]:
+def rows_of(entries: Iterable[ProcessEntry], sort: str, reverse: bool, folded: Collection[Key]) -> list[Row]:
     """A job stands where its first process would."""
-    groups: dict[Key, list[Entry]] = {}
+    groups: dict[Key, list[ProcessEntry]] = {}
     for entry in sorted(entries, key=_ORDERS[sort], reverse=reverse):
         groups.setdefault(entry.job_key or entry.key, []).append(entry)
     rows = []

@@ -6,26 +6,39 @@ from collections.abc import Callable, Sequence
 from functools import cache
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gputop.analysis.timeline import steady_time
 from gputop.events.model import HostEvent
 from gputop.host.clock import boot_clock
+from gputop.host.vitals import is_alive
 from gputop.model import Gpu, Process, Snapshot
 from gputop.outputs.counters import could_be_profiled
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import Filter
 from gputop.sources.source import Playback, Source
 from gputop.tui.data import history, series
-from gputop.tui.data.carryover import Carryover
 from gputop.tui.data.history import StateTrack, Track
-from gputop.tui.data.log import Log
-from gputop.tui.data.rows import Entry, Key, entries_of
+from gputop.tui.data.log import EventLog
+from gputop.tui.data.rows import Key, ProcessEntry, entries_of
 
 _PROCESSES_TRACKED = 200
 _LATE_S = 3.0
 _JUST_REACHED_S = 2.5
 
+_EVENTS_KEPT = 30
+_PROCESS_READINGS = (
+    "memory_bytes",
+    "shared_memory_bytes",
+    "util_pct",
+    "cpu_pct",
+    "host_memory_bytes",
+    "run_time_s",
+    "idle_s",
+)
 
-class Card(NamedTuple):
+
+class GpuCard(NamedTuple):
     """A GPU as the screen shows it."""
 
     key: Key
@@ -70,18 +83,18 @@ class Store:
         """By host, in the order of their names."""
         self.shown_at = 0.0
         """The time of the snapshot that came last, on the clock of the graphs and the log."""
-        self.entries: list[Entry] = []
+        self.entries: list[ProcessEntry] = []
         self.followed: Key | None = None
         """A process whose history is kept however many others there are."""
-        self._entries: dict[str, list[Entry]] = {}
+        self._entries: dict[str, list[ProcessEntry]] = {}
         self._arrived_at: dict[str, float] = {}
-        self._carryovers: defaultdict[str, Carryover] = defaultdict(Carryover)
+        self._last_known: defaultdict[str, LastKnown] = defaultdict(LastKnown)
         self._gpu_tracks: dict[Key, tuple[Track, StateTrack]] = {}
         self._process_tracks: dict[str, dict[Key, Track]] = {}
         self._sought: float | None = None
         """Where a replay was last sent, until it has arrived."""
         self._event_sought = 0.0
-        self.log = Log(wanted, is_replay=self.playback is not None)
+        self.log = EventLog(wanted, is_replay=self.playback is not None)
         if self.playback:
             self.playback.index(self._remember)
 
@@ -96,7 +109,7 @@ class Store:
             self._remember(snapshot, arrived_at)
             if self.paused:
                 return
-            snapshot = self._carryovers[host].apply(snapshot, self.is_local)
+            snapshot = self._last_known[host].apply(snapshot, self.is_local)
         is_new_host = host not in self.shown
         self._sought = None
         self.shown_at = steady_time(snapshot) if self.playback else arrived_at
@@ -174,7 +187,7 @@ class Store:
 
     # --- What there is to show
 
-    def cards(self) -> list[Card]:
+    def cards(self) -> list[GpuCard]:
         cards = []
         for host, snapshot in self.shown.items():
             now, silent_s = self.now(host), self.silent_s(host)
@@ -182,14 +195,14 @@ class Store:
                 is_late = gpu.status == "ok" and (silent_s > 0 or gpu.age_s >= 1)
                 age_s = gpu.age_s + silent_s if is_late else 0.0
                 place = f"{host}:{gpu.index}" if self.has_several_hosts else str(gpu.index)
-                cards.append(Card((host, gpu.index), host, place, gpu, *self._tracks_of(snapshot, gpu), now, age_s))
+                cards.append(GpuCard((host, gpu.index), host, place, gpu, *self._tracks_of(snapshot, gpu), now, age_s))
         return cards
 
-    def track_of(self, entry: Entry) -> Track | None:
+    def track_of(self, entry: ProcessEntry) -> Track | None:
         return self._process_tracks[entry.host].get(entry.key)
 
-    def has_idle_gap(self, entry: Entry) -> bool:
-        return self._carryovers[entry.host].has_idle_gap(entry.gpu, entry.process)
+    def has_idle_gap(self, entry: ProcessEntry) -> bool:
+        return self._last_known[entry.host].has_idle_gap(entry.gpu, entry.process)
 
     def now(self, host: str) -> float:
         """Where this host's graphs end."""
@@ -259,3 +272,70 @@ class Store:
 def _with_numbers_padded(name: str) -> str:
     """Sorted by this, node2 comes before node10."""
     return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
+
+
+class _IdleTime(NamedTuple):
+    reported_s: float
+    """What the sampler last said."""
+    earlier_s: float
+    """What the samplers before it had counted."""
+    is_lower_bound: bool
+
+
+class LastKnown:
+    """What the screen keeps showing of one host, although its latest snapshot lacks it.
+
+    A sampler that was paused or has crashed starts anew, and a GPU that hangs lists no processes.
+    """
+
+    def __init__(self) -> None:
+        self._gpus: dict[str, Gpu] = {}
+        self._idle: dict[str, dict[tuple[int, int | None], _IdleTime]] = {}  # by UUID, then by PID and start
+
+    def apply(self, snapshot: Snapshot, is_local: bool) -> Snapshot:
+        gpus = tuple(self._completed(gpu, is_local) for gpu in snapshot.gpus)
+        self._gpus = {gpu.uuid: gpu for gpu in gpus}
+        return replace(snapshot, gpus=gpus)
+
+    def has_idle_gap(self, gpu: Gpu, process: Process) -> bool:
+        """Whether its idle time leaves out a stretch in which nobody watched."""
+        idle = self._idle.get(gpu.uuid, {}).get((process.pid, process.start_id))
+        return idle is not None and idle.earlier_s > 0
+
+    def _completed(self, gpu: Gpu, is_local: bool) -> Gpu:
+        before = self._gpus.get(gpu.uuid, gpu)
+        if before.events != gpu.events:
+            events = list(dict.fromkeys((*before.events, *gpu.events)))  # as they came, since the clock may be set
+            gpu = replace(gpu, events=tuple(events[-_EVENTS_KEPT:]))
+        if gpu.status in ("lost", "unresponsive") and before.processes:  # just when somebody wants to end them
+            alive = (each for each in before.processes if not is_local or is_alive(each.pid, each.start_id))
+            unread = tuple(replace(each, state=None, **dict.fromkeys(_PROCESS_READINGS)) for each in alive)
+            return replace(gpu, processes=unread or None)
+        if gpu.processes is None:
+            return gpu
+        return replace(gpu, processes=self._with_earlier_idle_times(gpu.uuid, gpu.processes))
+
+    def _with_earlier_idle_times(self, uuid: str, processes: tuple[Process, ...]) -> tuple[Process, ...]:
+        known = self._idle.get(uuid, {})
+        remembered = self._idle[uuid] = {}
+        completed = []
+        for process in processes:
+            is_working = process.idle_s == 0 and not process.idle_is_lower_bound
+            key = (process.pid, process.start_id)
+            if not is_working and (idle := _continued(known.get(key), process)):
+                remembered[key] = idle
+                if idle.earlier_s and process.idle_s is not None:
+                    total_s = idle.earlier_s + idle.reported_s
+                    process = replace(process, idle_s=total_s, idle_is_lower_bound=idle.is_lower_bound)
+            completed.append(process)
+        return tuple(completed)
+
+
+def _continued(before: _IdleTime | None, process: Process) -> _IdleTime | None:
+    if process.idle_s is None:
+        return before
+    if before is None or not process.idle_is_lower_bound:  # the sampler saw the idle time begin
+        return _IdleTime(process.idle_s, 0.0, process.idle_is_lower_bound)
+    if process.idle_s < before.reported_s:  # it counts anew
+        return _IdleTime(process.idle_s, before.earlier_s + before.reported_s, before.is_lower_bound)
+    return before._replace(reported_s=process.idle_s)

@@ -10,7 +10,7 @@ from gputop.outputs import phrases
 from gputop.text.styles import DIM, PLAIN, Span
 from gputop.tui.data import series
 from gputop.tui.data.series import Series
-from gputop.tui.data.store import Card
+from gputop.tui.data.store import GpuCard
 from gputop.tui.drawing import status
 from gputop.tui.drawing.cells import Line, bar, blank, line
 
@@ -48,12 +48,12 @@ def tensor_work(activity: Activity) -> str:
     return mark + units.teraflops_of(activity.tensor_tflops, activity.tensor_peak_tflops)
 
 
-def is_worth_a_row(card: Card, reading: Series, span_s: float) -> bool:
+def is_worth_a_row(card: GpuCard, reading: Series, span_s: float) -> bool:
     """Whether it was known in the time that the graphs cover, and for a unit, whether it did anything."""
     return _reached(card, reading, _WORKED_PCT if reading in series.UNITS else 0, span_s)
 
 
-def _reached(card: Card, reading: Series, least: float, span_s: float) -> bool:
+def _reached(card: GpuCard, reading: Series, least: float, span_s: float) -> bool:
     value = reading.value(card.gpu)
     if value is not None and value >= least:
         return True
@@ -61,7 +61,7 @@ def _reached(card: Card, reading: Series, least: float, span_s: float) -> bool:
     return summary is not None and summary.high >= least
 
 
-def draw(card: Card, span_s: float, width: int, height: int) -> list[Line]:
+def draw(card: GpuCard, span_s: float, width: int, height: int) -> list[Line]:
     """At most `height` lines. What doesn't fit is the least telling."""
     gpu = card.gpu
     if gpu.mig:
@@ -84,7 +84,7 @@ def draw(card: Card, span_s: float, width: int, height: int) -> list[Line]:
     return lines
 
 
-def in_columns(card: Card, span_s: float, width: int, height: int) -> list[Line]:
+def in_columns(card: GpuCard, span_s: float, width: int, height: int) -> list[Line]:
     """Side by side in as many columns as the width has room for, and in at most `height` lines."""
     least_width = WIDTH_FOR_RATES if has_rates(card.gpu) else _COLUMN_WIDTH
     columns = (width + _COLUMN_GAP) // (least_width + _COLUMN_GAP)
@@ -97,7 +97,7 @@ def in_columns(card: Card, span_s: float, width: int, height: int) -> list[Line]
     return [line((part for each in bars[row::rows] for part in (each, gap)), width) for row in range(rows)]
 
 
-def _most_telling_first(card: Card, usual: tuple[Series, ...], span_s: float) -> Iterator[Series]:
+def _most_telling_first(card: GpuCard, usual: tuple[Series, ...], span_s: float) -> Iterator[Series]:
     first = [series.UTIL, series.MEMORY]
     if evidence := series.behind_verdict(card.gpu):
         first.append(evidence)
@@ -110,7 +110,7 @@ def _most_telling_first(card: Card, usual: tuple[Series, ...], span_s: float) ->
             yield reading
 
 
-def _has_used_nvlink(card: Card, span_s: float) -> bool:
+def _has_used_nvlink(card: GpuCard, span_s: float) -> bool:
     return any(_reached(card, direction, least=1, span_s=span_s) for direction in series.NVLINK)
 
 

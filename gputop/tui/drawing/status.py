@@ -6,7 +6,7 @@ from gputop.model import Gpu, MigSlice
 from gputop.outputs import phrases
 from gputop.text.styles import BOLD, DIM, GREEN, MAGENTA, PLAIN, RED, YELLOW, Span, bold
 from gputop.tui.data.faults import Fault
-from gputop.tui.data.store import Card
+from gputop.tui.data.store import GpuCard
 from gputop.tui.drawing.cells import cells, crop
 
 FAULT_MARK = "⚠"
@@ -25,20 +25,20 @@ def style_of(state: str) -> str:
     return _STYLES.get(state, DIM)
 
 
-def label(card: Card) -> Span:
+def label(card: GpuCard) -> Span:
     gpu = card.gpu
     if card.age_s:
         return f"{units.duration(card.age_s)} old", RED
     return cells(phrases.state(gpu)), style_of(gpu.verdict.code if gpu.status == "ok" else gpu.status)
 
 
-def sentence(card: Card) -> str:
+def sentence(card: GpuCard) -> str:
     if card.age_s:
         return f"These readings are {units.duration(card.age_s)} old."
     return cells(card.gpu.verdict.text)
 
 
-def verdict(card: Card) -> list[Span]:
+def verdict(card: GpuCard) -> list[Span]:
     """Its name, and then its sentence. They are text for a document, and not yet cells."""
     _, style = label(card)
     name = phrases.state(card.gpu)

@@ -18,15 +18,14 @@ from gputop.text.styles import DIM
 from gputop.text.tables import Column
 from gputop.tui.data import faults, series
 from gputop.tui.data.rows import Key
-from gputop.tui.data.store import Card, Store
+from gputop.tui.data.store import GpuCard, Store
 from gputop.tui.data.view import View
 from gputop.tui.drawing import levels, status
-from gputop.tui.drawing.graphs import Chart
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
 from gputop.tui.widgets.document import DocumentView
-from gputop.tui.widgets.graph import Graph
+from gputop.tui.widgets.graph import Chart, Graph
 
 _WORTH_TELLING_S = 5
 _OTHER_ROWS = 12
@@ -95,7 +94,7 @@ class GpuPage(DetailsPage):
             ]
         )
 
-    def _show_readings(self, card: Card) -> None:
+    def _show_readings(self, card: GpuCard) -> None:
         span_s = self.view.span_s
         known = []
         lacking: dict[str, list[str]] = {}  # by reason
@@ -123,7 +122,7 @@ class GpuPage(DetailsPage):
         self.dismiss(self._key)
 
 
-def _head(card: Card) -> Document:
+def _head(card: GpuCard) -> Document:
     gpu = card.gpu
     verdict = status.verdict(card)
     if gpu.verdict.observed_s >= _WORTH_TELLING_S:

@@ -14,11 +14,11 @@ from gputop.text.document import Fields
 from gputop.tui.data.store import Store
 from gputop.tui.drawing.status import FAULT_MARK
 from gputop.tui.screens import keys
-from gputop.tui.screens.dialog import Dialog
 from gputop.tui.screens.keys import key
+from gputop.tui.screens.live_screen import Dialog
+from gputop.tui.widgets.base import Scroller
+from gputop.tui.widgets.bottom_bars import KeyFooter
 from gputop.tui.widgets.document import DocumentView
-from gputop.tui.widgets.key_footer import KeyFooter
-from gputop.tui.widgets.scroller import Scroller
 from gputop.units import UNKNOWN
 
 _IDLE = PROCESS_READINGS["idle_s"]

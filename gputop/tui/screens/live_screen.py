@@ -4,12 +4,11 @@ from typing import TypeVar
 
 from textual import events
 from textual.message import Message
-from textual.screen import Screen
+from textual.screen import ModalScreen, Screen
 
 from gputop.tui.data import faults
 from gputop.tui.data.store import Store
-from gputop.tui.drawing import top_lines
-from gputop.tui.widgets.top_bar import TopBar
+from gputop.tui.widgets.top_bar import TopBar, top_lines
 
 T = TypeVar("T")
 
@@ -31,7 +30,7 @@ class LiveScreen(Screen[T], inherit_bindings=False):
 
     def show_top_bar(self, width: int, height: int) -> None:
         wrong = faults.of_all(self.store, self.store.cards())
-        self.top_bar.show(top_lines.draw(self.store, wrong, width, height, height >= LEAST_HEIGHT_FOR_HEADER))
+        self.top_bar.show(top_lines(self.store, wrong, width, height, height >= LEAST_HEIGHT_FOR_HEADER))
 
     def take_typed(self, character: str, key: str) -> bool:
         """Whether it has dealt with a printable key. Unlike `on_key`, this is called before the next key is read."""
@@ -52,3 +51,14 @@ class LiveScreen(Screen[T], inherit_bindings=False):
         if event.size != self.app.size:
             event.prevent_default()
         self.outdated()
+
+
+class Dialog(LiveScreen[T], ModalScreen[T]):
+    """A framed box below the top bar. A short pane does without the frame."""
+
+    AUTO_FOCUS = "Scroller"
+    VERTICAL_BREAKPOINTS = [(0, "-short"), (12, "-tall")]  # noqa: RUF012
+    DEFAULT_CSS = """
+    Dialog #box { width: 100%; height: 1fr; }
+    Dialog.-tall #box { border: round ansi_cyan; }
+    """

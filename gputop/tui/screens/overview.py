@@ -6,17 +6,18 @@ from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
+from textual.content import Content
+from textual.widgets import Static
 
+from gputop import units
 from gputop.host.relatives import own_user
 from gputop.model import Process
 from gputop.text import crop, printable
 from gputop.tui.data import faults
 from gputop.tui.data.rows import Key
-from gputop.tui.data.store import Card, Store
+from gputop.tui.data.store import GpuCard, Store
 from gputop.tui.data.view import GRAPHS, LAYOUTS, SORTS, View, following
-from gputop.tui.drawing import gpu_lines, panel, top_lines
 from gputop.tui.drawing.cells import Line
-from gputop.tui.drawing.gpu_lines import HostLine, Item
 from gputop.tui.screens import keys, layout
 from gputop.tui.screens.gpu_page import GpuPage
 from gputop.tui.screens.keys import key
@@ -24,13 +25,12 @@ from gputop.tui.screens.layout import Contents, Plan
 from gputop.tui.screens.live_screen import LEAST_HEIGHT_FOR_HEADER
 from gputop.tui.screens.page import Page
 from gputop.tui.screens.process_page import ProcessPage
-from gputop.tui.widgets.filter_bar import FilterBar
-from gputop.tui.widgets.gpu_grid import GpuGrid
-from gputop.tui.widgets.gpu_list import GpuList
-from gputop.tui.widgets.last_end import LastEnd
-from gputop.tui.widgets.process_table import ProcessTable
-from gputop.tui.widgets.selectable import Selectable
-from gputop.tui.widgets.welcome import Welcome
+from gputop.tui.widgets.base import Selectable
+from gputop.tui.widgets.bottom_bars import FilterBar, LastEnd
+from gputop.tui.widgets.gpu_list import GpuList, HostLine, Item, host_line
+from gputop.tui.widgets.gpu_panel import GpuGrid, shows_every_fault
+from gputop.tui.widgets.process_list import ProcessList
+from gputop.tui.widgets.top_bar import top_lines
 
 _PAGE_ROWS = 10
 _ALL_ROWS = 10**6
@@ -39,11 +39,13 @@ _HEADER_ALWAYS_FROM = 8
 _LEAST_HEIGHT_FOR_LAST_END = 14
 _NEED_A_LIST = ("details", "filter", "next_sort", "signal", "zoom", "next_graph", "next_layout", "only_mine")
 
+_PATIENCE_S = 3
+
 
 class Overview(Page):
     DEFAULT_CSS = """
     Overview { overflow: hidden; }
-    Overview > GpuGrid, Overview > GpuList, Overview > ProcessTable { display: none; }
+    Overview > GpuGrid, Overview > GpuList, Overview > ProcessList { display: none; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         key("enter,tab", "keep_filter"),
@@ -80,7 +82,7 @@ class Overview(Page):
         self._welcome = Welcome()
         self._grid = GpuGrid(view)
         self._list = GpuList(view)
-        self._table = ProcessTable(store, view)
+        self._table = ProcessList(store, view)
         self._last_end = LastEnd()
         self._filter_bar = FilterBar()
         self._gpus: Selectable = self._list
@@ -109,7 +111,7 @@ class Overview(Page):
             height -= 1
         if not store.has_a_list:
             self._welcome.show(store)
-            self.top_bar.show(top_lines.draw(store, (), width, height, height >= LEAST_HEIGHT_FOR_HEADER))
+            self.top_bar.show(top_lines(store, (), width, height, height >= LEAST_HEIGHT_FOR_HEADER))
             self._arrange(Plan(0, 0))
             return
         cards = store.cards()
@@ -135,7 +137,7 @@ class Overview(Page):
             parts.append(f"{len(self._table.tagged)} tagged")
         return "  ".join(parts)
 
-    def _items(self, cards: Sequence[Card]) -> list[Item]:
+    def _items(self, cards: Sequence[GpuCard]) -> list[Item]:
         items: list[Item] = []
         for host, snapshot in self.store.shown.items():
             if self.store.has_several_hosts:
@@ -145,14 +147,14 @@ class Overview(Page):
                     items += [card, *card.gpu.mig]
         return items
 
-    def _top(self, cards: Sequence[Card], width: int, height: int, wants_header: bool) -> list[Line]:
+    def _top(self, cards: Sequence[GpuCard], width: int, height: int, wants_header: bool) -> list[Line]:
         """With the faults of the hosts, and of these GPUs."""
-        return top_lines.draw(self.store, faults.of_all(self.store, cards), width, height, wants_header)
+        return top_lines(self.store, faults.of_all(self.store, cards), width, height, wants_header)
 
-    def _planned(self, cards: list[Card], items: list[Item], width: int, height: int) -> tuple[list[Line], Plan]:
+    def _planned(self, cards: list[GpuCard], items: list[Item], width: int, height: int) -> tuple[list[Line], Plan]:
         """The top bar tells the GPUs' faults, unless every word of them is in sight in their panels."""
         contents = Contents(len(cards), len(items), self._table.most_rows)
-        hosts = [gpu_lines.host_line(item, width) for item in items if isinstance(item, HostLine)]
+        hosts = [host_line(item, width) for item in items if isinstance(item, HostLine)]
         # In a short pane the GPUs come before the header. In a wide one their lines can stand side by side.
         rows_of_gpus = ceil(len(items) / max(width // _WIDTH_OF_A_LINE, 1))
         header_from = min(max(rows_of_gpus + 2, LEAST_HEIGHT_FOR_HEADER), _HEADER_ALWAYS_FROM)
@@ -282,7 +284,7 @@ class Overview(Page):
             self._table.tagged ^= {row.key}
             self.action_move(1)
 
-    def on_process_table_tagged_ended(self) -> None:
+    def on_process_list_tagged_ended(self) -> None:
         self.tell("The tagged processes have ended.")
 
     async def action_signal(self) -> None:
@@ -335,7 +337,7 @@ class Overview(Page):
     def action_reverse(self) -> None:
         self.view.reverse = not self.view.reverse
 
-    def on_process_table_heading_clicked(self, event: ProcessTable.HeadingClicked) -> None:
+    def on_process_list_heading_clicked(self, event: ProcessList.HeadingClicked) -> None:
         """A second click reverses the order."""
         self.view.reverse = event.column == self.view.sort and not self.view.reverse
         self.view.sort = event.column
@@ -352,7 +354,35 @@ class Overview(Page):
         self.tell(f"Graph: {self.view.graph}")
 
 
-def _panels_show_every_fault(troubled: Sequence[Card], gpus: int, plan: Plan, width: int) -> bool:
+def _panels_show_every_fault(troubled: Sequence[GpuCard], gpus: int, plan: Plan, width: int) -> bool:
     if not plan.columns or ceil(gpus / plan.columns) * plan.panel_height > plan.gpu_height:
         return False
-    return all(panel.shows_every_fault(card, width // plan.columns, plan.panel_height) for card in troubled)
+    return all(shows_every_fault(card, width // plan.columns, plan.panel_height) for card in troubled)
+
+
+class Welcome(Static):
+    """What the overview says while no GPU is known: the driver is starting, or can't."""
+
+    DEFAULT_CSS = "Welcome { height: 1fr; padding: 0 1; content-align: center middle; text-align: center; }"
+
+    def show(self, store: Store) -> None:
+        sentences = [Content.styled(printable(text), style) for text, style in _welcome_sentences(store)]
+        self.update(Content("\n").join(sentences), layout=False)
+
+
+def _welcome_sentences(store: Store) -> list[tuple[str, str]]:
+    """Each with its style."""
+    if not store.shown:
+        sentences = [("Reading the recording…" if store.playback else "Starting the GPU driver…", "bold")]
+        waited_s = store.clock() - store.started_at
+        if waited_s >= _PATIENCE_S:
+            remark = f"{units.duration(waited_s)} so far. Without persistence mode it can take half a minute."
+            sentences.append((remark, "dim"))
+        return sentences
+    sentences = [(error.message, "bold") for snapshot in store.shown.values() for error in snapshot.errors]
+    if not sentences:
+        sentences.append(("No GPUs.", "bold"))
+    if store.offers_demo:
+        sentences.append(("Press d for a demo, recorded on a real GPU, or q to quit.", ""))
+        sentences.append(("`gputop doctor` says more. gputop keeps trying.", "dim"))
+    return sentences

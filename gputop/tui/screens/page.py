@@ -18,8 +18,8 @@ from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.live_screen import LiveScreen
 from gputop.tui.screens.signal_dialog import SignalDialog
-from gputop.tui.widgets.key_footer import KeyFooter
-from gputop.tui.widgets.scroller import Scroller
+from gputop.tui.widgets.base import Scroller
+from gputop.tui.widgets.bottom_bars import KeyFooter
 
 _SPEEDS = (0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 _LEAST_HEIGHT_FOR_FOOTER = 12

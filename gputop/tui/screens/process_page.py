@@ -1,29 +1,29 @@
-"""The details of one process."""
+"""The details of one process, with its parents, its workers and the cores that it may use."""
 
 import shlex
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import ClassVar
 
 from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
-from gputop.host.activity.model import JobReading, activity_between
+from gputop.host.activity.model import JobActivity, JobReading, Load, activity_between
 from gputop.host.activity.reader import JobReader
 from gputop.host.relatives import Relative, Relatives, label_of, relatives_of
 from gputop.model import Process
 from gputop.outputs import phrases
+from gputop.outputs.phrases import index_ranges
 from gputop.text.document import Field, Fields
-from gputop.tui.data import history, series, workers
-from gputop.tui.data.rows import Entry
+from gputop.tui.data import history, series
+from gputop.tui.data.rows import ProcessEntry
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import SPANS, View
-from gputop.tui.drawing.graphs import Chart
 from gputop.tui.screens import keys
 from gputop.tui.screens.page import DetailsPage
 from gputop.tui.widgets.document import DocumentView
-from gputop.tui.widgets.graph import Graph
+from gputop.tui.widgets.graph import Chart, Graph
 
 _ENDED = ("State", "It has ended, or its GPU no longer lists it.")
 _UNREADABLE = f"{units.UNKNOWN} can't be read"
@@ -32,12 +32,14 @@ _FIRST_WORKERS_S = 0.5
 _WORKERS_EVERY_S = 2.0
 _LONGEST_SPAN_S = max(span for span in SPANS.values() if span <= history.SHORT[-1].buckets * history.SHORT[-1].step_s)
 
+_MOST_WORKERS = 32
+
 
 class ProcessPage(DetailsPage):
     DEFAULT_CSS = "ProcessPage Graph { min-height: 5; }"
     BINDINGS: ClassVar[list[BindingType]] = [keys.WHY, *keys.SIGNAL, *keys.TIME]
 
-    def __init__(self, store: Store, view: View, entry: Entry) -> None:
+    def __init__(self, store: Store, view: View, entry: ProcessEntry) -> None:
         super().__init__(store, view)
         self._key = entry.key
         self._process = entry.process
@@ -76,14 +78,14 @@ class ProcessPage(DetailsPage):
         labels: dict[int, str] = {}
         while (reading := reader.read(self._process.pid)) and reading.start_id == self._process.start_id:
             labels = {pid: labels.get(pid) or label_of(pid, self.store.wanted.redact) for pid in reading.children}
-            self._workers = [*workers.facts_of(reading, earlier and activity_between(earlier, reading), labels)]
+            self._workers = _worker_facts(reading, earlier and activity_between(earlier, reading), labels)
             self.outdated()
             if self._has_gone.wait(_WORKERS_EVERY_S if earlier else _FIRST_WORKERS_S):
                 return
             earlier = reading
         self._workers = [("Workers", _UNREADABLE)]
 
-    def _entry(self) -> Entry | None:
+    def _entry(self) -> ProcessEntry | None:
         return next((entry for entry in self.store.entries if entry.key == self._key), None)
 
     def show_details(self) -> None:
@@ -107,7 +109,7 @@ class ProcessPage(DetailsPage):
             self.tell("That process has ended.")
 
 
-def _facts(entry: Entry, store: Store) -> list[Field]:
+def _facts(entry: ProcessEntry, store: Store) -> list[Field]:
     gpu, process = entry.gpu, entry.process
     job = [process.job.name] if process.job else []
     for name, rank in (("rank", process.rank), ("local rank", process.local_rank)):
@@ -145,3 +147,43 @@ def _listed(label: str, relatives: list[Relative] | None) -> list[Field]:
     if len(names) > _MOST_RELATIVES:
         names[_MOST_RELATIVES - 1 :] = [f"and {len(names) - _MOST_RELATIVES + 1} more"]
     return [(label, names[0]), *(("", name) for name in names[1:])]
+
+
+def _worker_facts(reading: JobReading, activity: JobActivity | None, labels: Mapping[int, str]) -> list[Field]:
+    """`activity` is None until there have been two readings. `labels` are by PID."""
+    cores = f"{len(reading.cores)} ({index_ranges(sorted(reading.cores))})"
+    quota = units.cores(reading.quota.cores) if reading.quota else "none"
+    if activity and activity.free_cores is not None:
+        cores += f", {activity.free_cores:.1f} free"
+    if activity and activity.throttled_pct and activity.quota_cores:  # which may be a looser one, further up
+        quota = f"{units.cores(activity.quota_cores)}, used up in {activity.throttled_pct:.0f}% of its periods"
+    tree = list(_tree(reading, activity, labels))
+    if len(tree) > _MOST_WORKERS:
+        tree[_MOST_WORKERS - 1 :] = [f"and {len(tree) - _MOST_WORKERS + 1} more"]
+    first, *others = tree or ["none"]
+    return [
+        ("Cores", cores),
+        ("CPU quota", quota),
+        ("Main thread", _cpu(activity.main_thread if activity else None).strip()),
+        ("Workers", first),
+        *(("", row) for row in others),
+    ]
+
+
+def _tree(reading: JobReading, activity: JobActivity | None, labels: Mapping[int, str]) -> Iterator[str]:
+    def branches(pids: list[int], trunk: str) -> Iterator[str]:
+        for pid in pids:
+            is_last = pid == pids[-1]
+            cpu = _cpu(activity.children.get(pid) if activity else None)
+            yield f"{trunk}{'└' if is_last else '├'} {pid} {cpu}  {labels.get(pid, '')}"
+            children = [other for other, child in reading.children.items() if child.parent_pid == pid]
+            yield from branches(children, trunk + ("  " if is_last else "│ "))
+
+    return branches([pid for pid, child in reading.children.items() if child.parent_pid not in reading.children], "")
+
+
+def _cpu(load: Load | None) -> str:
+    running = f"{units.percent(load.running_pct if load else None):>4} CPU"
+    if load and load.queued_pct is not None:
+        return f"{running}, {load.queued_pct:2.0f}% queued"
+    return running

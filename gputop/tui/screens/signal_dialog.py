@@ -8,20 +8,105 @@ from textual.binding import BindingType
 from textual.containers import Container, Vertical
 
 from gputop import units
+from gputop.analysis.usage import memory_of
+from gputop.host import signals
 from gputop.host.signals import SIGNALS, Target
+from gputop.model import Process
 from gputop.outputs import phrases
+from gputop.text import crop
 from gputop.text.document import Paragraph
 from gputop.text.styles import BOLD, DIM, GREEN, PLAIN, RED, Span, bold
-from gputop.tui.data.rows import Key
-from gputop.tui.data.signal_order import SignalOrder
+from gputop.tui.data.rows import Key, entries_of
 from gputop.tui.data.store import Store
-from gputop.tui.screens.dialog import Dialog
 from gputop.tui.screens.keys import key
+from gputop.tui.screens.live_screen import Dialog
+from gputop.tui.widgets.base import Scroller
+from gputop.tui.widgets.bottom_bars import KeyFooter
 from gputop.tui.widgets.document import DocumentView
-from gputop.tui.widgets.key_footer import KeyFooter
-from gputop.tui.widgets.scroller import Scroller
 
 _LOOK_AGAIN_S = 0.25
+
+_GRACE_S = 2.0
+_COMMAND_CELLS = 60
+
+
+class _SignalRequest:
+    """The processes that a signal is to go to, and what came of it.
+
+    Its targets are fixed when it is made, whatever the table does afterwards.
+    """
+
+    def __init__(self, store: Store, keys: Collection[Key]) -> None:
+        """`keys` are those of processes and of whole jobs."""
+        self._store = store
+        # A filter must not leave half a job running.
+        everyone = [entry for snapshot in store.unfiltered.values() for entry in entries_of(snapshot)]
+        chosen = [entry for entry in everyone if entry.key in keys or entry.job_key in keys]
+        chosen.sort(key=lambda entry: (entry.gpu.index, entry.process.rank or 0))
+        pids = {entry.process.pid for entry in chosen}
+        self._entries = [entry for entry in everyone if entry.process.pid in pids]
+
+        launchers = {}
+        for entry in chosen:
+            job = entry.process.job
+            if job and job.launcher_pid and entry.job_key in keys:
+                label = f"{job.name}  (the launcher)"
+                launchers[job.launcher_pid] = Target(job.launcher_pid, job.launcher_start_id, label)
+        processes = {entry.process.pid: entry.process for entry in chosen}
+        self.unreachable = [process for process in processes.values() if process.start_id is None]
+        others = {pid: self._target(process) for pid, process in processes.items() if process.start_id is not None}
+        self.targets = list((launchers | others).values())  # launchers first, or they would start their ranks again
+        self.signal = signals.SIGNALS[0]
+        self._refusals: dict[int, str | None] = {}
+        self._sent_at: float | None = None
+
+    def _target(self, process: Process) -> Target:
+        own = [entry for entry in self._entries if entry.process.pid == process.pid]
+        held = units.size(memory_of(entry.process for entry in own))
+        gpus = phrases.index_ranges({entry.gpu.index for entry in own})
+        command = crop(phrases.command(process), _COMMAND_CELLS)
+        label = f"{phrases.rank(process)}{command}  ({phrases.who(process)}, {held} on GPU {gpus})"
+        return Target(process.pid, process.start_id, label)
+
+    def send(self) -> None:
+        self._refusals = {target.pid: signals.send(target, self.signal) for target in self.targets}
+        self._sent_at = self._store.clock()
+
+    def escalate(self) -> None:
+        """Get ready to kill those that survived. It has to be sent anew."""
+        self.targets = self._survivors()
+        self.signal = "KILL"
+        self._sent_at = None
+
+    @property
+    def is_sent(self) -> bool:
+        return self._sent_at is not None
+
+    @property
+    def sent_count(self) -> int:
+        return sum(refusal is None for refusal in self._refusals.values())
+
+    @property
+    def can_escalate(self) -> bool:
+        has_waited = self._sent_at is not None and self._store.clock() - self._sent_at >= _GRACE_S
+        return has_waited and self.signal != "KILL" and bool(self._survivors())
+
+    def trouble(self, target: Target) -> str | None:
+        """Once it is sent: why this process has not ended, or None if it has."""
+        return self._refusals[target.pid] or signals.survival(target)
+
+    def _survivors(self) -> list[Target]:
+        return [target for target in self.targets if not self._refusals[target.pid] and signals.survival(target)]
+
+    def freed_bytes(self) -> int | None:
+        """What the driver no longer lists, on GPUs that still answer."""
+        listed = {gpu.index: gpu.processes for snapshot in self._store.unfiltered.values() for gpu in snapshot.gpus}
+        gone = []
+        for entry in self._entries:
+            processes = listed.get(entry.gpu.index)
+            if processes is not None and all(process.pid != entry.process.pid for process in processes):
+                gone.append(entry.process)
+        return memory_of(gone)
 
 
 class SignalDialog(Dialog[bool]):
@@ -49,7 +134,7 @@ class SignalDialog(Dialog[bool]):
 
     def __init__(self, store: Store, chosen: Collection[Key]) -> None:
         super().__init__(store)
-        self._order = SignalOrder(store, chosen)
+        self._request = _SignalRequest(store, chosen)
         self._was_sent = False
         self._offers_kill = False
         self._question = DocumentView(id="question")
@@ -66,43 +151,44 @@ class SignalDialog(Dialog[bool]):
         self.set_interval(_LOOK_AGAIN_S, self._look_again)
 
     def _look_again(self) -> None:
-        if self._order.is_sent:
+        if self._request.is_sent:
             self.outdated()
 
     def show(self) -> None:
         super().show()
-        order = self._order
+        request = self._request
         self._question.show([Paragraph(self._heading())])
         unreachable = [
-            [(f"{process.pid:>7}  can't be signalled {phrases.command(process)}", DIM)] for process in order.unreachable
+            [(f"{process.pid:>7}  can't be signalled {phrases.command(process)}", DIM)]
+            for process in request.unreachable
         ]
-        self._targets.show([Paragraph(row) for row in (*map(self._row, order.targets), *unreachable)])
-        if order.can_escalate != self._offers_kill:
+        self._targets.show([Paragraph(row) for row in (*map(self._row, request.targets), *unreachable)])
+        if request.can_escalate != self._offers_kill:
             self._offers_kill = not self._offers_kill
             self.refresh_bindings()
 
     def _heading(self) -> list[Span]:
-        order = self._order
-        count = units.plural(len(order.targets), "process", "processes")
-        if not order.targets:
+        request = self._request
+        count = units.plural(len(request.targets), "process", "processes")
+        if not request.targets:
             return [("Nothing to signal.", BOLD)]
-        if not order.is_sent:
-            return [(f"Send {order.signal} to {count}?", bold(RED))]
-        heading = [(f"{order.signal} sent to {order.sent_count} of {count}.", BOLD)]
-        if freed_bytes := order.freed_bytes():
+        if not request.is_sent:
+            return [(f"Send {request.signal} to {count}?", bold(RED))]
+        heading = [(f"{request.signal} sent to {request.sent_count} of {count}.", BOLD)]
+        if freed_bytes := request.freed_bytes():
             heading.append((f"  {units.size(freed_bytes)} freed.", bold(GREEN)))
         return heading
 
     def _row(self, target: Target) -> list[Span]:
         row = [(f"{target.pid:>7}  ", BOLD)]
-        if self._order.is_sent:
-            trouble = self._order.trouble(target)
+        if self._request.is_sent:
+            trouble = self._request.trouble(target)
             row.append((f"{trouble}  ", RED) if trouble else ("ended  ", GREEN))
         return [*row, (target.label, PLAIN)]
 
     @property
     def _is_asking(self) -> bool:
-        return bool(self._order.targets) and not self._order.is_sent
+        return bool(self._request.targets) and not self._request.is_sent
 
     def take_typed(self, character: str, key: str) -> bool:
         is_stray = self._is_asking and key not in self.active_bindings
@@ -123,17 +209,17 @@ class SignalDialog(Dialog[bool]):
         return True
 
     def action_send(self) -> None:
-        self._order.send()
+        self._request.send()
         self._was_sent = True
         self.refresh_bindings()
 
     def action_escalate(self) -> None:
-        self._order.escalate()
+        self._request.escalate()
         self._offers_kill = False
         self.refresh_bindings()
 
     def action_choose(self, step: int) -> None:
-        self._order.signal = SIGNALS[(SIGNALS.index(self._order.signal) + step) % len(SIGNALS)]
+        self._request.signal = SIGNALS[(SIGNALS.index(self._request.signal) + step) % len(SIGNALS)]
 
     def action_close(self) -> None:
         self.dismiss(self._was_sent)

@@ -1,38 +1,65 @@
-"""Refreshes a page's line widgets by writing only the cells that have changed.
+"""What is written to the terminal: only the cells that have changed, and only what the terminal is meant to show.
 
-Textual would repaint each of their lines whole, which costs kilobytes over SSH, and more CPU than all the rest of a
-tick. Textual still lays the page out and paints everything else. The page looks the same without the painter.
+Textual would repaint each line of a line widget whole, which costs kilobytes over SSH, and more CPU than all the rest
+of a tick. Textual still lays the page out and paints everything else. The page looks the same without the painter.
 """
 
 import re
 from codecs import utf_32_le_encode
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
+from rich.color import ColorType
+from rich.segment import Segment
+from rich.style import Style
 from textual.app import App
+from textual.color import Color
+from textual.filter import LineFilter
 from textual.geometry import Offset, Region
 from textual.screen import Screen
 from textual.widget import Widget
 
+from gputop.text import to_ascii
 from gputop.text.styles import PLAIN, STYLES
 from gputop.tui.drawing.cells import FILLER, Line, runs
 from gputop.tui.terminal import internals
-from gputop.tui.terminal.filters import in_ascii
-from gputop.tui.widgets.line_widget import LineWidget
+from gputop.tui.widgets.base import LineWidget
 
 _ATTRIBUTES = {"bold": 1, "dim": 2, "reverse": 7}
-_COLOURS = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
+_COLOUR_CODES = {"red": 31, "green": 32, "yellow": 33, "blue": 34, "magenta": 35, "cyan": 36}
 _REVERSED = {style for style, words in STYLES.items() if "reverse" in words}
 _BYTES_OF_A_CELL = 4
 # Changed cells. Rewriting up to five unchanged ones between them is cheaper than a jump.
 _CHANGED_CELLS = re.compile(rb"[^\0]+(?:\0{1,5}[^\0]+)*")
+
+_STAND_INS = {
+    "+": "╭╮",
+    "'": "╰╯",
+    "|": "│├",
+    "-": "─",
+    "=": "━╸",
+    "~": "╍",
+    "`": "└",
+    "_": "▁▂",
+    ".": "▃▄░┄",
+    "o": "▅▆",
+    "#": "▇█",
+    ":": "▒",
+    "*": "●⚠",
+    ">": "▸→",
+    "<": "←",
+    "^": "▲",
+    "v": "▾▼",
+}
+_TO_STAND_INS = str.maketrans({symbol: stand_in for stand_in, symbols in _STAND_INS.items() for symbol in symbols})
 
 
 class Painter:
     def __init__(self, app: App[Any], ascii_only: bool, color: bool) -> None:
         self._app = app
         self._ascii_only = ascii_only
-        codes = _ATTRIBUTES | _COLOURS if color else _ATTRIBUTES
+        codes = _ATTRIBUTES | _COLOUR_CODES if color else _ATTRIBUTES
         self._sequences = {}
         for style, words in STYLES.items():
             numbers = [0, *(codes[word] for word in words.split() if word in codes)]
@@ -105,7 +132,7 @@ class Painter:
         if current != PLAIN:
             parts.append(self._sequences[PLAIN])
         output = "".join(parts)
-        return in_ascii(output) if self._ascii_only else output
+        return _in_ascii(output) if self._ascii_only else output
 
 
 def _changed(before: Line, after: Line) -> Iterator[tuple[int, int]]:
@@ -130,3 +157,37 @@ def _changed(before: Line, after: Line) -> Iterator[tuple[int, int]]:
 def _as_number(text: str) -> int:
     encoded, _length = utf_32_le_encode(text)  # `encode` would look the codec up each time
     return int.from_bytes(encoded, "little")
+
+
+# --- Filters, through which Textual's own painting goes
+
+
+def _in_ascii(text: str) -> str:
+    """The same number of cells."""
+    return to_ascii(text.translate(_TO_STAND_INS))
+
+
+class AsciiFilter(LineFilter):
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        return [segment._replace(text=_in_ascii(segment.text)) for segment in segments]
+
+
+class ColourFilter(LineFilter):
+    """It removes backgrounds and colours that are not the terminal's own, or else all colours.
+
+    Textual before 8.2.5 turns the terminal's default colours into one grey, in which the footer would be invisible.
+    """
+
+    def __init__(self, keeps_own_colours: bool) -> None:
+        super().__init__()
+        self._keeps_own_colours = keeps_own_colours
+
+    def apply(self, segments: list[Segment], background: Color) -> list[Segment]:
+        keeps = self._keeps_own_colours
+        return [Segment(text, style and _filtered(style, keeps), control) for text, style, control in segments]
+
+
+@lru_cache(maxsize=64)
+def _filtered(style: Style, keeps_own_colours: bool) -> Style:
+    is_own = style.color is not None and style.color.type is ColorType.STANDARD
+    return style.without_color + Style(color=style.color) if is_own and keeps_own_colours else style.without_color

@@ -9,9 +9,8 @@ from textual.geometry import Size
 
 from gputop.text.document import Block, CodeLine, Document, Field, Fields, Heading, Paragraph, Remark, Table
 from gputop.text.styles import BOLD, CYAN, DIM, PLAIN, YELLOW
-from gputop.tui.drawing.cells import Line, bar, blank, cells, crop, join, line, padded, styled, wrap
-from gputop.tui.drawing.table import TableLayout
-from gputop.tui.widgets.line_widget import LineWidget
+from gputop.tui.drawing.cells import Line, TableLayout, bar, blank, cells, crop, join, line, padded, styled, wrap
+from gputop.tui.widgets.base import LineWidget
 
 _LABEL_WIDTHS = range(13, 21)
 _LEAST_WIDTH_BESIDE_A_MARGIN = 16
