@@ -10,8 +10,7 @@ from queue import Empty, SimpleQueue
 from gputop import units
 from gputop.doctor.lookup import file_text, installed
 from gputop.doctor.report import Diagnosis
-from gputop.host.pipe import LinePipe
-from gputop.host.starter import python_command
+from gputop.ipc.child import LinePipe, python_command
 from gputop.model import Snapshot
 
 SLOW_START_S = 5.0

@@ -15,7 +15,7 @@ from gputop import units
 from gputop.codec import encode
 from gputop.events.model import HostEvent
 from gputop.host.exit_status import shell_exit_code
-from gputop.host.pipe import BACKGROUND_FLAGS
+from gputop.ipc.child import BACKGROUND_FLAGS
 from gputop.masking import masked_text
 from gputop.outputs import phrases
 from gputop.text import MAX_MESSAGE

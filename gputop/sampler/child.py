@@ -13,7 +13,7 @@ import sys
 from queue import Empty, SimpleQueue
 
 from gputop.backends.nvml import early_start
-from gputop.host import parent
+from gputop.ipc import parent
 
 TYPE_CHECKING = False  # `typing` too can wait until the window is open
 if TYPE_CHECKING:

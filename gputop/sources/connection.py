@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from gputop.errors import GputopError
-from gputop.host.pipe import BACKGROUND_FLAGS, LinePipe
+from gputop.ipc.child import BACKGROUND_FLAGS, LinePipe
 from gputop.text import storable
 
 CONNECT_TIMEOUT_S = 10

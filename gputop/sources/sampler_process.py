@@ -6,8 +6,7 @@ from queue import Empty, SimpleQueue
 
 from gputop.errors import AT_THE_PROCESS_LIMIT, NO_NEW_THREAD, GputopError
 from gputop.host.exit_status import fatal_signal
-from gputop.host.pipe import BACKGROUND_FLAGS, LinePipe
-from gputop.host.starter import python_command
+from gputop.ipc.child import BACKGROUND_FLAGS, LinePipe, python_command
 from gputop.sampler.config import WITH_ENERGY, WITH_POWER_SAMPLES, SamplerConfig
 
 _SECOND_CHANCE_S = 0.3

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import msgspec
 
 from gputop.host.clock import boot_clock
-from gputop.host.pipe import BACKGROUND_FLAGS
+from gputop.ipc.child import BACKGROUND_FLAGS
 from gputop.text import storable
 from gputop.why.chrometrace import Stay, read_stays
 from gputop.why.reader import Reader, ReadersChild

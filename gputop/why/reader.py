@@ -15,8 +15,8 @@ from itertools import count
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from gputop.host import parent
-from gputop.host.starter import python_command
+from gputop.ipc import parent
+from gputop.ipc.child import python_command
 
 
 class Reader:

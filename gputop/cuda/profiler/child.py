@@ -19,7 +19,7 @@ from gputop.cuda.profiler import metrics
 from gputop.cuda.profiler.library import Cupti, CuptiError
 from gputop.cuda.profiler.sampling import Sampling, trigger_for
 from gputop.errors import GputopError
-from gputop.host import parent
+from gputop.ipc import parent
 from gputop.sampler.config import TRIGGER_VARIABLE
 
 _NEEDED_FUNCTION = installed.Function("cuptiPmSamplingEnable", since="12.6")

@@ -8,8 +8,7 @@ import msgspec
 
 from gputop.backends.nvml.counters.protocol import FAILED, LONGEST_WAIT_FOR_A_SAMPLE_S, Failure, Order, Window, remedy
 from gputop.host.exit_status import fatal_signal
-from gputop.host.pipe import LinePipe
-from gputop.host.starter import python_command
+from gputop.ipc.child import LinePipe, python_command
 from gputop.model import Unknown
 from gputop.text import MAX_MESSAGE, storable
 

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from gputop.host.starter import python_command
+from gputop.ipc.child import python_command
 from gputop.sampler.config import SamplerConfig
 from gputop.sources import sampler_process
 from tests.conftest import ROOT
@@ -19,7 +19,7 @@ def main(*arguments):
 """
 PARENT = """
 import os, subprocess, sys
-from gputop.host.starter import python_command
+from gputop.ipc.child import python_command
 {prepare}
 sys.exit(subprocess.call(python_command("probe")))
 """
