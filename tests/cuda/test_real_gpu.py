@@ -124,7 +124,7 @@ def test_launches_agree_with_pytorchs_profiler(traced, tmp_path):
     events = [e for e in json.loads((tmp_path / "profile.json").read_text())["traceEvents"] if e.get("cat") == "kernel"]
     print(f"gputop counts {trace['launches']} launches, PyTorch's profiler {len(events)}")
     ours = Counter()
-    for k in trace["kernels"]:
+    for k in (shape for kernel in trace["kernels"] for shape in kernel["shapes"]):
         ours[(*k["grid"], *k["block"], k["registers"], k["shared_bytes"])] += k["launches"]
     shapes = (event["args"] for event in events)
     assert ours == Counter((*a["grid"], *a["block"], a["registers per thread"], a["shared memory"]) for a in shapes)

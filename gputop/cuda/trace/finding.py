@@ -1,7 +1,9 @@
 """The one thing that a trace says about where a job's time goes."""
 
+from collections.abc import Iterable
+
 from gputop.cuda.figures import count, percent_of, resource_names, share
-from gputop.cuda.trace.model import Finding, Kernel, Overlap
+from gputop.cuda.trace.model import Finding, Kernel, LaunchShape, Overlap
 from gputop.text import crop
 
 _MAJORITY_PCT = 50  # of kernel time
@@ -19,7 +21,7 @@ def main_finding(kernels: list[Kernel], overlap: Overlap | None, exposed_copy_s:
     mostly_idle = idle_s > overlap.span_s / 2
     idle_share = share(percent_of(idle_s, overlap.span_s))
     gaps = f"the GPU had nothing from the job for {idle_share} of the time after its first kernel"
-    small_kernels = [kernel for kernel in kernels if _is_too_small(kernel)]
+    small_kernels = _in_small_grids(kernels)
     if _time_pct(small_kernels) >= _MAJORITY_PCT:
         text = _too_small_text(small_kernels, overlap)
         if mostly_idle:
@@ -71,15 +73,22 @@ def _leading_kernel(kernels: list[Kernel], small_kernels: list[Kernel]) -> Findi
         return Finding("waiting", f"{text}: the GPUs exchange data, or wait for the slowest rank.")
     if top.occupancy_pct is not None and top.limited_by:
         text += f", at {share(top.occupancy_pct)} occupancy (limited by {resource_names(top.limited_by)})"
-    with_known_ceiling = [kernel for kernel in kernels if kernel.ceiling]
+    with_known_ceiling = [shape for kernel in kernels for shape in kernel.shapes if shape.ceiling]
     large_enough_pct = _time_pct(with_known_ceiling) - _time_pct(small_kernels)
     if large_enough_pct < _MAJORITY_PCT:
         return Finding("unknown", f"{text}.")
     return Finding("fills_gpu", f"Most kernel time goes to grids large enough for this GPU; {text}.")
 
 
-def _is_too_small(kernel: Kernel) -> bool:
-    return kernel.ceiling is not None and kernel.ceiling.too_small and not _is_nccl(kernel)
+def _in_small_grids(kernels: list[Kernel]) -> list[Kernel]:
+    """Each with only those of its shapes that are too small for the GPU, and ranked by them."""
+    all_s = sum(kernel.time_s for kernel in kernels)
+    parts = []
+    for kernel in kernels:
+        shapes = [shape for shape in kernel.shapes if shape.ceiling and shape.ceiling.too_small]
+        if shapes and not _is_nccl(kernel):
+            parts.append(Kernel.of(kernel.name, kernel.symbol, shapes, kernel.streams, all_s))
+    return sorted(parts, key=lambda kernel: kernel.time_s, reverse=True)
 
 
 def _is_nccl(kernel: Kernel) -> bool:
@@ -87,8 +96,8 @@ def _is_nccl(kernel: Kernel) -> bool:
     return kernel.name.startswith("nccl")
 
 
-def _time_pct(kernels: list[Kernel]) -> float:
-    return sum(kernel.time_pct for kernel in kernels)
+def _time_pct(shapes: Iterable[LaunchShape]) -> float:
+    return sum(shape.time_pct for shape in shapes)
 
 
 def _short_name(kernel: Kernel) -> str:

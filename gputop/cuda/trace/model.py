@@ -1,15 +1,17 @@
 """A job's kernel trace, merged and explained. These structs are the `trace` of `--report`."""
 
-from msgspec import Struct
+from collections.abc import Iterable
 
+from msgspec import Struct
+from msgspec.structs import asdict
+
+from gputop.cuda.figures import percent_of
 from gputop.cuda.occupancy.calculator import Ceiling
 
 
-class Kernel(Struct, frozen=True):
-    """One kernel in one shape. `streams` is the most that one process used for it on one GPU."""
+class LaunchShape(Struct, frozen=True):
+    """A kernel's launches in one shape. `streams` is the most that one process used for them on one GPU."""
 
-    name: str
-    symbol: str
     launches: int
     time_s: float
     time_pct: float
@@ -22,6 +24,28 @@ class Kernel(Struct, frozen=True):
     occupancy_pct: float | None = None
     limited_by: tuple[str, ...] | None = None
     ceiling: Ceiling | None = None
+
+
+class Kernel(LaunchShape, frozen=True, kw_only=True):
+    """The launches, time and streams are those of all its `shapes`. The rest is of the shape that took longest."""
+
+    name: str
+    symbol: str
+    shapes: list[LaunchShape] = []
+
+    @classmethod
+    def of(cls, name: str, symbol: str, shapes: Iterable[LaunchShape], streams: int, all_s: float) -> "Kernel":
+        """`all_s` is the time of all the job's kernels."""
+        ranked = sorted(shapes, key=lambda shape: shape.time_s, reverse=True)
+        main_shape = next((shape for shape in ranked if shape.grid), ranked[0])
+        time_s = round(sum(shape.time_s for shape in ranked), 9)
+        totals = {
+            "launches": sum(shape.launches for shape in ranked),
+            "time_s": time_s,
+            "time_pct": percent_of(time_s, all_s),
+            "streams": streams,
+        }
+        return cls(**asdict(main_shape) | totals, name=name, symbol=symbol, shapes=ranked)
 
 
 class Overlap(Struct, frozen=True):

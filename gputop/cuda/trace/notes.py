@@ -28,7 +28,7 @@ def notes_on(totals: Totals, kernels: list[Kernel], driver_busy_s: float) -> lis
     if totals.late_records:
         late = count(totals.late_records, "record")
         notes.append(f"{late} came too late for the time line: overlap and busy time are lower bounds.")
-    if shapeless := sum(kernel.launches for kernel in kernels if not kernel.grid):
+    if shapeless := sum(shape.launches for kernel in kernels for shape in kernel.shapes if not shape.grid):
         notes.append(f"There were too many shapes to keep: {shapeless:,} launches are counted without theirs.")
     if _processes_shared_a_gpu(totals):
         notes.append("Several processes used one GPU. Overlap is within each; times include waiting for the others.")

@@ -6,7 +6,9 @@ from pathlib import Path
 import msgspec
 from msgspec import Struct
 
+from gputop.cuda.names import MAX_SYMBOL_LENGTH
 from gputop.model import Count
+from gputop.text import storable
 
 
 class _Line(Struct, frozen=True, tag=str.lower):
@@ -58,6 +60,10 @@ class Kernel(_Line, frozen=True):
     shared_bytes: Count
     streams: str
     symbol: str
+
+    @property
+    def decoded_symbol(self) -> str:
+        return storable(self.symbol.encode("latin-1"), MAX_SYMBOL_LENGTH)  # the tracer escapes byte by byte
 
     @property
     def stream_mask(self) -> int:

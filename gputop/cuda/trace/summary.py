@@ -1,5 +1,6 @@
 """Makes one `Trace` from the records of all of a job's processes."""
 
+from collections import defaultdict
 from collections.abc import Iterable
 from math import prod
 from uuid import UUID
@@ -12,9 +13,9 @@ from gputop.cuda.occupancy.architectures import ARCHS
 from gputop.cuda.occupancy.calculator import Block, CannotLaunch, ceiling, occupancy
 from gputop.cuda.trace import records
 from gputop.cuda.trace.finding import main_finding
-from gputop.cuda.trace.model import Copy, Kernel, Overlap, Trace
+from gputop.cuda.trace.model import Copy, Kernel, LaunchShape, Overlap, Trace
 from gputop.cuda.trace.notes import notes_on
-from gputop.cuda.trace.totals import KernelKey, Totals
+from gputop.cuda.trace.totals import ShapeKey, Totals
 
 _SERIAL_BELOW_PCT = 5  # kernels that follow each other closely may touch
 
@@ -46,29 +47,23 @@ def summarize(processes: Iterable[list[records.Line]], driver_busy_s: float = 0)
 
 def _kernels(totals: Totals) -> list[Kernel]:
     """The one that took the most time comes first."""
-    names = readable_names(key.symbol for key in totals.kernels)
+    shapes = defaultdict(list)
     all_ns = totals.kernel_ns
-    kernels = []
-    for key in sorted(totals.kernels, key=lambda key: totals.kernels[key].ns, reverse=True):
-        total = totals.kernels[key]
-        kernel = Kernel(
-            name=names[key.symbol] or "(other kernels)",
-            symbol=key.symbol,
-            launches=total.launches,
-            time_s=total.ns / 1e9,
-            time_pct=percent_of(total.ns, all_ns),
-            streams=total.most_streams,
-        )
+    for key, total in totals.shapes.items():
+        shape = LaunchShape(total.launches, total.ns / 1e9, percent_of(total.ns, all_ns), total.most_streams)
         if all(key.grid):  # it is zeros where the tracer had no room for the shape
-            kernel = _with_shape(kernel, key)
-            kernel = _with_occupancy(kernel, key)
-        kernels.append(kernel)
-    return kernels
+            shape = _with_occupancy(_with_dimensions(shape, key), key)
+        shapes[key.symbol].append(shape)
+    names = readable_names(shapes)
+    kernels = []
+    for symbol, streams in totals.streams_by_symbol.items():
+        kernels.append(Kernel.of(names[symbol] or "(other kernels)", symbol, shapes[symbol], streams, all_ns / 1e9))
+    return sorted(kernels, key=lambda kernel: kernel.time_s, reverse=True)
 
 
-def _with_shape(kernel: Kernel, key: KernelKey) -> Kernel:
+def _with_dimensions(shape: LaunchShape, key: ShapeKey) -> LaunchShape:
     return replace(
-        kernel,
+        shape,
         grid=key.grid,
         block=key.block,
         threads=prod(key.grid) * prod(key.block),
@@ -77,15 +72,15 @@ def _with_shape(kernel: Kernel, key: KernelKey) -> Kernel:
     )
 
 
-def _with_occupancy(kernel: Kernel, key: KernelKey) -> Kernel:
+def _with_occupancy(shape: LaunchShape, key: ShapeKey) -> LaunchShape:
     if key.capability not in ARCHS or not key.sms:
-        return kernel
+        return shape
     try:
         result = occupancy(ARCHS[key.capability], Block(prod(key.block), key.registers, key.shared_bytes))
     except CannotLaunch:  # it did run, so by rules that gputop doesn't know: leave its occupancy unknown
-        return kernel
+        return shape
     return replace(
-        kernel,
+        shape,
         occupancy_pct=result.occupancy_pct,
         limited_by=result.limited_by,
         ceiling=ceiling(result, prod(key.grid), key.sms),

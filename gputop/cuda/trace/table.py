@@ -27,11 +27,13 @@ _DIRECTIONS = {
 def document(trace: Trace) -> Document:
     blocks: list[Block] = []
     if trace.kernels:
-        rows = [_row(kernel) for kernel in trace.kernels[:_MAX_ROWS]]
-        blocks.append(Table(_COLUMNS, rows, last_is_cropped_to=_MIN_NAME_CELLS))
+        shown = trace.kernels[:_MAX_ROWS]
+        blocks.append(Table(_COLUMNS, [_row(kernel) for kernel in shown], last_is_cropped_to=_MIN_NAME_CELLS))
         if rest := trace.kernels[_MAX_ROWS:]:
             time_share = share(sum(kernel.time_pct for kernel in rest))
             blocks.append(f"and {len(rest):,} more with {time_share} of the time; --report FILE lists them all")
+        if any(len(kernel.shapes) > 1 for kernel in shown):
+            blocks.append("* the main one of several shapes; TIME and LAUNCHES are for all of them")
         blocks.append("")
     return [*blocks, Fields(_rows_below(trace))]
 
@@ -51,7 +53,7 @@ def _shape_cells(kernel: Kernel) -> list[str]:
     if not (kernel.grid and kernel.block):
         return [UNKNOWN] * len(_SHAPE_HEADINGS)
     return [
-        _extent(kernel.grid),
+        ("*" if len(kernel.shapes) > 1 else "") + _extent(kernel.grid),
         _extent(kernel.block),
         f"{kernel.threads:,}",
         str(kernel.registers),

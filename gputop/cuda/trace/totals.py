@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import reduce
+from operator import or_
 from typing import NamedTuple
 
-from gputop.cuda.names import MAX_SYMBOL_LENGTH
 from gputop.cuda.trace import records
-from gputop.text import storable
 
 # From CUPTI's CUpti_ActivityMemcpyKind. Arrays count as device memory.
 _DIRECTIONS = {
@@ -23,7 +23,7 @@ _DIRECTIONS = {
 }
 
 
-class KernelKey(NamedTuple):
+class ShapeKey(NamedTuple):
     """Launches are summed where all of this is the same: the kernel, its shape and the kind of GPU."""
 
     symbol: str
@@ -36,40 +36,48 @@ class KernelKey(NamedTuple):
 
 
 @dataclass
-class KernelTotal:
+class ShapeTotal:
     launches: int = 0
     ns: int = 0
     most_streams: int = 0
 
 
 class Totals:
-    """`most_streams`, here and for each kernel, is the most that one process used on one GPU."""
+    """Each count of streams is the most that one process used on one GPU."""
 
     def __init__(self) -> None:
         self.processes: list[records.Process] = []
         self.devices: list[records.Device] = []
         self.copies: defaultdict[str, list[records.Copies]] = defaultdict(list)
-        self.kernels: defaultdict[KernelKey, KernelTotal] = defaultdict(KernelTotal)
+        self.shapes: defaultdict[ShapeKey, ShapeTotal] = defaultdict(ShapeTotal)
+        self.streams_by_symbol: defaultdict[str, int] = defaultdict(int)
         self.most_streams = 0
 
     def add_process(self, lines: list[records.Line]) -> None:
         devices = {line.id: line for line in lines if isinstance(line, records.Device)}
         self.devices += devices.values()
-        stream_masks = dict.fromkeys(devices, 0)
         for line in lines:
             if isinstance(line, records.Process):
                 self.processes.append(line)
             elif isinstance(line, records.Copies):
                 self.copies[_DIRECTIONS.get(line.direction, "other")].append(line)
-            elif isinstance(line, records.Kernel):
-                self._add_kernel(line, devices[line.device])
-                stream_masks[line.device] |= line.stream_mask
-        for mask in stream_masks.values():
-            self.most_streams = max(self.most_streams, mask.bit_count())
+        launches = [line for line in lines if isinstance(line, records.Kernel)]
+        for number, device in devices.items():
+            self._add_launches([line for line in launches if line.device == number], device)
 
-    def _add_kernel(self, line: records.Kernel, device: records.Device) -> None:
-        key = KernelKey(
-            symbol=storable(line.symbol.encode("latin-1"), MAX_SYMBOL_LENGTH),  # the tracer escapes byte by byte
+    def _add_launches(self, lines: list[records.Kernel], device: records.Device) -> None:
+        """Those of one process on one GPU."""
+        stream_masks: defaultdict[str, int] = defaultdict(int)
+        for line in lines:
+            self._add_shape(line, device)
+            stream_masks[line.decoded_symbol] |= line.stream_mask
+        for symbol, mask in stream_masks.items():
+            self.streams_by_symbol[symbol] = max(self.streams_by_symbol[symbol], mask.bit_count())
+        self.most_streams = max(self.most_streams, reduce(or_, stream_masks.values(), 0).bit_count())
+
+    def _add_shape(self, line: records.Kernel, device: records.Device) -> None:
+        key = ShapeKey(
+            symbol=line.decoded_symbol,
             grid=line.grid,
             block=line.block,
             registers=line.registers,
@@ -77,19 +85,19 @@ class Totals:
             capability=device.capability,
             sms=device.sms,
         )
-        total = self.kernels[key]
+        total = self.shapes[key]
         total.launches += line.launches
         total.ns += line.ns
         total.most_streams = max(total.most_streams, line.stream_mask.bit_count())
 
     @property
     def launches(self) -> int:
-        return sum(total.launches for total in self.kernels.values())
+        return sum(total.launches for total in self.shapes.values())
 
     @property
     def kernel_ns(self) -> int:
         """Kernels that ran side by side each count in full."""
-        return sum(total.ns for total in self.kernels.values())
+        return sum(total.ns for total in self.shapes.values())
 
     @property
     def span_s(self) -> float:

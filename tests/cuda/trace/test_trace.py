@@ -173,6 +173,30 @@ def test_findings(trace, code, finding):
     assert found.finding.text in " ".join(" ".join(render(table.document(found), 80)).split())
 
 
+def test_a_kernel_with_many_grids_is_ranked_by_its_total_and_shown_with_its_main_grid(trace):
+    found = trace("""
+job.kernel(b"attend", us=100, count=5, grid=3000, step=1)
+job.kernel(b"attend", at=500, us=100, count=2, grid=4000, stream=8)
+job.kernel(b"lesser", at=700, us=300)
+""")
+    attend, lesser = found.kernels
+    assert (attend.name, attend.launches, attend.streams, attend.grid) == ("attend", 7, 2, (4000, 1, 1))
+    assert (attend.time_pct, lesser.time_pct) == pytest.approx((70, 30))
+    assert [shape.launches for shape in attend.shapes] == [2, 1, 1, 1, 1, 1]
+    assert "attend leads with 70%" in found.finding.text
+    assert "70% 7 *4000 256" in " ".join(" ".join(render(table.document(found), 120)).split())
+
+
+@pytest.mark.parametrize(
+    ("main", "others", "finding"),
+    [(2640, 10, "work (60% of kernel time) is too small"), (10, 2640, "Most kernel time goes to grids large enough")],
+)
+def test_a_kernel_is_too_small_by_all_of_its_grids_and_not_by_the_main_one(trace, main, others, finding):
+    found = trace(f"job.kernel(us=400, grid={main}); job.kernel(at=400, count=6, grid={others}, step=1)")
+    assert found.kernels[0].grid == (main, 1, 1)
+    assert found.finding.text.startswith(finding)
+
+
 def test_processes_are_merged_and_a_fork_counts_nothing_twice(trace):
     forks = "job.kernel(count=5)\nimport os\nif os.fork(): os.wait()"
     found = trace("job.kernel(count=3)", forks)
