@@ -139,10 +139,10 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
 
 def _prepare_tracing(program: str, cleanup: ExitStack, failures: _OwnFailures) -> _Tracing | None:
     with failures.may_cause("kernels are not traced"):
-        from gputop.cuda.trace import injection
+        from gputop.cuda.trace import tracer
 
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True)))
-        return _Tracing(folder, injection.environment(program, folder))
+        return _Tracing(folder, tracer.environment(program, folder))
     return None
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Struct
-from msgspec.structs import asdict
+from msgspec.structs import asdict, replace
 
 from gputop.cuda.figures import percent_of
 from gputop.cuda.occupancy.calculator import Ceiling
@@ -39,13 +39,10 @@ class Kernel(LaunchShape, frozen=True, kw_only=True):
         ranked = sorted(shapes, key=lambda shape: shape.time_s, reverse=True)
         main_shape = next((shape for shape in ranked if shape.grid), ranked[0])
         time_s = round(sum(shape.time_s for shape in ranked), 9)
-        totals = {
-            "launches": sum(shape.launches for shape in ranked),
-            "time_s": time_s,
-            "time_pct": percent_of(time_s, all_s),
-            "streams": streams,
-        }
-        return cls(**asdict(main_shape) | totals, name=name, symbol=symbol, shapes=ranked)
+        launches = sum(shape.launches for shape in ranked)
+        time_pct = percent_of(time_s, all_s)
+        whole = replace(main_shape, launches=launches, time_s=time_s, time_pct=time_pct, streams=streams)
+        return cls(**asdict(whole), name=name, symbol=symbol, shapes=ranked)
 
 
 class Overlap(Struct, frozen=True):
@@ -67,7 +64,7 @@ class Copy(Struct, frozen=True):
     time_s: float
 
 
-class Finding(Struct, frozen=True):
+class TraceFinding(Struct, frozen=True):
     code: str  # no_kernels, copying, too_small, waiting, fills_gpu or unknown
     text: str
 
@@ -84,7 +81,7 @@ class Trace(Struct, frozen=True):
     copies: list[Copy]
     copy_s: float
     copy_hidden_s: float
-    finding: Finding
+    finding: TraceFinding
     dropped_records: int
     unflushed_processes: int
     notes: list[str]

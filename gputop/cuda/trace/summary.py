@@ -1,28 +1,33 @@
-"""Makes one `Trace` from the records of all of a job's processes."""
+"""Makes one `Trace` from the records of a job's processes: its figures, its finding, and notes on what it missed."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from math import prod
 from uuid import UUID
 
 from msgspec.structs import replace
 
-from gputop.cuda.figures import percent_of
+from gputop.cuda.figures import count, percent_of, resource_names, share
 from gputop.cuda.names import readable_names
 from gputop.cuda.occupancy.architectures import ARCHS
 from gputop.cuda.occupancy.calculator import Block, CannotLaunch, ceiling, occupancy
-from gputop.cuda.trace import records
-from gputop.cuda.trace.finding import main_finding
-from gputop.cuda.trace.model import Copy, Kernel, LaunchShape, Overlap, Trace
-from gputop.cuda.trace.notes import notes_on
-from gputop.cuda.trace.totals import ShapeKey, Totals
+from gputop.cuda.trace.model import Copy, Kernel, LaunchShape, Overlap, Trace, TraceFinding
+from gputop.cuda.trace.records import Record, ShapeKey, TraceTotals
+from gputop.text import crop, storable
+from gputop.units import precise_duration
 
 _SERIAL_BELOW_PCT = 5  # kernels that follow each other closely may touch
+_MAJORITY_PCT = 50  # of kernel time
+_NAME_CELLS = 60
+
+# Utilization overstates tiny kernels, but not by more than this factor and this margin.
+_MAX_OVERSTATEMENT = 4
+_BUSY_MARGIN_S = 1
 
 
-def summarize(processes: Iterable[list[records.Line]], driver_busy_s: float = 0) -> Trace:
+def summarize(processes: Iterable[list[Record]], driver_busy_s: float = 0) -> Trace:
     """`driver_busy_s` is how long the GPUs that the job had to itself were busy, by their utilization."""
-    totals = Totals()
+    totals = TraceTotals()
     for lines in processes:
         totals.add_process(lines)
     kernels = _kernels(totals)
@@ -38,14 +43,14 @@ def summarize(processes: Iterable[list[records.Line]], driver_busy_s: float = 0)
         copies=_copies(totals),
         copy_s=totals.copy_s,
         copy_hidden_s=totals.copy_hidden_s,
-        finding=main_finding(kernels, overlap, totals.copy_s - totals.copy_hidden_s, len(totals.processes)),
+        finding=_main_finding(kernels, overlap, totals.copy_s - totals.copy_hidden_s, len(totals.processes)),
         dropped_records=totals.dropped_records,
         unflushed_processes=totals.unflushed_processes,
-        notes=notes_on(totals, kernels, driver_busy_s),
+        notes=_notes_on(totals, kernels, driver_busy_s),
     )
 
 
-def _kernels(totals: Totals) -> list[Kernel]:
+def _kernels(totals: TraceTotals) -> list[Kernel]:
     """The one that took the most time comes first."""
     shapes = defaultdict(list)
     all_ns = totals.kernel_ns
@@ -87,7 +92,7 @@ def _with_occupancy(shape: LaunchShape, key: ShapeKey) -> LaunchShape:
     )
 
 
-def _overlap(totals: Totals) -> Overlap | None:
+def _overlap(totals: TraceTotals) -> Overlap | None:
     busy_s = totals.busy_s
     if not busy_s:
         return None
@@ -104,7 +109,7 @@ def _overlap(totals: Totals) -> Overlap | None:
     )
 
 
-def _copies(totals: Totals) -> list[Copy]:
+def _copies(totals: TraceTotals) -> list[Copy]:
     """The direction that took the most time comes first."""
     copies = []
     for direction, lines in totals.copies.items():
@@ -116,3 +121,161 @@ def _copies(totals: Totals) -> list[Copy]:
         )
         copies.append(copy)
     return sorted(copies, key=lambda copy: copy.time_s, reverse=True)
+
+
+# --- The finding
+
+
+def _main_finding(
+    kernels: list[Kernel], overlap: Overlap | None, exposed_copy_s: float, processes: int
+) -> TraceFinding:
+    """Whatever wastes the most comes first. `exposed_copy_s` is the time of copies that no kernel ran beside."""
+    if overlap is None:
+        return _without_kernels(exposed_copy_s, processes)
+    idle_s = overlap.span_s - overlap.busy_s - exposed_copy_s
+    if exposed_copy_s > max(overlap.busy_s, idle_s):
+        return _copying(exposed_copy_s, overlap.busy_s)
+
+    mostly_idle = idle_s > overlap.span_s / 2
+    idle_share = share(percent_of(idle_s, overlap.span_s))
+    gaps = f"the GPU had nothing from the job for {idle_share} of the time after its first kernel"
+    small_kernels = _in_small_grids(kernels)
+    if _time_pct(small_kernels) >= _MAJORITY_PCT:
+        text = _too_small_text(small_kernels, overlap)
+        if mostly_idle:
+            text += f" Also, {gaps}."
+        return TraceFinding("too_small", text)
+    if mostly_idle:
+        return TraceFinding("waiting", f"The time goes to the host, or to launching: {gaps}.")
+    return _leading_kernel(kernels, small_kernels)
+
+
+def _without_kernels(copy_s: float, processes: int) -> TraceFinding:
+    if copy_s > 0:
+        return _copying(copy_s, busy_s=0)
+    if processes:
+        return TraceFinding("no_kernels", "No kernel was recorded.")
+    return TraceFinding("no_kernels", "No process of the job started CUDA with the tracer in it.")
+
+
+def _copying(exposed_copy_s: float, busy_s: float) -> TraceFinding:
+    part = share(percent_of(exposed_copy_s, exposed_copy_s + busy_s))
+    return TraceFinding("copying", f"Copies take {part} of the GPU's working time: copy less, or beside the kernels.")
+
+
+def _too_small_text(small_kernels: list[Kernel], overlap: Overlap) -> str:
+    first = small_kernels[0]
+    if first.time_pct >= _MAJORITY_PCT:
+        subject = f"{_short_name(first)} ({share(first.time_pct)} of kernel time) is too small for this GPU"
+    else:
+        small_share = share(_time_pct(small_kernels))
+        subject = f"{small_share} of kernel time goes to grids too small for this GPU, led by {_short_name(first)}"
+    grid = first.ceiling
+    assert grid is not None  # its ceiling is what showed it to be too small
+    reach = (
+        f"a grid of {count(grid.blocks, 'block')} reaches at most {share(grid.sm_pct)} of its {grid.sms} SMs and "
+        f"{share(grid.occupancy_pct)} occupancy"
+    )
+    if overlap.code == "overlapping":
+        advice = f"overlapping streams make up for some of that, with {overlap.mean_kernels:.1f} kernels at once"
+    else:
+        advice = "give each launch more work, or run several at once on separate streams"
+    return f"{subject}: {reach}; {advice}."
+
+
+def _leading_kernel(kernels: list[Kernel], small_kernels: list[Kernel]) -> TraceFinding:
+    """With no plain waste, name the kernel that took the most time."""
+    top = kernels[0]
+    text = f"{_short_name(top)} leads with {share(top.time_pct)} of kernel time"
+    if _is_nccl(top):
+        return TraceFinding("waiting", f"{text}: the GPUs exchange data, or wait for the slowest rank.")
+    if top.occupancy_pct is not None and top.limited_by:
+        text += f", at {share(top.occupancy_pct)} occupancy (limited by {resource_names(top.limited_by)})"
+    with_known_ceiling = [shape for kernel in kernels for shape in kernel.shapes if shape.ceiling]
+    large_enough_pct = _time_pct(with_known_ceiling) - _time_pct(small_kernels)
+    if large_enough_pct < _MAJORITY_PCT:
+        return TraceFinding("unknown", f"{text}.")
+    return TraceFinding("fills_gpu", f"Most kernel time goes to grids large enough for this GPU; {text}.")
+
+
+def _in_small_grids(kernels: list[Kernel]) -> list[Kernel]:
+    """Each with only those of its shapes that are too small for the GPU, and ranked by them."""
+    all_s = sum(kernel.time_s for kernel in kernels)
+    parts = []
+    for kernel in kernels:
+        shapes = [shape for shape in kernel.shapes if shape.ceiling and shape.ceiling.too_small]
+        if shapes and not _is_nccl(kernel):
+            parts.append(Kernel.of(kernel.name, kernel.symbol, shapes, kernel.streams, all_s))
+    return sorted(parts, key=lambda kernel: kernel.time_s, reverse=True)
+
+
+def _is_nccl(kernel: Kernel) -> bool:
+    """NCCL's kernels are small by design, and spend their time waiting for other ranks."""
+    return kernel.name.startswith("nccl")
+
+
+def _time_pct(shapes: Iterable[LaunchShape]) -> float:
+    return sum(shape.time_pct for shape in shapes)
+
+
+def _short_name(kernel: Kernel) -> str:
+    without_template, _, _ = kernel.name.partition("<")
+    return crop(without_template or kernel.name, _NAME_CELLS, "...")
+
+
+# --- The notes
+
+
+def _notes_on(totals: TraceTotals, kernels: list[Kernel], driver_busy_s: float) -> list[str]:
+    notes = _notes_on_processes(totals)
+    if totals.dropped_records:
+        dropped = count(totals.dropped_records, "record")
+        notes.append(f"Dropped, or unfinished at exit: {dropped}. They are in none of these figures.")
+    traced_s = totals.busy_s + totals.copy_s
+    if driver_busy_s > _BUSY_MARGIN_S + _MAX_OVERSTATEMENT * traced_s:
+        notes.append(
+            f"The GPU was busy for {precise_duration(driver_busy_s)}, "
+            f"but the trace holds {precise_duration(traced_s)}. It misses "
+            "graphics, memory fills, and processes that run their own profiler or drop the job's environment."
+        )
+    if totals.late_records:
+        late = count(totals.late_records, "record")
+        notes.append(f"{late} came too late for the time line: overlap and busy time are lower bounds.")
+    if shapeless := sum(shape.launches for kernel in kernels for shape in kernel.shapes if not shape.grid):
+        notes.append(f"There were too many shapes to keep: {shapeless:,} launches are counted without theirs.")
+    if _processes_shared_a_gpu(totals):
+        notes.append("Several processes used one GPU. Overlap is within each; times include waiting for the others.")
+    return notes
+
+
+def _notes_on_processes(totals: TraceTotals) -> list[str]:
+    noun = "process" if len(totals.processes) == 1 else "processes"
+    of_all = f"of {len(totals.processes)} CUDA {noun}"
+    notes = []
+    errors = Counter(storable(process.error) for process in totals.processes if process.error)
+    for error, number in errors.items():
+        notes.append(f"The trace of {number} {of_all} is incomplete: {_with_remedy(error)}")
+    if unflushed := totals.unflushed_processes:
+        notes.append(
+            f"{unflushed} {of_all} did not flush (killed, _exit, or still running): the last launches are missing."
+        )
+    return notes
+
+
+def _with_remedy(error: str) -> str:
+    """The error as a whole sentence, and what to do about it where that is known."""
+    if "MULTIPLE_SUBSCRIBERS" in error:
+        return f"{error}. Run the job without its own profiler."
+    if "PRIVILEGES" in error:
+        return f"{error}. The driver keeps profiling for administrators (NVreg_RestrictProfilingToAdminUsers)."
+    if "CUPTI_ERROR" in error or "libcupti" in error:
+        return f"{error}. Set GPUTOP_CUPTI to a libcupti.so that suits this driver and GPU."
+    if error.endswith("?"):
+        return error
+    return f"{error}."
+
+
+def _processes_shared_a_gpu(totals: TraceTotals) -> bool:
+    # Each process has a line of its own for every GPU that it used.
+    uuids = [device.uuid for device in totals.devices if device.busy_ns and device.uuid]
+    return len(set(uuids)) < len(uuids)

@@ -1,4 +1,4 @@
-"""Compiles `tracer.c` into a library, and keeps that in the user's cache."""
+"""Puts `tracer.c` into a job: compiles it, keeps the library in the user's cache, and has the CUDA driver load it."""
 
 import hashlib
 import os
@@ -13,10 +13,22 @@ from pathlib import Path
 
 import platformdirs
 
+from gputop.cuda.cupti import driver_major, find_cupti
 from gputop.errors import GputopError
 
 SOURCE = Path(__file__).with_name("tracer.c")
 _FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-Wl,-z,nodelete")
+
+
+def environment(program: str, folder: Path) -> dict[str, str]:
+    """The variables that make each CUDA process of a job leave its totals in `folder`."""
+    if sys.platform != "linux":
+        raise GputopError("--kernels works on Linux only")
+    if other := os.environ.get("CUDA_INJECTION64_PATH"):
+        raise GputopError(f"another tool already traces CUDA here ({other}): unset CUDA_INJECTION64_PATH")
+    cupti = find_cupti(driver_major(), program)
+    tracer = build(fallback=folder)
+    return {"CUDA_INJECTION64_PATH": str(tracer), "GPUTOP_TRACE_CUPTI": cupti, "GPUTOP_TRACE_DIR": str(folder)}
 
 
 def build(fallback: Path) -> Path:
