@@ -14,7 +14,7 @@ from gputop import __version__, units
 from gputop.cli import INTERRUPTED, complain, options
 from gputop.cli.load import Console
 from gputop.codec import encode
-from gputop.doctor import drivers, gpus, jobs, system
+from gputop.doctor import gpus, system
 from gputop.doctor.report import CELLS, Diagnosis, as_json, section
 from gputop.errors import GputopError
 from gputop.model import Snapshot
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 _SCHEMA = 1
 
 
-class _Report:
+class _DoctorReport:
     def __init__(self, stream: TextIO) -> None:
         self._printer = Printer(stream, CELLS, ascii_only=True)
         self.sections: list[dict[str, object]] = []
@@ -61,7 +61,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 
 def run(args: argparse.Namespace) -> int:
-    report = _Report(sys.stderr if args.json else sys.stdout)
+    report = _DoctorReport(sys.stderr if args.json else sys.stdout)
     config = options.sampler_config(args)
     words = args.gpu or ()
     first_look = config._replace(first_window_s=args.interval or 0.0, profiler_wait_s=PROFILER_WAIT_S)
@@ -81,14 +81,14 @@ def run(args: argparse.Namespace) -> int:
     return 1 if report.problems else 0
 
 
-def _examine(words: Sequence[str], config: SamplerConfig, report: _Report) -> Snapshot:
+def _examine(words: Sequence[str], config: SamplerConfig, report: _DoctorReport) -> Snapshot:
     began = time.monotonic()
     with Live(config) as source:
-        report.add(f"gputop {__version__}", system.findings())
-        report.add("Drivers", drivers.findings())
-        report.add("Jobs", jobs.findings())
+        report.add(f"gputop {__version__}", system.system_findings())
+        report.add("Drivers", system.driver_findings())
+        report.add("Jobs", system.job_findings())
         snapshot = _first_snapshot(source)
-    report.add("Start-up", drivers.start_up_findings(snapshot, time.monotonic() - began))
+    report.add("Start-up", system.start_up_findings(snapshot, time.monotonic() - began))
     for gpu in choose_gpus(snapshot.gpus, words) if words and snapshot.gpus else snapshot.gpus:
         report.add(gpus.title(gpu), gpus.findings(gpu, snapshot, config.counters))
     return snapshot
@@ -96,7 +96,7 @@ def _examine(words: Sequence[str], config: SamplerConfig, report: _Report) -> Sn
 
 def _first_snapshot(source: Live) -> Snapshot:
     message = f"waiting up to {STARTUP_TIMEOUT_S:.0f} s for the driver to start"
-    notice = threading.Timer(drivers.SLOW_START_S, complain, [message])
+    notice = threading.Timer(system.SLOW_START_S, complain, [message])
     notice.start()
     try:
         return next(iter(source))
@@ -104,7 +104,7 @@ def _first_snapshot(source: Live) -> Snapshot:
         notice.cancel()
 
 
-def _load(words: Sequence[str], config: SamplerConfig, report: _Report) -> None:
+def _load(words: Sequence[str], config: SamplerConfig, report: _DoctorReport) -> None:
     from gputop.doctor import speed  # only now, so that a plain doctor never touches CUDA
     from gputop.doctor.load import load_free_gpus
 

@@ -75,11 +75,10 @@ def run(args: argparse.Namespace) -> int:
     _check_usage(args)
 
     # These are imported here, so that --help and completion stay quick.
-    from gputop.cuda.load.plan import Request
-    from gputop.cuda.load.runner import run_loads
+    from gputop.cuda.load.runner import LoadRequest, run_loads
     from gputop.cuda.load.targets import find_targets
 
-    request = Request(
+    request = LoadRequest(
         args.pattern,
         seconds=args.seconds,
         memory_bytes=args.memory,

@@ -47,9 +47,11 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("give a command after --, as in: gputop pick -- python train.py")
     with ExitStack() as claims:
         with Live(options.sampler_config(args)) as source:
-            from gputop.pick.choose import Request, take_gpus  # imported while the sampler starts
+            from gputop.pick.choose import PickRequest, take_gpus  # imported while the sampler starts
 
-            request = Request(args.count, among=args.gpu, free_bytes=args.free, wait=args.wait, by_index=args.indexes)
+            request = PickRequest(
+                args.count, among=args.gpu, free_bytes=args.free, wait=args.wait, by_index=args.indexes
+            )
             names = ",".join(take_gpus(source, request, claims, tell=complain))
         if not args.command:
             claims.close()  # whoever reads them may pick again at once

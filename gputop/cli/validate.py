@@ -15,7 +15,7 @@ from gputop.sampler.config import PROFILER_WAIT_S, SamplerConfig
 # The work is imported where it is used, so that --help and completion stay quick.
 if TYPE_CHECKING:
     from gputop.cuda.load.checks import Check
-    from gputop.cuda.load.targets import Target
+    from gputop.cuda.load.targets import LoadTarget
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -33,7 +33,7 @@ def build_parser() -> argparse.ArgumentParser:
 
 def run(args: argparse.Namespace) -> int:
     from gputop.codec import encode
-    from gputop.cuda.load import validation_report as report
+    from gputop.cuda.load import validation
     from gputop.cuda.load.targets import find_targets
 
     started = time.monotonic()
@@ -47,28 +47,27 @@ def run(args: argparse.Namespace) -> int:
     config = SamplerConfig(counters=counters, profiled_gpus=[target.gpu.uuid], profiler_wait_s=PROFILER_WAIT_S)
 
     table_stream = sys.stderr if args.json else sys.stdout
-    print(report.heading(target), file=table_stream, flush=True)
+    print(validation.heading(target), file=table_stream, flush=True)
     checks = _run_and_print_checks(target, config, table_stream)
-    totals = report.count_results(checks)
+    totals = validation.count_results(checks)
     seconds = round(time.monotonic() - started, 1)
-    print(report.footer(totals, seconds), file=table_stream, flush=True)
+    print(validation.footer(totals, seconds), file=table_stream, flush=True)
     if args.json:
-        print(encode(report.as_json(target.gpu, checks, seconds)).decode())
+        print(encode(validation.as_json(target.gpu, checks, seconds)).decode())
 
     if not totals.passed and not totals.failed:
         raise GputopError("nothing could be checked on this GPU: run `gputop doctor`")
     return 1 if totals.failed else 0
 
 
-def _run_and_print_checks(target: Target, config: SamplerConfig, stream: TextIO) -> list[Check]:
-    from gputop.cuda.load import validation_report as report
+def _run_and_print_checks(target: LoadTarget, config: SamplerConfig, stream: TextIO) -> list[Check]:
+    from gputop.cuda.load import validation
     from gputop.cuda.load.generator import Generator
-    from gputop.cuda.load.validation import validate
 
     checks: list[Check] = []
     with closing(Generator(target.device)) as generator:
-        for check in validate(generator, target.gpu, config):
+        for check in validation.validate(generator, target.gpu, config):
             previous = checks[-1] if checks else None
-            print(report.row(check, previous), file=stream, flush=True)
+            print(validation.row(check, previous), file=stream, flush=True)
             checks.append(check)
     return checks

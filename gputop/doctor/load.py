@@ -12,10 +12,9 @@ from gputop.analysis.no_readings import why_silent
 from gputop.call_thread import CallThread
 from gputop.cuda.driver import CudaError, Device
 from gputop.cuda.load import patterns
-from gputop.cuda.load.chip import Chip
 from gputop.cuda.load.context import Unavailable
 from gputop.cuda.load.generator import Generator
-from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, Load
+from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, Chip, Load
 from gputop.cuda.load.runner import Display
 from gputop.cuda.load.targets import survey, why_not_free
 from gputop.errors import GputopError
@@ -29,7 +28,7 @@ _SILENCE_S = 8.0  # a loaded driver may be slow for a moment
 _CUDA_TIMEOUT_S = 30.0  # making a context and compiling the kernels take a second or two for each GPU
 
 
-class Stage(NamedTuple):
+class SpeedStage(NamedTuple):
     figure: str
     load: Callable[[Chip], Load]
     seconds: float
@@ -38,10 +37,10 @@ class Stage(NamedTuple):
 
 
 STAGES = (
-    Stage("tensor", patterns.tensor, 12),
-    Stage("dram", lambda chip: patterns.DRAM, 9),
-    Stage("to_gpu", lambda chip: patterns.copy(TO_GPU), 3, takes_turns=True),
-    Stage("from_gpu", lambda chip: patterns.copy(FROM_GPU), 3, takes_turns=True),
+    SpeedStage("tensor", patterns.tensor, 12),
+    SpeedStage("dram", lambda chip: patterns.DRAM, 9),
+    SpeedStage("to_gpu", lambda chip: patterns.copy(TO_GPU), 3, takes_turns=True),
+    SpeedStage("from_gpu", lambda chip: patterns.copy(FROM_GPU), 3, takes_turns=True),
 )
 
 
@@ -66,7 +65,7 @@ class Trial:
         return self.left_alone is None and self.failure is None
 
 
-class _Card:
+class _LoadedGpu:
     """Its calls to CUDA are made on a thread of its own, since a sick card may never answer."""
 
     def __init__(self, trial: Trial, device: Device) -> None:
@@ -75,17 +74,17 @@ class _Card:
         self._device = device
         self._generator: Generator | None = None
 
-    def start(self, stage: Stage) -> None:
+    def start(self, stage: SpeedStage) -> None:
         self._generator = self._generator or Generator(self._device)
         self.trial.chip = self._generator.chip
         self._generator.prepare(stage.load(self._generator.chip))
         self._generator.start()
 
-    def stop(self, stage: Stage) -> None:
+    def stop(self, stage: SpeedStage) -> None:
         if self._generator and (rate := self._generator.stop().rate):
             self.trial.rates[stage.figure] = rate
 
-    def note(self, stage: Stage, snapshot: Snapshot) -> None:
+    def note(self, stage: SpeedStage, snapshot: Snapshot) -> None:
         gpu = _same_gpu(self.trial.before, snapshot)
         if gpu is None or gpu.status == "lost" or gpu.age_s > _SILENCE_S:
             self.trial.failure = f"It stopped answering under load. {why_silent(gpu) if gpu else ''}".strip()
@@ -115,7 +114,7 @@ def load_free_gpus(words: Sequence[str], config: SamplerConfig, display: Display
         for trial in filter(lambda trial: trial.goes_on, trials):
             if lock := claim(trial.before.uuid):
                 stack.enter_context(lock)
-                cards.append(_Card(trial, devices[trial.before.uuid]))
+                cards.append(_LoadedGpu(trial, devices[trial.before.uuid]))
                 stack.callback(cards[-1].close)
             else:
                 trial.left_alone = "another gputop has claimed it, as `pick` does for a job"
@@ -127,14 +126,14 @@ def load_free_gpus(words: Sequence[str], config: SamplerConfig, display: Display
     return trials
 
 
-def _run_stages(cards: Sequence[_Card], snapshots: Iterator[Snapshot], display: Display) -> None:
+def _run_stages(cards: Sequence[_LoadedGpu], snapshots: Iterator[Snapshot], display: Display) -> None:
     total_s = sum(stage.seconds for stage in STAGES)
     done_s = 0.0
     for stage in STAGES:
         turns = [[card] for card in cards] if stage.takes_turns else [cards]
         seconds = stage.seconds / len(turns)
         for turn in turns:
-            running = _on_each(turn, partial(_Card.start, stage=stage))
+            running = _on_each(turn, partial(_LoadedGpu.start, stage=stage))
             started = time.monotonic()
             while running and time.monotonic() < started + seconds:
                 display.show_progress(done_s + time.monotonic() - started, total_s)
@@ -142,11 +141,11 @@ def _run_stages(cards: Sequence[_Card], snapshots: Iterator[Snapshot], display: 
                 for card in running:
                     card.note(stage, snapshot)
                 running = [card for card in running if card.trial.goes_on]
-            _on_each(running, partial(_Card.stop, stage=stage))
+            _on_each(running, partial(_LoadedGpu.stop, stage=stage))
             done_s += seconds
 
 
-def _on_each(cards: Sequence[_Card], action: Callable[[_Card], None]) -> list[_Card]:
+def _on_each(cards: Sequence[_LoadedGpu], action: Callable[[_LoadedGpu], None]) -> list[_LoadedGpu]:
     """All at once. Returns those on which it worked."""
     calls = [(card, card.thread.submit(partial(action, card))) for card in cards if card.trial.goes_on]
     deadline = time.monotonic() + _CUDA_TIMEOUT_S

@@ -1,4 +1,4 @@
-"""Checks of what gputop runs in: Python, a container, the terminal and the settings."""
+"""Checks of the machine: what gputop runs in, the GPU drivers, and what it takes to name a job's cause and lines."""
 
 import os
 import platform
@@ -6,21 +6,32 @@ import re
 import shutil
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from queue import Empty, SimpleQueue
 
-from gputop import terminal
-from gputop.doctor.lookup import file_text, installed
+from gputop import terminal, units
 from gputop.doctor.report import Diagnosis
 from gputop.errors import UsageError
+from gputop.host.activity.threads import scheduler_times
 from gputop.host.machine import is_wsl
 from gputop.host.namespace import in_pid_namespace
+from gputop.ipc.child import LinePipe, python_command
+from gputop.model import Snapshot
 from gputop.settings import file as settings_file
+from gputop.why import permission
+from gputop.why.py_spy import INSTALL_PY_SPY, find_py_spy
 
 _CONTAINER_FILES = {"/.dockerenv": "Docker", "/run/.containerenv": "Podman", "/.singularity.d": "Apptainer"}
 _TERMINAL_VARIABLES = ("TERM", "LC_ALL", "LANG", "NO_COLOR")
+SLOW_START_S = 5.0
+_LOADING_S = 15.0
+_OTHER_BINDINGS = ("pynvml", "nvidia-ml-py3")
 
 
-def findings() -> Iterator[Diagnosis]:
-    yield Diagnosis("Python", ", ".join([platform.python_version(), *installed("textual", "psutil", "msgspec")]))
+def system_findings() -> Iterator[Diagnosis]:
+    yield Diagnosis("Python", ", ".join([platform.python_version(), *_installed("textual", "psutil", "msgspec")]))
     yield Diagnosis("System", f"{platform.system()} {platform.release()} {platform.machine()}")
     if sys.platform == "linux":
         yield _container()
@@ -45,7 +56,7 @@ def _pids() -> Diagnosis:
     if in_pid_namespace():
         text = "a namespace of their own: only a process that is seen to have a GPU open is named or signalled"
         return Diagnosis("PIDs", text, "To see the host's processes, start the container with --pid=host.")
-    if re.search(r" /proc proc \S*hidepid=(?!0|off)", file_text("/proc/mounts")):
+    if re.search(r" /proc proc \S*hidepid=(?!0|off)", _file_text("/proc/mounts")):
         return Diagnosis("PIDs", "/proc hides other users' processes (hidepid)", "To name them, run it as root.")
     return Diagnosis("PIDs", "the host's own")
 
@@ -69,3 +80,107 @@ def _settings() -> Iterator[Diagnosis]:
             yield Diagnosis("Settings", ", ".join(f"{name} = {value}" for name, value in settings.items()))
     except UsageError as error:
         yield Diagnosis("Settings", str(error), "Correct that file, or remove it.", is_problem=True)
+
+
+def driver_findings() -> Iterator[Diagnosis]:
+    """Whether a missing piece is a problem is left to the sampler's start: without NVIDIA GPUs, none is needed."""
+    yield _packages()
+    yield from _loaded_files()
+    if sys.platform == "linux":
+        yield from _kernel_drivers()
+
+
+def start_up_findings(first: Snapshot, took_s: float) -> Iterator[Diagnosis]:
+    for error in first.errors:
+        if error.gpu is not None:
+            continue
+        remedy = ""  # a driver's own failure has its remedy in its message
+        if error.code.startswith("sampler_"):
+            remedy = "Reinstall or update the driver. If it recurs, send this report."
+        yield Diagnosis("Failed", error.message, remedy, is_problem=True)
+    if took_s > SLOW_START_S and not first.errors:
+        remedy = "On Linux, turn persistence mode on: `sudo nvidia-smi -pm 1`."
+        yield Diagnosis("Slow", f"the first reading took {units.duration(took_s)}", remedy)
+
+
+def _packages() -> Diagnosis:
+    others = _installed(*_OTHER_BINDINGS)
+    text = ", ".join(_installed("nvidia-ml-py") + others) or "none"
+    if not others:
+        return Diagnosis("Package", text)
+    remedy = "If readings are missing, uninstall all but nvidia-ml-py, then reinstall that: they share one module."
+    return Diagnosis("Package", text, remedy)
+
+
+def _loaded_files() -> Iterator[Diagnosis]:
+    """Another process loads the binding and the library, since either may hang or crash."""
+    messages: SimpleQueue[bytes | int] = SimpleQueue()
+    pipe = LinePipe(python_command("gputop.backends.nvml.origin"), messages.put, messages.put)
+    try:
+        while isinstance(message := messages.get(timeout=_LOADING_S), bytes):
+            label, _, text = message.decode(errors="replace").partition("\t")
+            if label in ("Binding", "Library"):  # the rest is what they print themselves
+                yield Diagnosis(label, text)
+        if message:
+            yield Diagnosis(
+                "Loading", f"crashed with status {message}", "Reinstall the NVIDIA driver.", is_problem=True
+            )
+    except Empty:
+        text = f"did not end within {_LOADING_S:.0f} s"
+        yield Diagnosis("Loading", text, "Reboot, or reinstall the driver.", is_problem=True)
+    finally:
+        pipe.kill()
+
+
+def _kernel_drivers() -> Iterator[Diagnosis]:
+    from gputop.backends import drm
+
+    version = _file_text(f"{drm.sysfs_root()}/module/nvidia/version")
+    yield Diagnosis("Kernel module", f"nvidia {version}" if version else "no nvidia module is seen")
+    for card in drm.cards():
+        remedy = "nouveau offers no readings: install NVIDIA's driver." if card.driver == "nouveau" else ""
+        yield Diagnosis("Card", f"{card.address} [{card.pci_id}], driven by {card.driver or 'nothing'}", remedy)
+
+
+def job_findings() -> Iterator[Diagnosis]:
+    if scheduler_times(os.getpid(), os.getpid()):
+        yield Diagnosis("Causes", "the kernel counts the time that threads queue for a core")
+    else:
+        yield Diagnosis("Causes", "this system does not count the time that threads queue, so fewer causes are named")
+    if py_spy := find_py_spy():
+        yield Diagnosis("Stacks", ", ".join([*_installed("py-spy"), py_spy]))
+    else:
+        yield Diagnosis("Stacks", "py-spy was not found, so `gputop why` names no lines", INSTALL_PY_SPY)
+    if sys.platform == "linux":
+        yield _ptrace()
+
+
+def _ptrace() -> Diagnosis:
+    scope = permission.ptrace_scope()
+    setting = f"Yama's ptrace_scope is {scope}"
+    with_sudo = f"run {permission.WHY_AS_ROOT.format(pid='PID')}"
+    if scope == permission.NOBODY:
+        return Diagnosis("Ptrace", f"{setting}: nobody can read stacks", "Restart the machine with a lower value.")
+    if scope == 0 or permission.is_root():
+        return Diagnosis("Ptrace", "Yama does not keep this user from reading the stacks of a job")
+    if scope == permission.ONLY_ROOT:
+        return Diagnosis("Ptrace", f"{setting}: only root can read stacks", f"For the lines, {with_sudo}.")
+    remedy = f"For the lines, start the job with `gputop run --why -- CMD`, or {with_sudo}."
+    return Diagnosis("Ptrace", f"{setting}: `gputop why` gives the cause, but no lines", remedy)
+
+
+def _installed(*distributions: str) -> list[str]:
+    """The name and version of each that is installed."""
+    found = []
+    for name in distributions:
+        with suppress(metadata.PackageNotFoundError):
+            found.append(f"{name} {metadata.version(name)}")
+    return found
+
+
+def _file_text(path: str) -> str:
+    """Empty if it can't be read."""
+    try:
+        return Path(path).read_text(errors="replace").strip()
+    except OSError:
+        return ""

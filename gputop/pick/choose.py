@@ -1,8 +1,9 @@
-"""Which GPUs are free, and taking enough of them."""
+"""Which GPUs are free, taking enough of them, and what they are called in CUDA_VISIBLE_DEVICES."""
 
 import math
 import os
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import NamedTuple
@@ -10,19 +11,19 @@ from typing import NamedTuple
 from gputop import units
 from gputop.analysis.holders import Holder, holder_of, is_job
 from gputop.analysis.levels import levels_of
+from gputop.backends.device import made_up_uuid
 from gputop.catalog.codes import WARNINGS
 from gputop.catalog.xids import Gravity, xid_of
 from gputop.errors import GputopError
 from gputop.model import Gpu, Snapshot
 from gputop.pick.claims import claim
-from gputop.pick.names import cuda_names
 from gputop.sources.filters import choose_gpus
 from gputop.sources.source import Source
 
 _TURN_PATIENCE_S = 2.0
 
 
-class Request(NamedTuple):
+class PickRequest(NamedTuple):
     how_many: int
     among: Sequence[str] | None
     """The words of `--gpu`."""
@@ -32,7 +33,7 @@ class Request(NamedTuple):
     by_index: bool = False
 
 
-def take_gpus(source: Source, request: Request, claims: ExitStack, tell: Callable[[str], None]) -> list[str]:
+def take_gpus(source: Source, request: PickRequest, claims: ExitStack, tell: Callable[[str], None]) -> list[str]:
     """Their names for CUDA_VISIBLE_DEVICES. No other `gputop pick` takes them until `claims` is closed."""
     for number, snapshot in enumerate(source):
         is_first = number == 0
@@ -57,7 +58,7 @@ def take_gpus(source: Source, request: Request, claims: ExitStack, tell: Callabl
     raise GputopError("the sampler ended")
 
 
-def _candidates(snapshot: Snapshot, request: Request) -> list[Gpu]:
+def _candidates(snapshot: Snapshot, request: PickRequest) -> list[Gpu]:
     """The GPUs that could ever be chosen. If they are too few, waiting is no use."""
     if not snapshot.gpus:
         raise GputopError(" ".join(error.message for error in snapshot.errors))
@@ -143,3 +144,40 @@ def _our_turn() -> AbstractContextManager[object]:
             return turn
         time.sleep(0.01)
     return nullcontext()  # the caller whose turn it is may have been stopped
+
+
+# --- Names for CUDA
+
+
+class CudaName(NamedTuple):
+    text: str
+    doubt: str | None = None
+    """Why it can't be handed out, to follow "GPU 0"."""
+
+
+def cuda_names(gpus: Sequence[Gpu], by_index: bool) -> dict[int, CudaName]:
+    """By gputop's index. CUDA's indexes are those under CUDA_DEVICE_ORDER=PCI_BUS_ID."""
+    cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
+    if all(card.pci_bus_id for card in cards):
+        cards.sort(key=lambda card: (len(card.pci_bus_id or ""), card.pci_bus_id))
+    uuid_counts = Counter(card.uuid for card in cards)
+    names = {}
+    for place, card in enumerate(cards):
+        # The lock on a GPU goes by its UUID too, so an index is no way around this.
+        has_a_uuid = card.uuid.startswith("GPU-") and not card.uuid.startswith(made_up_uuid("nvidia"))
+        doubt = None if has_a_uuid and uuid_counts[card.uuid] == 1 else "gets no UUID of its own from the driver"
+        if by_index:
+            names[card.index] = CudaName(str(place), doubt or _doubt_about_index(cards, place))
+        else:
+            names[card.index] = CudaName(card.uuid, doubt)
+    return names
+
+
+def _doubt_about_index(cards: Sequence[Gpu], place: int) -> str | None:
+    for card in cards:
+        if card.mig:
+            return f"has no certain index in CUDA while GPU {card.index} is in MIG mode"
+    for card in cards[:place]:
+        if card.status == "lost":
+            return f"has no certain index in CUDA while GPU {card.index} is lost"
+    return None

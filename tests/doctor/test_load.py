@@ -9,7 +9,7 @@ import time
 import pytest
 from msgspec.structs import replace
 
-from gputop.cuda.load.chip import Chip
+from gputop.cuda.load.patterns import Chip
 from gputop.doctor import speed
 from gputop.doctor.load import Trial
 from gputop.model import Ecc, Pcie, Power

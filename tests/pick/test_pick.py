@@ -9,9 +9,8 @@ import pytest
 
 from gputop.errors import GputopError
 from gputop.model import MigSlice, Verdict
-from gputop.pick.choose import Request, take_gpus
+from gputop.pick.choose import PickRequest, cuda_names, take_gpus
 from gputop.pick.claims import claim
-from gputop.pick.names import cuda_names
 from tests.conftest import GPUTOP
 from tests.support import streams
 from tests.support.faults import unused_pid
@@ -135,7 +134,7 @@ def test_it_passes_over_what_cuda_cannot_use_and_says_why(machine, uuids):
 def test_a_gpu_whose_job_has_just_left_is_not_free_until_its_memory_is():
     just_left = gpu(util=0.0, processes=(), verdict=Verdict("idle"))
     with ExitStack() as claims, pytest.raises(GputopError, match="has not yet freed"):
-        take_gpus([streams.snapshot(gpus=[just_left])], Request(1, None, None, wait=False), claims, print)
+        take_gpus([streams.snapshot(gpus=[just_left])], PickRequest(1, None, None, wait=False), claims, print)
 
 
 def test_ctrl_c_while_it_waits_kills_it_so_that_a_shells_loop_ends(four):

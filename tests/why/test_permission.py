@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from gputop.doctor import jobs
+from gputop.doctor.system import job_findings
 from gputop.host.relatives import own_user
 from gputop.why import permission
 from tests.support.scenes import process
@@ -26,7 +26,7 @@ def yama(tmp_path, monkeypatch):
 )
 def test_why_and_the_doctor_say_how_to_get_the_lines(yama, scope, remedy):
     yama(scope)
-    *_, diagnosis = jobs.findings()
+    *_, diagnosis = job_findings()
     assert remedy in permission.how_to_get_stacks(process(user=own_user()))
     assert remedy in diagnosis.remedy
     assert not diagnosis.is_problem

@@ -14,9 +14,8 @@ from itertools import cycle
 from typing import NamedTuple
 
 from gputop.cuda.driver import CudaError, Device
-from gputop.cuda.load.chip import Chip
 from gputop.cuda.load.context import Context, Stream, Unavailable
-from gputop.cuda.load.patterns import TO_GPU, Load
+from gputop.cuda.load.patterns import TO_GPU, Chip, Load
 from gputop.units import MIB
 
 SLICE_S = 0.02  # no kernel runs longer: far from Windows' 2 s watchdog, and a desktop still gets its frames
@@ -43,7 +42,7 @@ _Step = Callable[[Stream, float], None]
 """Queues about so many seconds of work."""
 
 
-class Tally(NamedTuple):
+class WorkDone(NamedTuple):
     """What a load did, by its own count: `work` is FLOP or bytes, and `sm_cycles` is summed over the SMs."""
 
     seconds: float = 0.0
@@ -55,7 +54,7 @@ class Tally(NamedTuple):
         return self.work / self.seconds if self.seconds else 0.0
 
 
-class _Feed(NamedTuple):
+class _StreamWork(NamedTuple):
     """A stream, and the steps that take turns on it without end."""
 
     stream: Stream
@@ -88,9 +87,9 @@ class Generator:
         self._context: Context | None = None
         self._worker = ThreadPoolExecutor(1)
         self._stopping = threading.Event()
-        self._running: Future[Tally] | None = None
+        self._running: Future[WorkDone] | None = None
         self._streams: list[Stream] = []
-        self._feeds: list[_Feed] = []
+        self._feeds: list[_StreamWork] = []
         self._load: Load | None = None
         self._held_bytes = 0
         self._copied_bytes = 0
@@ -123,11 +122,11 @@ class Generator:
         if self._running and self._running.done():
             self._running.result()
 
-    def stop(self) -> Tally:
+    def stop(self) -> WorkDone:
         self._stopping.set()
         running = self._running
         self._running = None
-        return running.result() if running else Tally()
+        return running.result() if running else WorkDone()
 
     def close(self) -> None:
         """Stop and free everything, without blocking: Python waits for the worker at its exit."""
@@ -137,14 +136,14 @@ class Generator:
 
     # Preparing a load, in the caller's thread
 
-    def _make_feeds(self, load: Load) -> list[_Feed]:
+    def _make_feeds(self, load: Load) -> list[_StreamWork]:
         while len(self._streams) < max(load.streams, len(load.copies)):
             self._streams.append(Stream(self.context))
         if load.copies:
             steps = [self._copy_step(direction) for direction in load.copies]
-            return [_Feed(stream, cycle([step])) for stream, step in zip(self._streams, steps, strict=False)]
+            return [_StreamWork(stream, cycle([step])) for stream, step in zip(self._streams, steps, strict=False)]
         steps = [self._kernel_step(name, load) for name in load.kernels]
-        return [_Feed(stream, cycle(steps)) for stream in self._streams[: load.streams]]
+        return [_StreamWork(stream, cycle(steps)) for stream in self._streams[: load.streams]]
 
     @cached_property
     def _tally_address(self) -> int:
@@ -219,7 +218,7 @@ class Generator:
 
     # Running a load, in the worker's thread
 
-    def _run(self, load: Load) -> Tally:
+    def _run(self, load: Load) -> WorkDone:
         context = self.context
         before = self._read_counters()
         for feed in self._feeds:
@@ -230,7 +229,7 @@ class Generator:
         after = self._read_counters()
         work = (after.work - before.work) % _COUNTER_RANGE
         block_cycles = (after.block_cycles - before.block_cycles) % _COUNTER_RANGE
-        return Tally(seconds, work, sm_cycles=block_cycles / _FILL_BLOCKS_PER_SM)
+        return WorkDone(seconds, work, sm_cycles=block_cycles / _FILL_BLOCKS_PER_SM)
 
     def _read_counters(self) -> _Counters:
         values = (c_uint64 * 2)()

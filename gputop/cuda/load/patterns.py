@@ -1,4 +1,4 @@
-"""Loads of known size, and what follows from their arithmetic. Nothing here touches a GPU."""
+"""Loads of known size for a given chip, and what follows from their arithmetic. Nothing here runs on a GPU."""
 
 from __future__ import annotations
 
@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gputop import units
+from gputop.cuda.driver import Attribute, Device
 from gputop.cuda.limits import MAX_THREADS, WARP
-from gputop.cuda.load.chip import Chip
 
 PERIOD_S = 0.02  # many to each of the driver's samples, so that a duty reads as steady
 WAVE_S = 20.0
@@ -28,6 +28,52 @@ _UNDERFILLED_MAX_WARP_SHARE = 0.085  # of the warps that the SMs with work could
 _BUSY_MIN_SM_PCT = 90
 _BUSY_MIN_OCCUPANCY_PCT = 45
 _BUSY_MIN_THREADS = 512  # only a block's first warp spins, but many small blocks add up to a loaded integer pipe
+
+
+class Chip(NamedTuple):
+    """A GPU as CUDA describes it."""
+
+    capability: tuple[int, int]
+    sm_count: int
+    warps_per_sm: int
+    blocks_per_sm: int
+    cache_bytes: int
+    dram_bytes_per_s: int
+
+    @classmethod
+    def of(cls, device: Device) -> Chip:
+        transfers_per_s = 2 * 1000 * device.attribute(Attribute.MEMORY_CLOCK_KHZ)  # double data rate
+        return cls(
+            capability=device.capability,
+            sm_count=device.sm_count,
+            warps_per_sm=device.attribute(Attribute.MAX_THREADS_PER_SM) // WARP,
+            blocks_per_sm=device.attribute(Attribute.MAX_BLOCKS_PER_SM),
+            cache_bytes=device.attribute(Attribute.L2_BYTES),
+            dram_bytes_per_s=transfers_per_s * device.attribute(Attribute.MEMORY_BUS_BITS) // 8,
+        )
+
+    @property
+    def has_tensor_cores(self) -> bool:
+        return self.capability >= (7, 0)  # they came with Volta
+
+    @property
+    def reaches_its_tensor_peak(self) -> bool:
+        """Chips after Hopper keep their full rate for instructions that the shipped kernels don't use."""
+        return self.capability <= (9, 0)
+
+    @property
+    def has_gpm(self) -> bool:
+        return self.capability >= (9, 0)  # it came with Hopper
+
+    @property
+    def fp32_flop_per_sm_cycle(self) -> int:
+        """For chips that have counters. An SM has had 128 FP32 lanes since GA10x, and had 64 before."""
+        return 256 if self.capability > (8, 0) else 128
+
+    def resident_blocks(self, threads: int) -> int:
+        """How many blocks of the spin kernel run at once. It needs too few registers for those to matter."""
+        warps_per_block = math.ceil(threads / WARP)
+        return self.sm_count * min(self.blocks_per_sm, self.warps_per_sm // warps_per_block)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ _MAX_SNAPSHOTS = 4
 _SNAPSHOT_INTERVAL_S = 0.5
 
 
-class Target(NamedTuple):
+class LoadTarget(NamedTuple):
     """One GPU, as the monitor reads it and as CUDA knows it."""
 
     gpu: Gpu
@@ -34,7 +34,7 @@ class Target(NamedTuple):
         return printable(f"GPU {self.gpu.index} ({self.device.name})")
 
 
-def find_targets(words: Sequence[str] | None, force: bool, config: SamplerConfig) -> list[Target]:
+def find_targets(words: Sequence[str] | None, force: bool, config: SamplerConfig) -> list[LoadTarget]:
     """`words` are those of --gpu. Without any, the first GPU that CUDA can use."""
     gpus, devices = survey(words or (), config, waits_for_rest=not force)
     if "all" in (words or ()):  # which here means all that CUDA sees
@@ -47,7 +47,7 @@ def find_targets(words: Sequence[str] | None, force: bool, config: SamplerConfig
             raise GputopError(f"GPU {gpu.index} is {gpu.status}: run `gputop doctor`")
         if gpu.uuid not in devices:
             raise GputopError(f"CUDA can't see GPU {gpu.index}: {_why_unseen(gpu)}")
-    targets = [Target(gpu, devices[gpu.uuid]) for gpu in gpus]
+    targets = [LoadTarget(gpu, devices[gpu.uuid]) for gpu in gpus]
     for target in targets:
         if not force and (use := _use_by_others(target.gpu)):
             raise GputopError(f"{target.label} is in use ({use}): add --force to share it", "in_use")

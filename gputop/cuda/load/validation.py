@@ -1,28 +1,33 @@
-"""The stages of `gputop validate`: each runs a known load, reads the GPU through the sampler, and checks that."""
+"""`gputop validate`: each stage runs a known load, reads the GPU through the sampler, and checks that reading."""
 
 from __future__ import annotations
 
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from gputop.cuda.limits import WARP
 from gputop.cuda.load import checks, patterns
-from gputop.cuda.load.checks import Check, Checker, Trial
-from gputop.cuda.load.chip import Chip
+from gputop.cuda.load.checks import Check, Checker, Measurement
 from gputop.cuda.load.context import Unavailable
 from gputop.cuda.load.generator import Generator
-from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, Load
+from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, Chip, Load
+from gputop.cuda.load.targets import LoadTarget
 from gputop.errors import GputopError
 from gputop.model import Gpu, Snapshot
 from gputop.outputs.counters import profiler_error
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.live import Live
-from gputop.units import MIB
+from gputop.text import printable
+from gputop.units import GIB, MIB
 
 SETTLE_S = 2.5  # a sampler's first snapshot averages 2 s of the driver's samples, and those lag a little
 WINDOW_S = 1.0
 _FIRST_BYTES = 2 * MIB  # holding any memory makes the context
+_SCHEMA = 1
+_ROW = "{:<13}  {:<25}  {:>15}  {:>15}  {}"  # fixed, so that rows can be printed as they come
 
 
 @dataclass(frozen=True)
@@ -64,7 +69,7 @@ def stages(chip: Chip) -> list[Stage]:
 
 def validate(generator: Generator, before: Gpu, config: SamplerConfig) -> Iterator[Check]:
     """Run every stage, and give each check as it is made. `before` is the GPU as it was read with no load."""
-    reader = _Reader(before.uuid, config)
+    reader = _StageReader(before.uuid, config)
     for stage in stages(generator.chip):
         try:
             generator.prepare(stage.load)
@@ -74,13 +79,13 @@ def validate(generator: Generator, before: Gpu, config: SamplerConfig) -> Iterat
         generator.start()
         gpu = reader.read(stage)
         tally = generator.stop()
-        trial = Trial(stage.name, stage.load, generator.chip, tally=tally, gpu=gpu, before=before)
+        measurement = Measurement(stage.name, stage.load, generator.chip, tally=tally, gpu=gpu, before=before)
         for checker in (*stage.checkers, checks.verdict):
-            yield from checker(trial)
+            yield from checker(measurement)
         before = gpu
 
 
-class _Reader:
+class _StageReader:
     """Starts a new sampler for each stage: a running one is slow to change its verdict, so as not to flicker."""
 
     def __init__(self, uuid: str, config: SamplerConfig) -> None:
@@ -121,3 +126,72 @@ def _why_silent(snapshot: Snapshot, gpu: Gpu | None) -> str:
     if gpu is None:
         return "it is gone"
     return gpu.status
+
+
+# --- The results, as the lines of a table and as JSON
+
+
+class ResultCounts(NamedTuple):
+    passed: int
+    failed: int
+    skipped: int
+
+
+def count_results(made: Sequence[Check]) -> ResultCounts:
+    results = Counter(check.result for check in made)
+    return ResultCounts(passed=results["pass"], failed=results["fail"], skipped=results["skipped"])
+
+
+def heading(target: LoadTarget) -> str:
+    driver = printable(target.gpu.driver_version or "unknown")
+    column_names = _ROW.format("LOAD", "READING", "EXPECTED", "READ", "RESULT")
+    return f"Validating {target.label}, driver {driver}\n\n{column_names}"
+
+
+def row(check: Check, previous: Check | None) -> str:
+    """A load is named only in the first of its rows."""
+    load = "" if previous and previous.load == check.load else check.load
+    expected = _value(check.reading, check.expected)
+    read = _value(check.reading, check.read)
+    return printable(_ROW.format(load, check.reading, expected, read, _result(check)))
+
+
+def footer(totals: ResultCounts, seconds: float) -> str:
+    return f"\n{totals.passed} passed, {totals.failed} failed, {totals.skipped} skipped in {seconds:.0f} s"
+
+
+def as_json(gpu: Gpu, made: Sequence[Check], seconds: float) -> dict[str, object]:
+    return {
+        "schema": _SCHEMA,
+        "gpu": {"index": gpu.index, "uuid": gpu.uuid, "name": gpu.name, "driver_version": gpu.driver_version},
+        "duration_s": seconds,
+        **count_results(made)._asdict(),
+        "checks": made,
+    }
+
+
+def _result(check: Check) -> str:
+    word = "FAIL" if check.result == "fail" else check.result
+    if check.reason:
+        return f"{word}: {check.reason}"
+    if check.result == "fail" and check.tolerance:
+        tolerance = _value(check.reading, check.tolerance).lstrip("+")
+        return f"{word}: off by more than {tolerance}"
+    return word
+
+
+def _value(reading: str, value: float | str | None) -> str:
+    """With more digits than the screen gives, so that a small error shows."""
+    if value is None:
+        return "-"
+    if isinstance(value, str):  # a verdict's code
+        return value
+    if reading.endswith("_pct"):
+        return f"{value:.1f}%"
+    if reading.endswith("_bytes"):  # memory is checked by its growth, hence the sign
+        return f"{value / MIB:+.1f} MiB"
+    if reading.endswith("_tflops"):
+        return f"{value:.1f} TFLOP/s"
+    if reading.endswith("_per_s"):
+        return f"{value / GIB:.2f} GiB/s"
+    return str(value)

@@ -6,7 +6,7 @@ from importlib.resources import files
 import pytest
 
 from gputop.cuda.load import patterns
-from gputop.cuda.load.chip import Chip
+from gputop.cuda.load.patterns import Chip
 from gputop.units import GIB
 
 H200 = Chip((9, 0), 132, 64, 32, 60 * 2**20, 4_814_000_000_000)
