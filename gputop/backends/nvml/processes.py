@@ -29,6 +29,7 @@ _NOT_AVAILABLE = 2**64 - 1
 _MAX_PID = 2**31 - 1
 
 _MPS_SERVER_BYTES = 64 * MIB
+_SMALLEST_CONTEXT_BYTES = 64 * MIB  # with one process on an H200, 9 MiB are nobody's
 
 
 class PidList(NamedTuple):
@@ -115,7 +116,8 @@ def read_processes(handle: object, listings: PidLists, shares: Shares, readings:
     if not usable:
         return ProcessList(failures[0])
 
-    shares.update(handle, pids, _busiest_engine_pct(readings))
+    is_alone = not failures and None in usable and _has_one_user(usable[None], readings)
+    shares.update(handle, pids, _busiest_engine_pct(readings), is_alone)
     processes = []
     for mig_index, listing in usable.items():
         processes += _processes_in(listing, mig_index, shares)
@@ -130,6 +132,17 @@ def _busiest_engine_pct(readings: Readings) -> float | None:
     if "util_pct" not in readings.values:
         return None
     return float(max(readings.values.get(path, 0) for path in ("util_pct", "encoder_pct", "decoder_pct")))
+
+
+def _has_one_user(listing: PidList, readings: Readings) -> bool:
+    """A process of another container may be missing from the list, but its memory still counts as used."""
+    if len(listing.memory_bytes) != 1:
+        return False
+    (own_bytes,) = listing.memory_bytes.values()
+    used_bytes = readings.get("memory.used_bytes")
+    if isinstance(own_bytes, Unknown) or isinstance(used_bytes, Unknown):
+        return False
+    return bool(abs(used_bytes - own_bytes) < _SMALLEST_CONTEXT_BYTES)
 
 
 def _works_for_others(pid: int, listing: PidList, shares: Shares) -> bool:

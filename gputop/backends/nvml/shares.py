@@ -1,6 +1,7 @@
 """Estimates each process's share of a GPU's time.
 
 The driver credits each 200 ms to a single process, so a share needs several seconds to mean anything.
+Asking is expensive, and needless where the GPU stood still, or had a single user whose share is the GPU's own load.
 """
 
 import ctypes
@@ -24,7 +25,7 @@ _OLDER_SAMPLE = struct.Struct("=I4x8x4I")  # nvmlProcessUtilizationSample_t
 _NEWER_SAMPLE = struct.Struct("=8x7I4x")  # nvmlProcessUtilizationInfo_v1_t
 _NO_FAILURES = (Status.INSUFFICIENT_SIZE, Status.NOT_FOUND)  # NOT_FOUND means that it has no samples
 
-_SamplesByPid = dict[int, list[int]]
+_SamplesByPid = dict[int, list[float]]
 
 
 class Shares:
@@ -35,6 +36,8 @@ class Shares:
         """By PID, its share in each of the latest polls."""
         self._polled_at = -_POLL_EVERY_S
         self._gpu_worked_since_poll = True
+        self._gpu_pcts_alone: list[float | None] = []
+        """For each tick since the last poll, the GPU's load if one process had it to itself."""
         self._gpu_works = True
         self._last_poll_was_empty = False
         self._credits_work: bool | None = None
@@ -54,7 +57,7 @@ class Shares:
                 return Unknown.WARMING_UP  # the work began after it
         return share_pct
 
-    def update(self, handle: object, pids: Collection[int], gpu_pct: float | None) -> None:
+    def update(self, handle: object, pids: Collection[int], gpu_pct: float | None, is_alone: bool) -> None:
         """Called on every tick, with the load of the GPU's busiest engine. It polls the driver when that is due."""
         self._gpu_works = (gpu_pct or 0) >= _WORKING_PCT
         if gpu_pct != 0:
@@ -62,6 +65,7 @@ class Shares:
         if not pids:
             self._polls.clear()
             return
+        self._gpu_pcts_alone.append(gpu_pct if is_alone else None)
         now = time.monotonic()
         if now - self._polled_at < _POLL_EVERY_S:
             return
@@ -69,10 +73,21 @@ class Shares:
             # A GPU that stood still needs no asking, once the call is known to work: every share is 0.
             self._polls.clear()
             self._record(pids, {})
+        elif samples := self._samples_of_a_lone_process(pids):
+            self._record(pids, samples)
         else:
             self._poll(handle, pids, now)
         self._polled_at = now
+        self._gpu_pcts_alone = []
         self._gpu_worked_since_poll = False
+
+    def _samples_of_a_lone_process(self, pids: Collection[int]) -> _SamplesByPid:
+        """Empty unless the driver has credited it, and since then it has had the GPU to itself."""
+        percents = [percent for percent in self._gpu_pcts_alone if percent is not None]
+        was_credited = self._polls.keys() == set(pids) and not self._last_poll_was_empty
+        if was_credited and percents == self._gpu_pcts_alone:
+            return dict.fromkeys(pids, percents)
+        return {}
 
     def _poll(self, handle: object, pids: Collection[int], now: float) -> None:
         window_s = min(now - self._polled_at, _LONGEST_WINDOW_S) if self._polls else _FIRST_WINDOW_S
