@@ -45,7 +45,7 @@ STAGES = (
 
 
 @dataclass
-class Trial:
+class SpeedTrial:
     """What happened to one GPU."""
 
     before: Gpu
@@ -68,7 +68,7 @@ class Trial:
 class _LoadedGpu:
     """Its calls to CUDA are made on a thread of its own, since a sick card may never answer."""
 
-    def __init__(self, trial: Trial, device: Device) -> None:
+    def __init__(self, trial: SpeedTrial, device: Device) -> None:
         self.trial = trial
         self.thread = CallThread()
         self._device = device
@@ -101,14 +101,14 @@ class _LoadedGpu:
             generator.close()
 
 
-def load_free_gpus(words: Sequence[str], config: SamplerConfig, display: Display) -> list[Trial]:
+def load_free_gpus(words: Sequence[str], config: SamplerConfig, display: Display) -> list[SpeedTrial]:
     """`words` are those of --gpu. Raises GputopError if CUDA can't be used at all."""
     config = config._replace(interval_s=_INTERVAL_S, counters="off")
     opening = CallThread().submit(partial(survey, words or ["all"], config))
     if not opening.wait(2 * _CUDA_TIMEOUT_S):
         raise GputopError(f"CUDA did not start within {2 * _CUDA_TIMEOUT_S:.0f} s")
     gpus, devices = opening.result()
-    trials = [Trial(gpu, left_alone=why_not_free(gpu, devices)) for gpu in gpus]
+    trials = [SpeedTrial(gpu, left_alone=why_not_free(gpu, devices)) for gpu in gpus]
     with ExitStack() as stack:
         cards = []
         for trial in filter(lambda trial: trial.goes_on, trials):
@@ -168,7 +168,7 @@ def _on_each(cards: Sequence[_LoadedGpu], action: Callable[[_LoadedGpu], None]) 
     return succeeded
 
 
-def _read_afterwards(trials: Sequence[Trial], config: SamplerConfig) -> None:
+def _read_afterwards(trials: Sequence[SpeedTrial], config: SamplerConfig) -> None:
     """With a new sampler, since a running one reads the errors and the health only now and then."""
     with Live(config) as live:
         snapshot = next(iter(live))

@@ -12,7 +12,7 @@ from gputop.analysis.levels import highest, link_bytes_per_s
 from gputop.analysis.warnings.links import depends_on_pcie
 from gputop.catalog.chips import tensor_cores
 from gputop.catalog.codes import CLOCK_LIMITS, WARNINGS
-from gputop.doctor.load import Trial
+from gputop.doctor.load import SpeedTrial
 from gputop.doctor.report import Diagnosis
 from gputop.model import Gpu, Pcie
 
@@ -78,23 +78,23 @@ class CardReport(Struct, frozen=True):
     problems: list[Problem] = []
 
 
-def judge(trials: Sequence[Trial]) -> list[CardReport]:
+def judge(trials: Sequence[SpeedTrial]) -> list[CardReport]:
     return [_judge(trial, [each for each in trials if _are_twins(trial, each)]) for trial in trials]
 
 
-def _are_twins(trial: Trial, other: Trial) -> bool:
+def _are_twins(trial: SpeedTrial, other: SpeedTrial) -> bool:
     """A vGPU has only a share of its card, which varies."""
     is_alike = other.before.name == trial.before.name and trial.before.virtualization != "vgpu"
     return is_alike and other is not trial and other.goes_on
 
 
-def _have_equal_slots(trial: Trial, other: Trial) -> bool:
+def _have_equal_slots(trial: SpeedTrial, other: SpeedTrial) -> bool:
     """As far as that is known."""
     first, second = trial.before.pcie, other.before.pcie
     return (first.max_generation, first.max_width) == (second.max_generation, second.max_width)
 
 
-def _judge(trial: Trial, twins: Sequence[Trial]) -> CardReport:
+def _judge(trial: SpeedTrial, twins: Sequence[SpeedTrial]) -> CardReport:
     gpu = trial.before
     if trial.left_alone:
         return CardReport(gpu.index, gpu.uuid, gpu.name, "skipped", reason=trial.left_alone)
@@ -129,7 +129,7 @@ def _figure(scale: _Scale, value: float | None, peak: float | None, others: Sequ
     return Figure(*(round(amount * scale.factor, 1) if amount else None for amount in amounts))
 
 
-def _peaks(trial: Trial) -> dict[str, float]:
+def _peaks(trial: SpeedTrial) -> dict[str, float]:
     """By the figure, those that are known. A vGPU has only a share of its card."""
     gpu, chip = trial.before, trial.chip
     peaks: dict[str, float] = {}
@@ -147,24 +147,24 @@ def _peaks(trial: Trial) -> dict[str, float]:
     return peaks
 
 
-def _link(trial: Trial) -> Pcie:
+def _link(trial: SpeedTrial) -> Pcie:
     """As it was after long enough a load, if the copies go over it."""
     readings = trial.readings.get("to_gpu") if depends_on_pcie(trial.before) else None
     return readings[-1].pcie if readings else Pcie()
 
 
-def _under_load(trial: Trial) -> list[Gpu]:
+def _under_load(trial: SpeedTrial) -> list[Gpu]:
     """The readings of the first load's second half, when the clock has settled."""
     readings = trial.readings.get("tensor") or trial.readings.get("dram") or []
     return readings[len(readings) // 2 :]
 
 
-def _clock_mhz(trial: Trial) -> float | None:
+def _clock_mhz(trial: SpeedTrial) -> float | None:
     clocks = [reading.clocks.sm_mhz for reading in _under_load(trial) if reading.clocks.sm_mhz]
     return median_high(clocks) if clocks else None
 
 
-def _faults(trial: Trial, readings: Sequence[Gpu]) -> Iterator[Problem]:
+def _faults(trial: SpeedTrial, readings: Sequence[Gpu]) -> Iterator[Problem]:
     if trial.failure:
         yield Problem("failed", trial.failure, "See the kernel's log, and reset the GPU. If it recurs, replace it.")
     texts = {warning.code: warning.text for reading in readings for warning in reading.warnings}
@@ -178,7 +178,7 @@ def _faults(trial: Trial, readings: Sequence[Gpu]) -> Iterator[Problem]:
         yield Problem("corrected_errors", text, "Run this again. If they keep coming, have the card replaced.")
 
 
-def _shortfalls(figures: dict[str, Figure], trial: Trial) -> Iterator[Problem]:
+def _shortfalls(figures: dict[str, Figure], trial: SpeedTrial) -> Iterator[Problem]:
     shortfalls = []
     for scale in (*_SCALES.values(), _CLOCK):
         figure = figures[scale.key]
@@ -193,7 +193,7 @@ def _shortfalls(figures: dict[str, Figure], trial: Trial) -> Iterator[Problem]:
         yield Problem("slow", " ".join([*shortfalls, *_settings_that_hold_it(trial)]), _BEHIND_REMEDY)
 
 
-def _settings_that_hold_it(trial: Trial) -> Iterator[str]:
+def _settings_that_hold_it(trial: SpeedTrial) -> Iterator[str]:
     power = trial.before.power
     if power.limit_w and power.default_limit_w and power.limit_w < power.default_limit_w:
         yield f"Its power limit is {power.limit_w:.0f} W, against a default of {power.default_limit_w:.0f} W."

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from gputop.cuda.load.patterns import Chip
 from gputop.doctor import speed
-from gputop.doctor.load import Trial
+from gputop.doctor.load import SpeedTrial
 from gputop.model import Ecc, Pcie, Power
 from gputop.units import GIB
 from tests.conftest import GPUTOP
@@ -129,7 +129,7 @@ def trial(index=0, shares=None, after=None, **fields):
     chip = Chip(*[0] * len(Chip._fields))._replace(capability=(9, 0), sm_count=132, dram_bytes_per_s=4.8e12)
     rates = {name: rate * (shares or {}).get(name, 1) for name, rate in H200_RATES.items()}
     readings = {name: [card] for name in rates} | {"after": [replace(card, **after or {})]}
-    return Trial(card, chip=chip, rates=rates, readings=readings)
+    return SpeedTrial(card, chip=chip, rates=rates, readings=readings)
 
 
 def problems(*trials):

@@ -46,7 +46,7 @@ class Check(Struct, frozen=True):
 
 
 @dataclass(frozen=True)
-class Measurement:
+class Trial:
     """One load as it ran and as it was read. `before` is the reading of the stage before it."""
 
     name: str
@@ -79,64 +79,60 @@ class Measurement:
         return Check(self.name, reading, "skipped", expected=expected, reason=reason)
 
 
-Checker = Callable[[Measurement], Iterator[Check]]
+Checker = Callable[[Trial], Iterator[Check]]
 
 
-def utilization(measurement: Measurement) -> Iterator[Check]:
-    yield measurement.compare("util_pct", 100 * measurement.load.duty, _TOLERANCE_POINTS)
+def utilization(trial: Trial) -> Iterator[Check]:
+    yield trial.compare("util_pct", 100 * trial.load.duty, _TOLERANCE_POINTS)
 
 
-def sms_and_occupancy(measurement: Measurement) -> Iterator[Check]:
-    yield measurement.compare("activity.sm_pct", round(measurement.load.sm_pct(measurement.chip), 2), _TOLERANCE_POINTS)
-    yield measurement.compare(
-        "activity.occupancy_pct", round(measurement.load.occupancy_pct(measurement.chip), 2), _TOLERANCE_POINTS
-    )
+def sms_and_occupancy(trial: Trial) -> Iterator[Check]:
+    yield trial.compare("activity.sm_pct", round(trial.load.sm_pct(trial.chip), 2), _TOLERANCE_POINTS)
+    yield trial.compare("activity.occupancy_pct", round(trial.load.occupancy_pct(trial.chip), 2), _TOLERANCE_POINTS)
 
 
-def own_pid(measurement: Measurement) -> Iterator[Check]:
+def own_pid(trial: Trial) -> Iterator[Check]:
     reading = "processes.pid"
     pid = os.getpid()
-    processes = measurement.gpu.processes
+    processes = trial.gpu.processes
     if processes is None:
-        yield measurement.judge(reading, pid, None, why_missing=measurement.gpu.why_missing("processes"))
+        yield trial.judge(reading, pid, None, why_missing=trial.gpu.why_missing("processes"))
     elif not processes:
-        yield measurement.judge(reading, pid, None, why_missing="no process is listed")
+        yield trial.judge(reading, pid, None, why_missing="no process is listed")
     elif any(process.pid == pid for process in processes):
-        yield measurement.judge(reading, pid, pid)
+        yield trial.judge(reading, pid, pid)
     elif any(process.unidentified == "other_namespace" for process in processes):
-        yield measurement.skip(reading, "the driver gives PIDs from outside this container", pid)
+        yield trial.skip(reading, "the driver gives PIDs from outside this container", pid)
     else:
-        yield measurement.judge(reading, pid, processes[-1].pid)
+        yield trial.judge(reading, pid, processes[-1].pid)
 
 
-def gpu_memory(measurement: Measurement) -> Iterator[Check]:
+def gpu_memory(trial: Trial) -> Iterator[Check]:
     reading = "memory.used_bytes"
-    if measurement.gpu.shows_host_memory:
-        yield measurement.skip(reading, "the memory is the host's, which other programs use too", EXPECTED_GROWTH_BYTES)
+    if trial.gpu.shows_host_memory:
+        yield trial.skip(reading, "the memory is the host's, which other programs use too", EXPECTED_GROWTH_BYTES)
         return
-    old_bytes = measurement.before.memory.used_bytes
-    new_bytes = measurement.gpu.memory.used_bytes
-    yield _judge_growth(measurement, reading, old_bytes, new_bytes, measurement.gpu.why_missing(reading))
+    old_bytes = trial.before.memory.used_bytes
+    new_bytes = trial.gpu.memory.used_bytes
+    yield _judge_growth(trial, reading, old_bytes, new_bytes, trial.gpu.why_missing(reading))
 
 
-def process_memory(measurement: Measurement) -> Iterator[Check]:
+def process_memory(trial: Trial) -> Iterator[Check]:
     reading = "processes.memory_bytes"
-    old = _own_process(measurement.before)
-    new = _own_process(measurement.gpu)
+    old = _own_process(trial.before)
+    new = _own_process(trial.gpu)
     if old and new:
-        yield _judge_growth(measurement, reading, old.memory_bytes, new.memory_bytes, new.missing.get("memory_bytes"))
+        yield _judge_growth(trial, reading, old.memory_bytes, new.memory_bytes, new.missing.get("memory_bytes"))
     else:
-        yield measurement.skip(reading, "this process can't be picked from the list", EXPECTED_GROWTH_BYTES)
+        yield trial.skip(reading, "this process can't be picked from the list", EXPECTED_GROWTH_BYTES)
 
 
-def _judge_growth(
-    measurement: Measurement, reading: str, old: int | None, new: int | None, why_missing: str | None
-) -> Check:
+def _judge_growth(trial: Trial, reading: str, old: int | None, new: int | None, why_missing: str | None) -> Check:
     """Memory is judged by its growth, since only NVML knows how much a context takes."""
     growth = None
     if old is not None and new is not None:
         growth = new - old
-    return measurement.judge(reading, EXPECTED_GROWTH_BYTES, growth, _MEMORY_TOLERANCE_BYTES, why_missing)
+    return trial.judge(reading, EXPECTED_GROWTH_BYTES, growth, _MEMORY_TOLERANCE_BYTES, why_missing)
 
 
 def _own_process(gpu: Gpu) -> Process | None:
@@ -148,33 +144,31 @@ def _own_process(gpu: Gpu) -> Process | None:
     return candidates[0] if len(candidates) == 1 else None
 
 
-def pcie(measurement: Measurement) -> Iterator[Check]:
-    reading = "pcie.rx_bytes_per_s" if measurement.load.copies == (TO_GPU,) else "pcie.tx_bytes_per_s"
-    yield measurement.compare(
-        reading, round(measurement.tally.rate), round(_PCIE_TOLERANCE_SHARE * measurement.tally.rate)
-    )
+def pcie(trial: Trial) -> Iterator[Check]:
+    reading = "pcie.rx_bytes_per_s" if trial.load.copies == (TO_GPU,) else "pcie.tx_bytes_per_s"
+    yield trial.compare(reading, round(trial.tally.rate), round(_PCIE_TOLERANCE_SHARE * trial.tally.rate))
 
 
-def tensor(measurement: Measurement) -> Iterator[Check]:
-    known = tensor_cores("{}.{}".format(*measurement.chip.capability), measurement.gpu.name)
+def tensor(trial: Trial) -> Iterator[Check]:
+    known = tensor_cores("{}.{}".format(*trial.chip.capability), trial.gpu.name)
     flop_per_cycle = known.flop_per_sm_cycle if known else 0  # the load's FP16 runs at the rate of BF16
-    yield _compare_with_peak(measurement, "activity.tensor_pct", flop_per_cycle * measurement.tally.sm_cycles)
+    yield _compare_with_peak(trial, "activity.tensor_pct", flop_per_cycle * trial.tally.sm_cycles)
 
 
-def tensor_rate(measurement: Measurement) -> Iterator[Check]:
-    tflops = measurement.tally.rate / 1e12
-    check = measurement.compare("activity.tensor_tflops", round(tflops, 1), round(_RATE_TOLERANCE_SHARE * tflops, 1))
-    if check.result == "fail" and (reason := _slower_than_reported(measurement, tflops)):
+def tensor_rate(trial: Trial) -> Iterator[Check]:
+    tflops = trial.tally.rate / 1e12
+    check = trial.compare("activity.tensor_tflops", round(tflops, 1), round(_RATE_TOLERANCE_SHARE * tflops, 1))
+    if check.result == "fail" and (reason := _slower_than_reported(trial, tflops)):
         check = replace(check, result="skipped", reason=reason)
     yield check
 
 
-def _slower_than_reported(measurement: Measurement, true_tflops: float) -> str | None:
+def _slower_than_reported(trial: Trial, true_tflops: float) -> str | None:
     """GPM counts no cycles, so its rate rests on the driver's clock. This tells if that alone explains its error."""
-    activity, reported_mhz, tally = measurement.gpu.activity, measurement.gpu.clocks.sm_mhz, measurement.tally
+    activity, reported_mhz, tally = trial.gpu.activity, trial.gpu.clocks.sm_mhz, trial.tally
     if activity.source != "gpm" or activity.tensor_tflops is None or not reported_mhz or not tally.seconds:
         return None
-    counted_mhz = tally.sm_cycles / measurement.chip.sm_count / tally.seconds / 1e6
+    counted_mhz = tally.sm_cycles / trial.chip.sm_count / tally.seconds / 1e6
     slowdown = 1 - counted_mhz / reported_mhz
     error_tflops = abs(activity.tensor_tflops * (1 - slowdown) - true_tflops)
     if not 0 < slowdown <= _MOST_HIDDEN_SLOWDOWN or error_tflops > _RATE_TOLERANCE_SHARE * true_tflops:
@@ -183,42 +177,38 @@ def _slower_than_reported(measurement: Measurement, true_tflops: float) -> str |
     return f"{clocks}; --counters profiler doesn't depend on that"
 
 
-def dram_rate(measurement: Measurement) -> Iterator[Check]:
-    rate = measurement.tally.rate
-    yield measurement.compare("activity.dram_bytes_per_s", round(rate), round(_RATE_TOLERANCE_SHARE * rate))
+def dram_rate(trial: Trial) -> Iterator[Check]:
+    rate = trial.tally.rate
+    yield trial.compare("activity.dram_bytes_per_s", round(rate), round(_RATE_TOLERANCE_SHARE * rate))
 
 
-def fp32(measurement: Measurement) -> Iterator[Check]:
-    yield _compare_with_peak(
-        measurement, "activity.fp32_pct", measurement.chip.fp32_flop_per_sm_cycle * measurement.tally.sm_cycles
-    )
+def fp32(trial: Trial) -> Iterator[Check]:
+    yield _compare_with_peak(trial, "activity.fp32_pct", trial.chip.fp32_flop_per_sm_cycle * trial.tally.sm_cycles)
 
 
-def dram(measurement: Measurement) -> Iterator[Check]:
-    yield _compare_with_peak(
-        measurement, "activity.dram_pct", measurement.chip.dram_bytes_per_s * measurement.tally.seconds
-    )
+def dram(trial: Trial) -> Iterator[Check]:
+    yield _compare_with_peak(trial, "activity.dram_pct", trial.chip.dram_bytes_per_s * trial.tally.seconds)
 
 
-def _compare_with_peak(measurement: Measurement, reading: str, peak_work: float) -> Check:
+def _compare_with_peak(trial: Trial, reading: str, peak_work: float) -> Check:
     """`peak_work` is the most that the chip could have done while the load ran, or 0 where that is not known."""
     if not peak_work:
-        return measurement.skip(reading, "this chip's peak rate is not known")
-    return measurement.compare(reading, round(100 * measurement.tally.work / peak_work, 2), _PEAK_TOLERANCE_POINTS)
+        return trial.skip(reading, "this chip's peak rate is not known")
+    return trial.compare(reading, round(100 * trial.tally.work / peak_work, 2), _PEAK_TOLERANCE_POINTS)
 
 
-def verdict(measurement: Measurement) -> Iterator[Check]:
+def verdict(trial: Trial) -> Iterator[Check]:
     reading = "verdict.code"
-    expected = measurement.load.verdict
-    given = measurement.gpu.verdict
+    expected = trial.load.verdict
+    given = trial.gpu.verdict
     if expected is None:
         return
     if given.code == expected:
-        yield Check(measurement.name, reading, "pass", expected=expected, read=given.code)
-    elif measurement.gpu.why_missing("util_pct") in _REASONS_TO_SKIP:
-        yield measurement.skip(reading, "this GPU reports no utilization", expected)
+        yield Check(trial.name, reading, "pass", expected=expected, read=given.code)
+    elif trial.gpu.why_missing("util_pct") in _REASONS_TO_SKIP:
+        yield trial.skip(reading, "this GPU reports no utilization", expected)
     elif given.basis != "counters" and expected not in VERDICTS_WITHOUT_COUNTERS:
         reason = "without counters it is only an estimate"
-        yield Check(measurement.name, reading, "skipped", expected=expected, read=given.code, reason=reason)
+        yield Check(trial.name, reading, "skipped", expected=expected, read=given.code, reason=reason)
     else:
-        yield Check(measurement.name, reading, "fail", expected=expected, read=given.code, reason=given.text)
+        yield Check(trial.name, reading, "fail", expected=expected, read=given.code, reason=given.text)

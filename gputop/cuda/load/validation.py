@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from gputop.cuda.limits import WARP
 from gputop.cuda.load import checks, patterns
-from gputop.cuda.load.checks import Check, Checker, Measurement
+from gputop.cuda.load.checks import Check, Checker, Trial
 from gputop.cuda.load.context import Unavailable
 from gputop.cuda.load.generator import Generator
 from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, Chip, Load
@@ -79,9 +79,9 @@ def validate(generator: Generator, before: Gpu, config: SamplerConfig) -> Iterat
         generator.start()
         gpu = reader.read(stage)
         tally = generator.stop()
-        measurement = Measurement(stage.name, stage.load, generator.chip, tally=tally, gpu=gpu, before=before)
+        trial = Trial(stage.name, stage.load, generator.chip, tally=tally, gpu=gpu, before=before)
         for checker in (*stage.checkers, checks.verdict):
-            yield from checker(measurement)
+            yield from checker(trial)
         before = gpu
 
 
