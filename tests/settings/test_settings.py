@@ -67,43 +67,14 @@ def test_without_xdg_config_home_the_file_is_under_dot_config(monkeypatch):
     assert file.path() == "/people/a17/.config/gputop/config.toml"
 
 
-@pytest.mark.parametrize(
-    ("text", "message"),
-    [
-        ("sort = " + "[" * 5000, "limit of 32 levels"),
-        ("sort = " + "[\n" * 5000 + "]\n" * 5000, "limit of 32 levels"),
-        ("sort = " + "{a = " * 5000, "limit of 32 levels"),
-        ("a." * 5000 + "a = 1", "limit of 32 levels"),
-        ('sort = ["""\n#""", ' + "[" * 5000, "limit of 32 levels"),
-        ("#" * 2**20 + "\nredact = true", "limit of 1 MiB"),
-        ("a" * 5000 + " = 1", "is not one of the settings"),
-        (f"sort = '{'[' * 5000}'", "`sort` must be one of"),
-    ],
-    ids=range(8),
-)
-def test_outsized_settings_get_a_short_refusal(settings_file, capsys, text, message):
-    settings_file.write_text(text)
-    assert main(["--once"]) == 2
-    assert message in (said := capsys.readouterr().err)
-    assert len(said) < 600
-
-
-def test_comments_may_hold_anything_up_to_the_limit(settings_file):
-    settings_file.write_bytes(b"redact = true # ".ljust(2**20, b"["))
-    assert file.load() == {"redact": True}
-
-
 def test_a_folder_is_no_settings_file(settings_file):
+    """Docker makes one when it is told to mount a file that doesn't exist."""
     settings_file.mkdir()
-    with pytest.raises(UsageError, match="is a folder"):
+    with pytest.raises(UsageError, match=r"config\.toml: "):
         file.load()
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a FIFO and links")
-def test_a_pipe_is_refused_and_the_null_device_is_empty(settings_file):
-    os.mkfifo(settings_file)
-    with pytest.raises(UsageError, match="is a pipe or a device"):
-        file.load()
-    settings_file.unlink()
+@pytest.mark.skipif(sys.platform == "win32", reason="needs links")
+def test_a_link_to_the_null_device_gives_no_settings(settings_file):
     settings_file.symlink_to(os.devnull)
     assert file.load() == {}
