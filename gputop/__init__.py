@@ -32,3 +32,7 @@ def __getattr__(name: str) -> object:
 
     homes = {"snapshot": "api", "watch": "api", "Collector": "collector", "GputopError": "errors"}
     return getattr(import_module(f"gputop.{homes.get(name, 'model')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,5 +1,7 @@
 """The command line. Each command is a module with `build_parser()` and `run(args)`, imported only when it is used."""
 
+from __future__ import annotations
+
 import argparse
 import errno
 import gc
@@ -9,10 +11,13 @@ import sys
 from contextlib import suppress
 from importlib import import_module
 from types import ModuleType
-from typing import TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from gputop.errors import AT_THE_PROCESS_LIMIT, NO_NEW_THREAD, GputopError, UsageError
 from gputop.text import printable
+
+if TYPE_CHECKING:
+    from gputop.cli.options import Parser
 
 COMMANDS = {
     "why": "say what holds a running job back, and where in its code",
@@ -26,6 +31,7 @@ COMMANDS = {
     "doctor": "say what works on this machine, and how to fix the rest",
     "completion": "print a completion script for bash or zsh",
 }
+HELP_SUMMARY = "list a command's flags, as its --help does"
 _STAND_FOR_A_JOB = ("run", "pick")
 _FLAGS_OF_ALIASES = ("--ascii", "--no-color", "--readonly")
 _WRITE_FAILURES = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO)
@@ -49,12 +55,9 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _run(words: list[str]) -> int:
-    if words and words[0] in COMMANDS:
-        command = command_module(words[0])
-        words = words[1:]
-    else:
-        command = command_module("monitor")
     try:
+        name, words = _split_off_command(words)
+        command = command_module(name)
         args = _parse(command.build_parser(), words)
         if getattr(args, "debug", False):
             _show_debug_log()
@@ -71,6 +74,19 @@ def _run(words: list[str]) -> int:
     except OSError as error:
         return _output_failed(error)
     return exit_code
+
+
+def _split_off_command(words: list[str]) -> tuple[str, list[str]]:
+    match words:
+        case ["help", name, *_] if name in COMMANDS:
+            return name, ["--help"]
+        case ["help", name, *_] if name != "help" and not name.startswith("-"):
+            raise UsageError(f"there is no command {name!r}; the commands are {', '.join(COMMANDS)}")
+        case ["help", *_]:
+            return "monitor", ["--help"]
+        case [name, *rest] if name in COMMANDS:
+            return name, rest
+    return "monitor", words
 
 
 def command_module(name: str) -> ModuleType:
@@ -124,12 +140,19 @@ def _prepare_streams() -> None:
             stream.reconfigure(errors="backslashreplace")  # a process name must not break a narrow code page
 
 
-def _parse(parser: argparse.ArgumentParser, words: list[str]) -> argparse.Namespace:
+def _parse(parser: Parser, words: list[str]) -> argparse.Namespace:
     """Every command takes the flags that an alias might carry, whether or not it has a use for them."""
     for flag in _FLAGS_OF_ALIASES:
         with suppress(argparse.ArgumentError):  # the command has it already
             parser.add_argument(flag, action="store_true", help=argparse.SUPPRESS)
-    return parser.parse_args(words)
+    try:
+        return parser.parse_args(words)
+    except argparse.ArgumentError as mistake:
+        from gputop.cli.hints import hint_for  # only a mistake pays for this import
+
+        if hint := hint_for(parser, words):
+            parser.exit(2, f"{parser.prog}: {printable(hint)}\n")
+        parser.exit(2, f"{parser.format_usage()}{parser.prog}: error: {printable(str(mistake))}\n")
 
 
 def _output_failed(error: OSError) -> int:

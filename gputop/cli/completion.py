@@ -6,7 +6,7 @@ from typing import Any
 import shtab
 
 from gputop.catalog.fields import FIELDS
-from gputop.cli import COMMANDS, command_module, options
+from gputop.cli import COMMANDS, HELP_SUMMARY, command_module, options
 
 _EXAMPLES = """examples:
   gputop completion bash > ~/.local/share/bash-completion/completions/gputop
@@ -57,11 +57,12 @@ def build_parser() -> argparse.ArgumentParser:
 
 def run(args: argparse.Namespace) -> int:
     root = _parser_of("monitor")
-    subparsers = root.add_subparsers()
+    subparsers = root.add_subparsers(prog=root.prog)
     for name, summary in COMMANDS.items():
         subparsers.add_parser(name, help=summary, parents=[_parser_of(name)], add_help=False)
+    subparsers.add_parser("help", help=HELP_SUMMARY).add_argument("topic", choices=COMMANDS)
     functions = _FUNCTIONS[args.shell].replace("@FIELDS@", " ".join(FIELDS))
-    pick_flags = [flag for action in _parser_of("pick")._actions for flag in action.option_strings]
+    pick_flags = [flag for action in _parser_of("pick").arguments for flag in action.option_strings]
     functions = functions.replace("@PICK_FLAGS@", " ".join(pick_flags))
     script = shtab.complete(root, args.shell, preamble=functions)
     # shtab's script for zsh registers itself only under `eval`, and people load ours with `source`.
@@ -69,12 +70,12 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _parser_of(command: str) -> argparse.ArgumentParser:
-    parser: argparse.ArgumentParser = command_module(command).build_parser()
+def _parser_of(command: str) -> options.Parser:
+    parser: options.Parser = command_module(command).build_parser()
     if command == "pick":
         parser.add_argument("command", nargs=argparse.REMAINDER)  # its own parser splits this off by hand
     action: Any
-    for action in parser._actions:
+    for action in parser.arguments:
         if command == "pick" and not action.option_strings:
             action.complete = _PICKS_POSITIONALS
         elif action.metavar in _BY_METAVAR:

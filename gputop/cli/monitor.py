@@ -5,7 +5,7 @@ from __future__ import annotations
 import argparse
 
 from gputop import __version__, terminal
-from gputop.cli import COMMANDS, alerts, complain, options
+from gputop.cli import COMMANDS, HELP_SUMMARY, alerts, complain, options
 from gputop.errors import UsageError
 from gputop.sampler.config import PROFILER_WAIT_S, SHORT_PROFILER_WAIT_S
 from gputop.settings import file as settings_file
@@ -17,8 +17,11 @@ _HOSTS_WAIT_IN_A_STREAM_S = 5.0
 
 
 def build_parser() -> argparse.ArgumentParser:
-    commands = "\n".join(f"  gputop {name:<11} {summary}" for name, summary in COMMANDS.items())
-    parser = options.new_parser("", "Shows whether each GPU is really working, and why not.", f"commands:\n{commands}")
+    summaries = COMMANDS | {"help": HELP_SUMMARY}
+    commands = "\n".join(f"  gputop {name:<11} {summary}" for name, summary in summaries.items())
+    about = "Shows whether each GPU is really working, and why not. Without a command,\nit opens the screen."
+    parser = options.new_parser("", f"{about}\n\ncommands:\n{commands}")
+    parser.usage = "%(prog)s [options]\n       %(prog)s COMMAND [options]"
     parser.add_argument("--version", action="version", version=f"gputop {__version__}")
 
     output = parser.add_argument_group("output, instead of the screen")

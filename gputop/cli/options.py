@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from gputop import terminal, units
 from gputop.errors import UsageError
@@ -19,39 +19,25 @@ from gputop.sampler.config import (
     TRIGGERS,
     SamplerConfig,
 )
-from gputop.text import printable
 
 if TYPE_CHECKING:
     from gputop.sources.filters import Filter
 
 
-class _HintingParser(argparse.ArgumentParser):
-    """Answers a word that it doesn't know with gputop's own word for it, instead of the whole usage."""
+class Parser(argparse.ArgumentParser):
+    """It raises at a mistake, so that the caller can give a hint instead of the whole usage."""
 
-    _words: Sequence[str] = ()
-
-    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        self._words = sys.argv[1:] if args is None else args
-        return super().parse_args(args, namespace)
+    @property
+    def arguments(self) -> Sequence[argparse.Action]:
+        """Its flags and positionals, for hints and completion. argparse has no public name for them."""
+        return self._actions
 
     def error(self, message: str) -> NoReturn:
-        from gputop.cli.hints import hint_for  # only a mistake pays for this import
-
-        if hint := hint_for(self, self._words):
-            self.exit(2, f"{self.prog}: {printable(hint)}\n")
-        super().error(printable(message))
+        raise argparse.ArgumentError(None, message)
 
 
-def new_parser(
-    command: str,
-    description: str,
-    epilog: str | None = None,
-    parser_class: type[argparse.ArgumentParser] = argparse.ArgumentParser,
-) -> argparse.ArgumentParser:
-    hinting_class: type[argparse.ArgumentParser] = _HintingParser
-    if parser_class is not argparse.ArgumentParser:
-        hinting_class = type(parser_class.__name__, (_HintingParser, parser_class), {})
-    return hinting_class(
+def new_parser(command: str, description: str, epilog: str | None = None, kind: type[Parser] = Parser) -> Parser:
+    return kind(
         prog=f"gputop {command}".strip(),
         description=description,
         epilog=epilog,
@@ -72,7 +58,7 @@ def number(low: float, high: float) -> Callable[[str], float]:
 
 def whole(low: int, high: int = sys.maxsize) -> Callable[[str], int]:
     def parse(text: str) -> int:
-        if text.isdecimal() and len(text) < 20 and low <= int(text) <= high:
+        if text.isdecimal() and low <= int(text) <= high:
             return int(text)
         bounds = f"of {low} or more" if high == sys.maxsize else f"from {low} to {high}"
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number {bounds}")
@@ -107,7 +93,7 @@ def add_gpu(parser: argparse._ActionsContainer, help_text: str = "only these GPU
     parser.add_argument("--gpu", type=comma_list, action="extend", metavar="0,2,GPU-...", help=help_text)
 
 
-def _pids(text: str) -> list[int]:
+def pid_list(text: str) -> list[int]:
     return [whole(1)(word) for word in comma_list(text)]
 
 
@@ -115,7 +101,7 @@ def add_selection(parser: argparse.ArgumentParser) -> None:
     selection = parser.add_argument_group("selection")
     add_gpu(selection)
     selection.add_argument("--user", type=comma_list, action="extend", help="only these users' processes")
-    selection.add_argument("--pid", type=_pids, action="extend", help="only these processes")
+    selection.add_argument("--pid", type=pid_list, action="extend", help="only these processes")
 
 
 def add_sampling(parser: argparse.ArgumentParser) -> None:

@@ -14,7 +14,7 @@ _EXAMPLES = """examples:
   gputop pick 4 --indexes -- deepspeed train.py"""
 
 
-class _Parser(argparse.ArgumentParser):
+class _PickParser(options.Parser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
         """The command is split off by hand, since argparse would take its first word for N."""
         dashes = args.index("--") if "--" in args else len(args)
@@ -24,7 +24,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> argparse.ArgumentParser:
-    parser = options.new_parser("pick", "Print the UUIDs of N free GPUs, or run CMD on them.", _EXAMPLES, _Parser)
+    parser = options.new_parser("pick", "Print the UUIDs of N free GPUs, or run CMD on them.", _EXAMPLES, _PickParser)
     parser.usage = "%(prog)s [N] [--free SIZE] [--wait] [--indexes] [options] [-- CMD...]"
     parser.add_argument("count", nargs="?", type=options.whole(1), default=1, metavar="N", help="how many (default 1)")
     parser.add_argument(

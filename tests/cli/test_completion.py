@@ -13,6 +13,7 @@ cli = streams.cli
 CASES = {
     "gputop --repl": "gputop --replay",
     "gputop occ": "gputop occupancy",
+    "gputop help occ": "gputop help occupancy",
     "gputop pick --wa": "gputop pick --wait",
     "gputop completion z": "gputop completion zsh",
     "gputop --replay nig": "gputop --replay night.gz",

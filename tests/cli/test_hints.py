@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from gputop.cli import COMMANDS, command_module, main
-from gputop.cli.foreign_flags import COUNTERPARTS, REMARKS
+from gputop.cli.hints import COUNTERPARTS, REMARKS, flags_of
 from gputop.outputs import query
 from tests.conftest import ROOT
 
@@ -55,7 +55,7 @@ def refusal(capsys):
         ("--no_color", "did you mean --no-color?"),
         ("-json", "did you mean --json?"),
         ("—json", "did you mean --json?"),
-        ("help", "did you mean --help?"),
+        ("hellp", "did you mean --help?"),
         ("ocupancy k.cubin --arch sm_90", "did you mean `gputop occupancy`?"),
         ("--json doctor", "a command goes before its flags"),
         ("--gpu 0 1", "--gpu with commas"),
@@ -86,8 +86,8 @@ def test_a_bad_value_is_not_blamed_on_another_word(refusal, words):
 
 def test_every_counterpart_exists():
     parsers = [command_module(name).build_parser() for name in ("monitor", *COMMANDS)]
-    flags = {flag for parser in parsers for flag in parser._option_string_actions}
-    assert not parsers[0]._option_string_actions.keys() & {*COUNTERPARTS, *REMARKS}
+    flags = {flag for parser in parsers for flag in flags_of(parser)}
+    assert not flags_of(parsers[0]).keys() & {*COUNTERPARTS, *REMARKS}
     for counterparts in COUNTERPARTS.values():
         for counterpart in counterparts:
             assert counterpart.flag in flags
