@@ -12,9 +12,8 @@ import gputop.analysis.outlook  # these now, or a fork could copy the thread in 
 import gputop.analysis.peaks
 import gputop.codec
 import gputop.host.machine
-import gputop.sampler.redaction
-import gputop.sources.outage
-import gputop.sources.understudy  # noqa: F401
+import gputop.sources.filters
+import gputop.sources.known_gpus  # noqa: F401
 from gputop.analysis.timeline import Timeline
 from gputop.api import sampler_config
 from gputop.catalog.columns import CODES, TEXT, YES_OR_NO

@@ -11,7 +11,7 @@ from gputop.host.clock import boot_clock
 from gputop.host.machine import HostReader
 from gputop.model import Event, GpuWarning, Host, PowerSample, SnapshotWithPower, format_time
 from gputop.run.tally import Tally
-from gputop.sources.placeholder import placeholder
+from gputop.sources.known_gpus import error_snapshot
 from gputop.sources.replay import Replay
 from gputop.tui.data import series
 from gputop.tui.data.store import LastKnown, Store
@@ -66,7 +66,7 @@ def test_the_time_between_two_snapshots(later, elapsed_s, gap_s):
 def test_snapshots_and_their_stand_ins_have_the_clock(monkeypatch):
     monkeypatch.setattr(time, "time", lambda: 0.0)
     before = boot_clock()
-    hosts = [HostReader().read(), placeholder(Host("node"), 1.0, ()).host]
+    hosts = [HostReader().read(), error_snapshot(Host("node"), 1.0, ()).host]
     assert all(before - 0.001 <= host.monotonic_s <= boot_clock() + 0.001 for host in hosts)
     assert hosts[0].boot_id == hosts[1].boot_id
 

@@ -14,8 +14,7 @@ from gputop.errors import GputopError, UsageError
 from gputop.model import Snapshot
 from gputop.outputs.notices import Notices, faults
 from gputop.sources.filters import Filter
-from gputop.sources.source import Source
-from gputop.sources.unattended import Unattended
+from gputop.sources.source import BackgroundIterator, Source
 from gputop.text import to_ascii
 
 Tick = Sequence[Snapshot]
@@ -60,7 +59,7 @@ def run(args: argparse.Namespace, source: Source, only_watches: bool) -> int:
 
     ticks: Iterable[Tick] = _ticks(source)
     if count is None and (args.record or args.notify) and not (args.replay or args.demo):
-        ticks = Unattended(ticks)
+        ticks = BackgroundIterator(ticks)
 
     for number, unfiltered in enumerate(ticks, 1):
         if number == 1:

@@ -12,8 +12,7 @@ from gputop.model import Snapshot
 from gputop.sources.filters import Filter
 from gputop.sources.live import Live
 from gputop.sources.replay import Replay, open_demo
-from gputop.sources.source import Source
-from gputop.sources.unattended import Unattended
+from gputop.sources.source import BackgroundIterator, Source
 
 _GRACE_S = 5.0  # on top of the driver's deadline, before a snapshot is too old to export
 
@@ -56,7 +55,7 @@ def run(args: argparse.Namespace) -> int:
         if source.hosts_count > 1:
             raise GputopError(f"{args.replay} holds {source.hosts_count} hosts, and serve exports one")
         url = collector.listen(*args.listen)
-        snapshots = iter(Unattended(_exported(source, wanted, collector.update)))  # stderr may block
+        snapshots = iter(BackgroundIterator(_exported(source, wanted, collector.update)))  # stderr may block
         if args.gpu:  # which only the first snapshot can show to be wrong
             snapshots = chain(list(islice(snapshots, 1)), snapshots)
         complain(f"serving {url}")

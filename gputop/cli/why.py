@@ -8,7 +8,7 @@ from gputop import units
 from gputop.cli import INTERRUPTED, complain, options
 from gputop.codec import encode
 from gputop.sampler.config import PROFILER_WAIT_S
-from gputop.sources.profiled_gpus import profile_only
+from gputop.sources.live import profile_only
 from gputop.text.printer import Printer
 from gputop.why import text
 from gputop.why.answer import Answer

@@ -9,7 +9,6 @@ from collections.abc import Iterator
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
-from queue import Empty, SimpleQueue
 
 from gputop import terminal, units
 from gputop.doctor.report import Diagnosis
@@ -17,7 +16,7 @@ from gputop.errors import UsageError
 from gputop.host.activity.threads import scheduler_times
 from gputop.host.machine import is_wsl
 from gputop.host.namespace import in_pid_namespace
-from gputop.ipc.child import LinePipe, python_command
+from gputop.ipc.child import ChildEndedError, ChildHungError, ChildProcess, python_command
 from gputop.model import Snapshot
 from gputop.settings import file as settings_file
 from gputop.why import permission
@@ -114,22 +113,21 @@ def _packages() -> Diagnosis:
 
 def _loaded_files() -> Iterator[Diagnosis]:
     """Another process loads the binding and the library, since either may hang or crash."""
-    messages: SimpleQueue[bytes | int] = SimpleQueue()
-    pipe = LinePipe(python_command("gputop.backends.nvml.origin"), messages.put, messages.put)
+    child = ChildProcess(python_command("gputop.backends.nvml.origin"))
     try:
-        while isinstance(message := messages.get(timeout=_LOADING_S), bytes):
-            label, _, text = message.decode(errors="replace").partition("\t")
+        while line := child.receive(_LOADING_S):
+            label, _, text = line.text.decode(errors="replace").partition("\t")
             if label in ("Binding", "Library"):  # the rest is what they print themselves
                 yield Diagnosis(label, text)
-        if message:
-            yield Diagnosis(
-                "Loading", f"crashed with status {message}", "Reinstall the NVIDIA driver.", is_problem=True
-            )
-    except Empty:
+    except ChildEndedError as end:
+        if end.status:
+            text = f"crashed with status {end.status}"
+            yield Diagnosis("Loading", text, "Reinstall the NVIDIA driver.", is_problem=True)
+    except ChildHungError:
         text = f"did not end within {_LOADING_S:.0f} s"
         yield Diagnosis("Loading", text, "Reboot, or reinstall the driver.", is_problem=True)
     finally:
-        pipe.kill()
+        child.stop()
 
 
 def _kernel_drivers() -> Iterator[Diagnosis]:

@@ -1,4 +1,4 @@
-"""A child's end of a `LinePipe`. It imports little, since the sampler uses it before anything else."""
+"""A child's own end of its pipes. It imports little, since the sampler uses it before anything else."""
 
 from __future__ import annotations
 

@@ -16,8 +16,7 @@ from gputop.run.report import REPORT_SCHEMA, GpuReport, Report
 from gputop.run.tally import Tally
 from gputop.sampler.config import SHORT_PROFILER_WAIT_S, SamplerConfig
 from gputop.sources.filters import choose_gpus
-from gputop.sources.live import Live
-from gputop.sources.profiled_gpus import profile_only
+from gputop.sources.live import Live, profile_only
 from gputop.text import MAX_MESSAGE, storable
 from gputop.units import precise_duration
 

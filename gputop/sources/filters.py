@@ -1,4 +1,7 @@
-"""Narrows a snapshot to some GPUs and processes. Verdicts come before this, so they always speak of the whole GPU."""
+"""Narrows a snapshot to some GPUs and processes, and redacts it.
+
+Verdicts come before this, so they always speak of the whole GPU.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -9,7 +12,7 @@ from gputop import units
 from gputop.analysis.usage import usage_of
 from gputop.errors import UsageError
 from gputop.model import Error, Gpu, Process, Snapshot, Unknown, may_name_gpu
-from gputop.sampler.redaction import redacted
+from gputop.text.commands import without_arguments
 
 _NOT_READ_YET = (Unknown.WARMING_UP.value, Unknown.TIMEOUT.value)
 
@@ -96,3 +99,26 @@ def _runs_as(process: Process, user: str) -> bool:
         return False
     _domain, _, bare_name = process.user.rpartition("\\")
     return user in (process.user, bare_name)
+
+
+def redacted(snapshot: Snapshot) -> Snapshot:
+    """What `--redact` does: a command's arguments can hold secrets, so only its program is kept."""
+    return replace(snapshot, gpus=tuple(_redacted_gpu(gpu) for gpu in snapshot.gpus))
+
+
+def _redacted_gpu(gpu: Gpu) -> Gpu:
+    if not gpu.processes:
+        return gpu
+    return replace(gpu, processes=tuple(_redacted_process(process) for process in gpu.processes))
+
+
+def _redacted_process(process: Process) -> Process:
+    job = process.job
+    if job and job.kind == "launcher":
+        job = replace(job, name=without_arguments(job.name))
+    return replace(
+        process,
+        name=process.name and without_arguments(process.name),
+        command=process.command and (without_arguments(process.command[0]),),
+        job=job,
+    )

@@ -6,29 +6,32 @@ The model is imported inside the functions, so that the child is already startin
 
 from __future__ import annotations
 
+import json
+import math
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from gputop.backoff import Backoff
-from gputop.errors import GputopError
-from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
-from gputop.sources.sampler_process import SamplerProcess
+from gputop.errors import AT_THE_PROCESS_LIMIT, NO_NEW_THREAD, GputopError
+from gputop.host.exit_status import fatal_signal
+from gputop.ipc.child import BACKGROUND_FLAGS, ChildEndedError, ChildHungError, ChildProcess, python_command
+from gputop.ipc.supervisor import Supervisor
+from gputop.sampler.config import STARTUP_TIMEOUT_S, WITH_ENERGY, WITH_POWER_SAMPLES, SamplerConfig
 from gputop.sources.source import Source
 
 if TYPE_CHECKING:
-    from gputop.model import Snapshot
-    from gputop.sources.outage import Outage
-    from gputop.sources.understudy import Understudy
+    from gputop.model import Gpu, Snapshot
+    from gputop.sources.known_gpus import KnownGpus
 
 _GRACE_S = 2.0  # on top of the child's own deadline, for naming processes on a crowded machine
-_HEALTHY_S = 60.0  # after a child has worked for this long, its failure starts the back-off anew
 _ALL_LOST_S = 15.0
-_MAX_UNKILLABLE = 2  # children that are stuck in the kernel must not pile up
 _LONGEST_RESTART_WAIT_S = 1.0
+_LONGEST_DRIVER_RETRY_S = 120.0  # each try starts Python, and a laptop may keep its NVIDIA driver unloaded for good
 _RESTART_POLL_S = 0.1
 _PAUSED_SLEEP_S = 3600.0
+_MAX_EXIT_CODE = 255  # a higher status is the code of a Windows exception, such as an access violation
 
 
 class Live(Source):
@@ -36,30 +39,30 @@ class Live(Source):
 
     def __init__(self, config: SamplerConfig) -> None:
         """Starts the child at once, so that it gets going while the caller is still importing."""
-        self._config = config
-        self._lock = threading.Lock()
+        self._config = config._replace(first_window_s=0.0)  # for later children
+        self._first_timeout_s = _first_snapshot_timeout_s(config)
         self._wake = threading.Event()
         self._closed = False
         self._paused = False
         self._sample_now_requested = False
         self._recovering = False
         """Whether a child has had to be replaced, other than for a pause."""
-        self._backoff = Backoff()
-        self._stopped_children: list[SamplerProcess] = []
-        self._understudy: Understudy | None = None
-        self._child: SamplerProcess | None = SamplerProcess(config)
+        self._sampler = Supervisor(most_unkillable=2)
+        self._standby = Supervisor()
+        """A second sampler, which tries a driver that the first could not start."""
+        self._sampler.start_if_due(lambda: _start_sampler(config))
 
     def __iter__(self) -> Iterator[Snapshot]:
         from gputop.analysis.outlook import Outlook
         from gputop.analysis.peaks import Peaks
-        from gputop.sampler.redaction import redacted
-        from gputop.sources.outage import Outage
+        from gputop.sources.filters import redacted
+        from gputop.sources.known_gpus import KnownGpus
 
         interval_s = self._config.interval_s
-        outage = Outage(interval_s)
+        known_gpus = KnownGpus(interval_s)
         peaks, outlook = Peaks(), Outlook()  # kept here, so that they outlast a pause or a crash of the child
         due: float | None = None
-        while (snapshot := self._next_snapshot(outage)) is not None:
+        while (snapshot := self._next_snapshot(known_gpus)) is not None:
             # After a suspend or a slow reader the clock starts anew, so that no ticks are caught up.
             now = time.monotonic()
             if due is None or now - due > interval_s:
@@ -83,14 +86,15 @@ class Live(Source):
         """An open driver keeps a laptop's GPU awake and blocks a reset, so a pause ends the child."""
         self._paused = paused
         self._recovering = False
-        self._backoff.skip_wait()
-        if paused:
-            self._stop_child()
+        self._sampler.skip_wait()
+        self._sampler.set_paused(paused)
+        self._standby.set_paused(paused)
         self._wake.set()
 
     def close(self) -> None:
         self._closed = True
-        self._stop_child()
+        self._sampler.close()
+        self._standby.close()
         self._wake.set()
 
     def _sleep(self, seconds: float) -> bool:
@@ -99,7 +103,7 @@ class Live(Source):
         self._wake.clear()
         return woken
 
-    def _next_snapshot(self, outage: Outage) -> Snapshot | None:
+    def _next_snapshot(self, known_gpus: KnownGpus) -> Snapshot | None:
         """The child's snapshot, or one that says why there is none. It waits out a pause, and is None once closed."""
         while not self._closed:
             if self._paused:
@@ -108,16 +112,16 @@ class Live(Source):
             try:
                 snapshot = self._fetch()
             except GputopError as error:
-                self._give_up_child()
-                outage.begin(error)
+                self._restart_later()
+                known_gpus.record_failure(error)
                 snapshot = None
             if self._closed or self._paused:
                 continue
             if snapshot is not None:
-                return outage.remember(snapshot)
-            if stand_in := outage.stand_in():
-                return stand_in
-            self._sleep(0 if self._child else _RESTART_POLL_S)
+                return known_gpus.complete(snapshot)
+            if failure := known_gpus.failure_snapshot():
+                return failure
+            self._sleep(0 if self._sampler.child else _RESTART_POLL_S)
         return None
 
     def _fetch(self) -> Snapshot | None:
@@ -125,82 +129,123 @@ class Live(Source):
         from gputop.codec import decode
         from gputop.model import Snapshot, SnapshotWithPower
 
-        child = self._child or self._restart_child()
+        child = self._sampler.start_if_due(lambda: _start_sampler(self._config))
         if child is None:
             return None
-        line = self._request_line(child) if child.has_answered else self._first_line(child)
+        is_first = not child.has_answered
+        line = self._first_line(child) if is_first else self._request_line(child)
         if line is None:
             return None
+        self._sampler.record_success()
         snapshot = decode(line, SnapshotWithPower if self._config.power_samples else Snapshot)
         if not snapshot.gpus:
-            self._give_up_child()
+            self._restart_later()
         elif _has_lost_every_nvidia_gpu(snapshot):
-            self._stop_child()  # a driver that was reloaded answers only a new process
-            self._recovering = True
-            self._backoff.skip_wait()
-        elif any(error.gpu is None for error in snapshot.errors) and child.has_been_asked:
-            self._try_the_failed_driver_again()
+            self._restart_now()  # a driver that was reloaded answers only a new process
+        elif _has_a_failed_driver(snapshot) and not is_first:  # a one-shot wants no second try
+            self._retry_failed_driver()
         return snapshot
 
-    def _try_the_failed_driver_again(self) -> None:
-        from gputop.sources.understudy import Understudy
+    def _first_line(self, child: ChildProcess) -> bytes | None:
+        """It comes unasked. After a failure the ticks go on, saying so, while the new child starts."""
+        wait_s = min(self._config.interval_s, _LONGEST_RESTART_WAIT_S) if self._recovering else math.inf
+        return _receive(child, self._first_timeout_s, wait_s)
 
-        with self._lock:
-            if self._child is None:
-                return
-            self._understudy = self._understudy or Understudy(self._config)
-            if successor := self._understudy.poll():
-                self._child.stop()
-                self._stopped_children.append(self._child)
-                self._child = successor
-
-    def _request_line(self, child: SamplerProcess) -> bytes | None:
-        energy = self._sample_now_requested and self._config.energy
+    def _request_line(self, child: ChildProcess) -> bytes | None:
+        request = WITH_POWER_SAMPLES if self._config.power_samples else 0
+        if self._sample_now_requested and self._config.energy:
+            request |= WITH_ENERGY
         self._sample_now_requested = False
-        child.request(energy, self._config.power_samples)
-        return child.receive(self._config.timeout_s + _GRACE_S)
+        child.send(bytes([request]))
+        return _receive(child, self._config.timeout_s + _GRACE_S)
 
-    def _first_line(self, child: SamplerProcess) -> bytes | None:
-        config = self._config
-        # The child has a timeout each to list NVIDIA's GPUs, to list the others, and to read them.
-        allowed_s = STARTUP_TIMEOUT_S + config.first_window_s + 3 * config.timeout_s + _GRACE_S
-        if config.counters == "profiler":
-            allowed_s += config.profiler_wait_s
-        left_s = max(child.started_at + allowed_s - time.monotonic(), 0)
-        if self._recovering and left_s > 0:
-            # After a failure the ticks go on, saying so, while the new child starts.
-            wait_s = min(config.interval_s, _LONGEST_RESTART_WAIT_S)
-            if not child.has_news_within(wait_s):
-                return None
-        return child.receive(left_s)
-
-    def _restart_child(self) -> SamplerProcess | None:
-        with self._lock:
-            self._stopped_children = [child for child in self._stopped_children if child.alive]
-            blocked = self._closed or self._paused or len(self._stopped_children) >= _MAX_UNKILLABLE
-            if not blocked and self._backoff.is_due:
-                self._child = SamplerProcess(self._config._replace(first_window_s=0.0))
-            return self._child
-
-    def _stop_child(self) -> SamplerProcess | None:
-        """Returns the child that it stopped, if there was one."""
-        with self._lock:
-            child = self._child
-            self._child = None
-            if self._understudy:
-                self._understudy.stop()
-            if child:
-                child.stop()
-                self._stopped_children.append(child)
-            return child
-
-    def _give_up_child(self) -> None:
-        """Stop a child that has failed, and put off the start of the next."""
-        child = self._stop_child()
-        if child and child.has_answered and time.monotonic() - child.started_at > _HEALTHY_S:
-            self._backoff.reset()
-        self._backoff.postpone()
+    def _restart_now(self) -> None:
+        self._sampler.stop_child()
+        self._standby.stop_child()
         self._recovering = True
+
+    def _restart_later(self) -> None:
+        self._restart_now()
+        self._sampler.record_failure()
+
+    def _retry_failed_driver(self) -> None:
+        """Only a new process can load a driver anew. It takes over once all of its drivers have started."""
+        from gputop.codec import decode
+
+        with suppress(GputopError):  # the sampler in charge already reports that the driver fails
+            child = self._standby.start_if_due(lambda: _start_sampler(self._config._replace(waits_for_nvidia=True)))
+            line = _receive(child, self._first_timeout_s, wait_s=0) if child else None
+            if line is None:
+                return
+            if not _has_a_failed_driver(decode(line)):
+                self._sampler.take_over(self._standby)
+                return
+        self._standby.record_failure(longest_wait_s=_LONGEST_DRIVER_RETRY_S)
+
+
+def profile_only(config: SamplerConfig, choose: Callable[[Snapshot], Iterable[Gpu]]) -> SamplerConfig:
+    """Keep the profiler to the GPUs of one job, since it would lock their neighbours' users out of Nsight.
+
+    `choose` is shown a snapshot without counters. A choice that `--gpu` has made stands.
+    """
+    if config.counters != "profiler" or config.profiled_gpus:
+        return config
+    with Live(SamplerConfig(timeout_s=config.timeout_s, counters="off")) as live:
+        snapshot = next(iter(live))
+    if not snapshot.gpus:
+        return config  # the driver may yet come back
+    uuids = [gpu.uuid for gpu in choose(snapshot)]
+    return config._replace(profiled_gpus=uuids) if uuids else config._replace(counters="off")
+
+
+def _start_sampler(config: SamplerConfig) -> ChildProcess:
+    try:
+        command = python_command("gputop.sampler.child", json.dumps(config._asdict()))
+        return ChildProcess(command, detaches=config.detached, creationflags=BACKGROUND_FLAGS)
+    except OSError as error:
+        cause = AT_THE_PROCESS_LIMIT if isinstance(error, BlockingIOError) else error
+        raise GputopError(f"The sampler could not be started: {cause}.", "sampler_failed") from None
+
+
+def _first_snapshot_timeout_s(config: SamplerConfig) -> float:
+    # The child has a timeout each to list NVIDIA's GPUs, to list the others, and to read them.
+    timeout_s = STARTUP_TIMEOUT_S + config.first_window_s + 3 * config.timeout_s + _GRACE_S
+    return timeout_s + config.profiler_wait_s if config.counters == "profiler" else timeout_s
+
+
+def _receive(child: ChildProcess, timeout_s: float, wait_s: float = math.inf) -> bytes | None:
+    """As `ChildProcess.receive`, but a hang or a crash is a GputopError."""
+    try:
+        line = child.receive(timeout_s, wait_s)
+    except ChildHungError:
+        raise GputopError(f"The sampler gave no answer for {timeout_s:.0f} s.", "sampler_hung") from None
+    except ChildEndedError as end:
+        raise GputopError(_crash_message(end.status, end.last_stderr_line), "sampler_crashed") from None
+    return line.text if line else None
+
+
+def _crash_message(status: int, last_stderr_line: str) -> str:
+    signal_name = fatal_signal(status)
+    is_windows_exception = status > _MAX_EXIT_CODE
+    if last_stderr_line.endswith(NO_NEW_THREAD):
+        return f"The sampler could not go on: {AT_THE_PROCESS_LIMIT}."
+    if signal_name:
+        message = f"The sampler crashed ({signal_name})"
+    elif is_windows_exception:
+        message = f"The sampler crashed (status {status:#x})"
+    elif status:
+        message = f"The sampler crashed (status {status})"
+    else:
+        message = "The sampler crashed"
+    if is_windows_exception or signal_name in ("SIGSEGV", "SIGBUS"):
+        message += ", most likely inside the driver's library"
+    if last_stderr_line and not signal_name:
+        return f"{message}: {last_stderr_line}"
+    return f"{message}."
+
+
+def _has_a_failed_driver(snapshot: Snapshot) -> bool:
+    return any(error.gpu is None for error in snapshot.errors)
 
 
 def _has_lost_every_nvidia_gpu(snapshot: Snapshot) -> bool:

@@ -8,7 +8,7 @@ from gputop import units
 from gputop.errors import GputopError, UsageError
 from gputop.model import Error, Snapshot
 from gputop.recording.writer import Recording
-from gputop.sampler.redaction import redacted
+from gputop.sources.filters import redacted
 from gputop.sources.source import Source
 from gputop.text import MAX_MESSAGE, storable
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 import pytest
 
 from gputop.model import Gpu, Process
-from gputop.sources import unattended
+from gputop.sources import source
 from tests.conftest import GPUTOP
 from tests.support import streams
 from tests.support.faults import patched
@@ -91,16 +91,16 @@ def test_the_screen_ends_on_term_though_its_terminal_has_stopped_reading(machine
 
 
 def test_a_reader_that_keeps_up_gets_every_item_and_one_that_was_stuck_the_latest(monkeypatch):
-    assert list(unattended.Unattended(range(50))) == list(range(50))
+    assert list(source.BackgroundIterator(range(50))) == list(range(50))
 
     def count():
         yield from range(50)
         counted.set()
         raise ValueError("the end")
 
-    monkeypatch.setattr(unattended, "_PATIENCE_S", 0.2)
+    monkeypatch.setattr(source, "_READER_WAIT_S", 0.2)
     counted = threading.Event()
-    reader = iter(unattended.Unattended(count()))
+    reader = iter(source.BackgroundIterator(count()))
     next(reader)
     assert counted.wait(30)
     assert next(reader) == 49

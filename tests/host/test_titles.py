@@ -9,7 +9,7 @@ import pytest
 
 from gputop.codec import encode
 from gputop.model import Job
-from gputop.sampler.redaction import redacted
+from gputop.sources.filters import redacted
 from gputop.text.commands import short_command, without_arguments
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream, names_processes, once

@@ -9,7 +9,7 @@ import pytest
 
 from gputop.ipc.child import python_command
 from gputop.sampler.config import SamplerConfig
-from gputop.sources import sampler_process
+from gputop.sources import live
 from tests.conftest import ROOT
 
 PROBE = """
@@ -87,11 +87,11 @@ def test_gputop_is_found_where_only_an_import_hook_knew_its_folder(packages, mon
 
 def test_the_sampler_gets_its_whole_config(packages, monkeypatch):
     monkeypatch.syspath_prepend(packages)
-    monkeypatch.setattr(sampler_process, "python_command", lambda _, *arguments: python_command("probe", *arguments))
+    monkeypatch.setattr(live, "python_command", lambda _, *arguments: python_command("probe", *arguments))
     config = SamplerConfig(
         0.1, 7.5, "off", redact=True, debug=True, energy=True, first_window_s=2.0, profiled_gpus=["1"]
     )
-    (sent,) = json.loads(sampler_process.SamplerProcess(config).receive(30))["arguments"]
+    (sent,) = json.loads(live._start_sampler(config).receive(30).text)["arguments"]
     assert SamplerConfig(**json.loads(sent)) == config
 
 

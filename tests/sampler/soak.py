@@ -19,7 +19,7 @@ from gputop.host import namespace, processes
 from gputop.host.vitals import Vitals
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.sampler import Sampler
-from gputop.sources.outage import Outage
+from gputop.sources.known_gpus import KnownGpus
 from tests.support.faults import set_scenario
 from tests.support.screen import Screen
 
@@ -69,13 +69,13 @@ def main(interval_s):
     gpm.MIN_WINDOW_S = 0
     set_scenario(scenario(0))
     sampler = Sampler(SamplerConfig(interval_s, timeout_s=60))
-    outage, screen = Outage(interval_s), Screen(clock=time.monotonic)
+    known_gpus, screen = KnownGpus(interval_s), Screen(clock=time.monotonic)
     peaks, outlook = Peaks(), Outlook()
     resident, named, lost = [], 0, 0
     for tick in range(round(DAY_S / interval_s)):
         skipped_s += interval_s
         set_scenario(scenario(tick))
-        snapshot = outlook.apply(peaks.apply(outage.remember(decode(encode(sampler.sample())))))
+        snapshot = outlook.apply(peaks.apply(known_gpus.complete(decode(encode(sampler.sample())))))
         screen.store.receive(snapshot, time.monotonic())
         named += sum(bool(each.command) for each in snapshot.gpus[0].processes[-4:])
         lost += snapshot.gpus[1].status == "lost"

@@ -10,11 +10,11 @@ from itertools import pairwise
 import psutil
 import pytest
 
-from gputop import backoff
+from gputop.ipc import supervisor
 from gputop.model import SnapshotWithPower, parse_time
 from gputop.recording.writer import Recording
 from gputop.sampler.config import SamplerConfig
-from gputop.sources import live, sampler_process
+from gputop.sources import live
 from gputop.sources.recorder import Recorder
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream, codes, is_running, leaves, once, patched, sound, statuses
@@ -87,8 +87,8 @@ def test_a_lost_gpu_says_why_and_comes_back(machine):
 def test_ticks_go_on_while_a_driver_that_lost_every_gpu_is_started_anew(machine):
     rig = machine()
     command = patched(
-        "from gputop import backoff; from gputop.sources import live; "
-        "live._ALL_LOST_S = 0.3; backoff.FIRST_WAIT_S = 100"
+        "from gputop.ipc import supervisor; from gputop.sources import live; "
+        "live._ALL_LOST_S = 0.3; supervisor.FIRST_WAIT_S = 100"
     )
     with Stream(rig, command=command) as stream:
         stream.until_statuses("ok")
@@ -106,8 +106,8 @@ def test_a_sampler_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch):
         starts.append(time.monotonic())
         return [sys.executable, "-S", "-c", "raise SystemExit('last words')"]
 
-    monkeypatch.setattr(sampler_process, "python_command", dying)
-    monkeypatch.setattr(backoff, "FIRST_WAIT_S", 0.2)
+    monkeypatch.setattr(live, "python_command", dying)
+    monkeypatch.setattr(supervisor, "FIRST_WAIT_S", 0.2)
     with live.Live(SamplerConfig(interval_s=0.1)) as source:
         for snapshot in source:
             assert "last words" in snapshot.errors[0].message
@@ -119,7 +119,7 @@ def test_a_sampler_that_keeps_dying_is_restarted_ever_more_slowly(monkeypatch):
 
 def test_after_a_crash_every_gpu_keeps_its_index(machine):
     rig = machine(gpus=3, procs=3)
-    command = patched("from gputop import backoff; backoff.FIRST_WAIT_S = 0.2")
+    command = patched("from gputop.ipc import supervisor; supervisor.FIRST_WAIT_S = 0.2")
     with Stream(rig, command=command) as stream:
         healthy = stream.until_statuses("ok", "ok", "ok")
         with rig.during("* crash *"):

@@ -12,11 +12,11 @@ from contextlib import ExitStack
 
 import pytest
 
-from gputop import backoff
 from gputop.codec import decode
+from gputop.ipc import supervisor
 from gputop.model import Gpu, Process
 from gputop.sampler.config import SamplerConfig
-from gputop.sources import remote
+from gputop.sources import ssh
 from gputop.sources.ssh import Ssh
 from tests.conftest import GPUTOP
 from tests.support import streams
@@ -172,8 +172,8 @@ def test_a_mute_host_holds_up_nobody_and_closing_ends_the_remote_command(script,
 
 
 def test_a_host_that_falls_silent_ages_then_is_marked_then_is_retried(script, monkeypatch):
-    monkeypatch.setattr(remote, "_RECONNECT_S", 0.3)
-    monkeypatch.setattr(backoff, "FIRST_WAIT_S", 0.1)
+    monkeypatch.setattr(ssh, "_RECONNECT_S", 0.3)
+    monkeypatch.setattr(supervisor, "FIRST_WAIT_S", 0.1)
     with Ssh(["up"], script("cat $good; cat"), FAST) as source:
         take = follow(source)
         until(take, lambda each: each.gpus and each.gpus[0].age_s > 0)

@@ -9,9 +9,11 @@ from gputop.analysis.no_readings import errors_of, silent_verdict
 from gputop.analysis.usage import usage_of
 from gputop.backends.device import blank
 from gputop.errors import GputopError
-from gputop.model import Error, Gpu, Host, Snapshot, Unknown
-from gputop.sources.placeholder import placeholder
+from gputop.host.clock import with_clock
+from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, Unknown, format_time
 from gputop.text import MAX_MESSAGE, storable
+
+_HOST_READINGS = ("cpu_pct", "memory_used_bytes", "memory_total_bytes")
 
 
 class _Known(NamedTuple):
@@ -20,16 +22,16 @@ class _Known(NamedTuple):
     """On the monotonic clock."""
 
 
-class Outage:
+class KnownGpus:
     def __init__(self, interval_s: float) -> None:
         self._interval_s = interval_s
         self._errors: tuple[Error, ...] = ()
         self._known: dict[int, _Known] = {}  # by index
 
-    def begin(self, error: GputopError) -> None:
+    def record_failure(self, error: GputopError) -> None:
         self._errors = (Error(error.code, storable(str(error), MAX_MESSAGE)),)
 
-    def stand_in(self) -> Snapshot | None:
+    def failure_snapshot(self) -> Snapshot | None:
         """A snapshot for a tick that the sampler missed, if something is wrong."""
         if not self._errors:
             return None
@@ -38,9 +40,9 @@ class Outage:
         sampler_failed = self._errors[0].code.startswith("sampler_")
         status = "unresponsive" if sampler_failed else "lost"
         gpus = tuple(self._absent(index, status) for index in sorted(self._known))
-        return placeholder(Host(host_name(), OS), self._interval_s, self._errors, gpus)
+        return error_snapshot(Host(host_name(), OS), self._interval_s, self._errors, gpus)
 
-    def remember(self, snapshot: Snapshot) -> Snapshot:
+    def complete(self, snapshot: Snapshot) -> Snapshot:
         """Fill in what a new sampler can't know: the GPUs that were there before, and since when they are silent."""
         about_silence = set(errors_of(snapshot.gpus))  # these are made anew below, with the ages that are known here
         other_errors = tuple(error for error in snapshot.errors if error not in about_silence)
@@ -104,3 +106,15 @@ def _first_free(index: int, taken: set[int]) -> int:
     while index in taken:
         index += 1
     return index
+
+
+def error_snapshot(host: Host, interval_s: float, errors: tuple[Error, ...], gpus: tuple[Gpu, ...] = ()) -> Snapshot:
+    """The snapshot for a tick on which a host gave none. The host's own readings are unknown in it."""
+    return Snapshot(
+        schema=SCHEMA,
+        time=format_time(time.time()),
+        interval_s=interval_s,
+        host=replace(with_clock(host), missing=dict.fromkeys(_HOST_READINGS, Unknown.ERROR.value)),
+        gpus=gpus,
+        errors=errors,
+    )
