@@ -42,13 +42,23 @@ def _ring_through(app: MonitorApp, source: Source) -> None:
         source.ring = app.ring_soon
 
 
+def _import_asyncio_without_tls() -> None:
+    """Textual needs asyncio, which loads OpenSSL if it can. That would take 4 MiB, and the screen opens no socket."""
+    if "ssl" not in sys.modules:
+        sys.modules["ssl"] = None  # type: ignore[assignment]  # Python's way to make an import fail
+        try:
+            import asyncio  # noqa: F401
+        finally:
+            del sys.modules["ssl"]
+
+
 def run(args: argparse.Namespace, source: Source) -> int:
     held_log = _HeldLog()
     if args.debug and sys.stderr.isatty():
         debug.log_to(held_log)
     with source:
         gc.disable()  # until the app is ready: importing makes no garbage worth the search
-        from gputop.host.relatives import own_user
+        _import_asyncio_without_tls()
         from gputop.tui.app import MonitorApp
         from gputop.tui.data.store import Store
         from gputop.tui.data.view import View
@@ -56,7 +66,11 @@ def run(args: argparse.Namespace, source: Source) -> int:
         config = options.sampler_config(args)
         store = Store(source, options.filter_of(args), args.readonly, is_remote=bool(args.ssh), sampler_config=config)
         chosen = {name: value for name in ("layout", "sort", "graph", "span") if (value := getattr(args, name))}
-        view = View(only_user=own_user() if args.only_mine else None, **chosen)
+        view = View(**chosen)
+        if args.only_mine:
+            from gputop.host.relatives import own_user
+
+            view.only_user = own_user()
         app = MonitorApp(store, view, _open_demo, options.wants_ascii(args), options.wants_color(args))
         if args.bell:
             _ring_through(app, source)

@@ -23,12 +23,10 @@ from gputop.sources.filters import Filter
 from gputop.sources.source import Source
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
-from gputop.tui.screens.help import Help
 from gputop.tui.screens.keys import key, name_of
 from gputop.tui.screens.live_screen import LiveScreen
 from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
-from gputop.tui.screens.usage_page import UsagePage
 from gputop.tui.terminal import internals, process_signals
 from gputop.tui.terminal.painter import AsciiFilter, ColourFilter, Painter
 
@@ -237,7 +235,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         self._drawn_at = asyncio.get_running_loop().time()
         self._redraw_at(self._drawn_at + _LONGEST_S)
 
-    # --- Pages
+    # --- Pages. Each is imported when it is first opened, which saves time and memory at the start.
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         if action == "demo":
@@ -252,11 +250,15 @@ class MonitorApp(App[None], inherit_bindings=False):
         self.feed = Feed(self.store.source, self.store.clock, self.post_message)
 
     async def action_help(self) -> None:
+        from gputop.tui.screens.help import Help
+
         bindings = [each for each in (*Overview.BINDINGS, *Page.BINDINGS) if isinstance(each, Binding)]
         listed = [each for each in bindings if each.tooltip and self._overview.offers(each)]
         await self.push_screen(Help(self.store, listed))
 
     async def action_usage(self) -> None:
+        from gputop.tui.screens.usage_page import UsagePage
+
         await self.push_screen(UsagePage(self.store, self._view))
 
     async def action_events(self) -> None:
@@ -265,7 +267,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         await self.push_screen(EventsPage(self.store, self._view))
 
     async def action_why(self) -> None:
-        from gputop.tui.screens.why_page import WhyPage  # the first screen need not wait for all that it imports
+        from gputop.tui.screens.why_page import WhyPage
 
         page = self.screen
         assert isinstance(page, Page)

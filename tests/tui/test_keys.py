@@ -94,7 +94,7 @@ def test_the_filter_works_as_it_is_typed(open_screen):
 
 
 def test_only_mine(open_screen, monkeypatch):
-    monkeypatch.setattr("gputop.tui.screens.overview.own_user", lambda: "bob")
+    monkeypatch.setattr("gputop.host.relatives.own_user", lambda: "bob")
     screen = open_screen(three(3, 2, 1))
     assert scripts(screen.press("m")) == ["serve"]
     assert len(scripts(screen.press("m"))) == 3

@@ -7,10 +7,10 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.content import Content
+from textual.reactive import var
 from textual.widgets import Static
 
 from gputop import units
-from gputop.host.relatives import own_user
 from gputop.model import Process
 from gputop.text import crop, printable
 from gputop.tui.data import faults
@@ -19,12 +19,10 @@ from gputop.tui.data.store import GpuCard, Store
 from gputop.tui.data.view import GRAPHS, LAYOUTS, SORTS, View, following
 from gputop.tui.drawing.cells import Line
 from gputop.tui.screens import keys, layout
-from gputop.tui.screens.gpu_page import GpuPage
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.layout import Contents, Plan
 from gputop.tui.screens.live_screen import LEAST_HEIGHT_FOR_HEADER
 from gputop.tui.screens.page import Page
-from gputop.tui.screens.process_page import ProcessPage
 from gputop.tui.widgets.base import Selectable
 from gputop.tui.widgets.bottom_bars import FilterBar, LastEnd
 from gputop.tui.widgets.gpu_list import GpuList, HostLine, Item, host_line
@@ -77,6 +75,9 @@ class Overview(Page):
         keys.USAGE,
     ]
 
+    plan: var[Plan | None] = var(None, init=False)
+    """None while there is nothing to list."""
+
     def __init__(self, store: Store, view: View) -> None:
         super().__init__(store, view)
         self._welcome = Welcome()
@@ -87,7 +88,6 @@ class Overview(Page):
         self._filter_bar = FilterBar()
         self._gpus: Selectable = self._list
         """The grid or the list, whichever is in use."""
-        self._arranged_for: object = None
 
     def compose_body(self) -> ComposeResult:
         yield self._welcome
@@ -112,7 +112,7 @@ class Overview(Page):
         if not store.has_a_list:
             self._welcome.show(store)
             self.top_bar.show(top_lines(store, (), width, height, height >= LEAST_HEIGHT_FOR_HEADER))
-            self._arrange(Plan(0, 0))
+            self.plan = None
             return
         cards = store.cards()
         items = self._items(cards)
@@ -122,10 +122,10 @@ class Overview(Page):
             plan = Plan(0, height)
         self.top_bar.show(top)
         if plan.columns:
-            self._grid.show(cards, plan.columns, plan.panel_height)
+            self._grid.show(cards)
         else:
             self._list.show(items)
-        self._arrange(plan)
+        self.plan = plan
 
     def _narrowing(self) -> str:
         parts = []
@@ -171,10 +171,11 @@ class Overview(Page):
             return top, plan
         return with_top(self._top(troubled, width, height, wants_header=height > header_from))
 
-    def _arrange(self, plan: Plan) -> None:
-        if (plan, self.store.has_a_list) == self._arranged_for:
-            return
-        self._arranged_for = (plan, self.store.has_a_list)
+    def watch_plan(self, plan: Plan | None) -> None:
+        self._welcome.display = plan is None
+        plan = plan or Plan(0, 0)
+        if plan.columns:
+            self._grid.set_shape(plan.columns, plan.panel_height)
         gpus: Selectable = self._grid if plan.columns else self._list
         if gpus is not self._gpus:
             selected, self._gpus.display = self._gpus.selected, False
@@ -183,7 +184,6 @@ class Overview(Page):
                 gpus.select(selected)
         gpus.styles.height = max(plan.gpu_height, 0)
         gpus.display = plan.gpu_height > 0
-        self._welcome.display = not self.store.has_a_list
         self._table.display = plan.table_height > 0
 
     # --- The cursor
@@ -258,6 +258,9 @@ class Overview(Page):
         return self.store.processes_on(self._gpus.selected) if self._gpus.selected else None
 
     async def action_details(self) -> None:
+        from gputop.tui.screens.gpu_page import GpuPage
+        from gputop.tui.screens.process_page import ProcessPage
+
         row = self._table.selected_row
         if row and row.is_job:
             self._table.toggle_fold()
@@ -328,6 +331,8 @@ class Overview(Page):
             self.action_keep_filter()
 
     def action_only_mine(self) -> None:
+        from gputop.host.relatives import own_user  # it loads psutil
+
         self.view.only_user = None if self.view.only_user else own_user()
 
     def action_next_sort(self) -> None:

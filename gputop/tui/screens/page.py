@@ -6,7 +6,9 @@ from typing import ClassVar
 from textual import actions
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
+from textual.reactive import var
 from textual.timer import Timer
+from textual.widget import Widget
 from textual.widgets import Input, Label
 
 from gputop.events import sentences
@@ -17,7 +19,6 @@ from gputop.tui.data.view import SPANS, View, stepped
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.live_screen import LiveScreen
-from gputop.tui.screens.signal_dialog import SignalDialog
 from gputop.tui.widgets.base import Scroller
 from gputop.tui.widgets.bottom_bars import KeyFooter
 
@@ -36,13 +37,18 @@ class Page(LiveScreen[Key | None]):
     DEFAULT_CSS = "Page > #notice { dock: bottom; padding-left: 1; text-style: bold; text-wrap: nowrap; }"
     BINDINGS: ClassVar[list[BindingType]] = [keys.QUIT, keys.HELP]
 
+    bottom_line: var[Widget | None] = var(None, init=False, bindings=True)
+    """The footer, a notice in its place, or neither."""
+    conditions: var[object] = var(None, init=False, bindings=True)
+    """What `check_action` goes by."""
+
     def __init__(self, store: Store, view: View) -> None:
         super().__init__(store)
         self.view = view
         self._footer = KeyFooter()
         self._notice = Label(id="notice", markup=False)
+        self._footer.display = self._notice.display = False
         self._notice_timer: Timer | None = None
-        self._conditions: object = None
 
     def compose(self) -> ComposeResult:
         yield self.top_bar
@@ -70,15 +76,18 @@ class Page(LiveScreen[Key | None]):
         """A notice, or the line in which text is typed, takes the footer's place."""
         width, height = self.app.size
         store = self.store
-        has_notice = self._notice_timer is not None and height >= _LEAST_HEIGHT_FOR_NOTICE and not self.is_typing
-        has_footer = height >= _LEAST_HEIGHT_FOR_FOOTER and not (has_notice or self.is_typing)
-        offers = (store.has_a_list, store.may_signal, store.offers_demo, store.paused, store.playback)
-        if (has_notice, has_footer, offers) != self._conditions:
-            self._conditions = (has_notice, has_footer, offers)
-            self._notice.display = has_notice
-            self._footer.display = has_footer
-            self.refresh_bindings()
-        self.show_body(width, height - 1 if has_notice or has_footer else height)
+        if self.is_typing:
+            self.bottom_line = None
+        elif self._notice_timer and height >= _LEAST_HEIGHT_FOR_NOTICE:
+            self.bottom_line = self._notice
+        else:
+            self.bottom_line = self._footer if height >= _LEAST_HEIGHT_FOR_FOOTER else None
+        self.conditions = (store.has_a_list, store.may_signal, store.offers_demo, store.paused, store.playback)
+        self.show_body(width, height if self.bottom_line is None else height - 1)
+
+    def watch_bottom_line(self, shown: Widget | None) -> None:
+        self._notice.display = shown is self._notice
+        self._footer.display = shown is self._footer
 
     def tell(self, notice: str) -> None:
         """It replaces the notice before it. Textual's toasts would pile up, and cover the faults of a small pane."""
@@ -151,6 +160,8 @@ class Page(LiveScreen[Key | None]):
         self, chosen: Collection[Key], on_close: Callable[[bool | None], None] | None = None
     ) -> None:
         """`on_close` is told whether a signal was sent."""
+        from gputop.tui.screens.signal_dialog import SignalDialog
+
         if self.store.paused:
             self.store.set_paused(False)  # what comes of the signal has to be seen
         await self.app.push_screen(SignalDialog(self.store, chosen), on_close)

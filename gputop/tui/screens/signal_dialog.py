@@ -6,6 +6,7 @@ from typing import ClassVar
 from textual.app import ComposeResult
 from textual.binding import BindingType
 from textual.containers import Container, Vertical
+from textual.reactive import var
 
 from gputop import units
 from gputop.analysis.usage import memory_of
@@ -132,11 +133,12 @@ class SignalDialog(Dialog[bool]):
         key("left", "choose(-1)"),
     ]
 
+    offers_kill: var[bool] = var(False, init=False, bindings=True)
+
     def __init__(self, store: Store, chosen: Collection[Key]) -> None:
         super().__init__(store)
         self._request = _SignalRequest(store, chosen)
         self._was_sent = False
-        self._offers_kill = False
         self._question = DocumentView(id="question")
         self._targets = DocumentView()
 
@@ -163,9 +165,7 @@ class SignalDialog(Dialog[bool]):
             for process in request.unreachable
         ]
         self._targets.show([Paragraph(row) for row in (*map(self._row, request.targets), *unreachable)])
-        if request.can_escalate != self._offers_kill:
-            self._offers_kill = not self._offers_kill
-            self.refresh_bindings()
+        self.offers_kill = request.can_escalate
 
     def _heading(self) -> list[Span]:
         request = self._request
@@ -205,7 +205,7 @@ class SignalDialog(Dialog[bool]):
             case "close":
                 return not self._is_asking
             case "escalate":
-                return self._offers_kill
+                return self.offers_kill
         return True
 
     def action_send(self) -> None:
@@ -215,8 +215,7 @@ class SignalDialog(Dialog[bool]):
 
     def action_escalate(self) -> None:
         self._request.escalate()
-        self._offers_kill = False
-        self.refresh_bindings()
+        self.offers_kill = False
 
     def action_choose(self, step: int) -> None:
         self._request.signal = SIGNALS[(SIGNALS.index(self._request.signal) + step) % len(SIGNALS)]

@@ -1,5 +1,6 @@
 """Every use of Textual's private parts. CI runs this on the oldest allowed version of Textual and on the newest."""
 
+import asyncio
 import codecs
 import logging
 import os
@@ -78,17 +79,20 @@ if sys.platform != "win32":
 
         on_hangup: Callable[[], None]
 
-        def __init__(self, *arguments: Any, **options: Any) -> None:
-            super().__init__(*arguments, **options)
-            self._file = sys.__stdout__  # not stderr, which may be a log
-            self._wake_in, self._wake_out = os.pipe()
+        def __init__(
+            self, app: App[Any], *, debug: bool = False, mouse: bool = True, size: tuple[int, int] | None = None
+        ) -> None:
             # Textual would believe these over the terminal, also after a resize.
             for name in ("COLUMNS", "LINES"):
                 os.environ.pop(name, None)
-            self._size = self._size or self._get_terminal_size()
+            super().__init__(app, debug=debug, mouse=mouse, size=size or self._get_terminal_size())
+            self._file = sys.__stdout__  # not stderr, which may be a log
+            self._reports_clicks = mouse
+            self._wake_in, self._wake_out = os.pipe()
+            loop = asyncio.get_running_loop()
             # As plain handlers, these could interrupt a write, and then wait for ever for the lock that it holds.
-            self._loop.add_signal_handler(signal.SIGTSTP, self._sigtstp_application)
-            self._loop.add_signal_handler(signal.SIGCONT, self._sigcont_application)
+            loop.add_signal_handler(signal.SIGTSTP, self._sigtstp_application)
+            loop.add_signal_handler(signal.SIGCONT, self._sigcont_application)
 
         @property
         def _is_reading(self) -> bool:
@@ -97,7 +101,7 @@ if sys.platform != "win32":
         def _enable_mouse_support(self) -> None:
             """Only clicks and the wheel: a report of every move of the pointer would take a fifth of a core."""
             super()._enable_mouse_support()
-            if self._mouse:
+            if self._reports_clicks:
                 self.write(_STOP_REPORTING_MOVES + _REPORT_CLICKS)
 
         def disable_input(self) -> None:

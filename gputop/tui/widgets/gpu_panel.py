@@ -52,13 +52,12 @@ class GpuGrid(ScrollableContainer, Selectable, inherit_bindings=False):
         super().__init__()
         self._view = view
         self._panels: dict[Key, GpuPanel] = {}
-        self._shape = (0, 0)
 
-    def show(self, cards: Sequence[GpuCard], columns: int, panel_height: int) -> None:
-        if (columns, panel_height) != self._shape:
-            self._shape = (columns, panel_height)
-            self.styles.grid_size_columns = columns
-            self.styles.grid_rows = str(panel_height)
+    def set_shape(self, columns: int, panel_height: int) -> None:
+        self.styles.grid_size_columns = columns
+        self.styles.grid_rows = str(panel_height)
+
+    def show(self, cards: Sequence[GpuCard]) -> None:
         if [card.key for card in cards] != self.keys:
             self._panels = {card.key: GpuPanel(card, self._view) for card in cards}
             self.remove_children()
