@@ -211,6 +211,12 @@ def test_pause_lets_go_of_the_driver(machine):
     quits(tui)
 
 
+def test_the_screen_does_not_load_openssl(machine):
+    tui = start(machine())
+    assert not any("_ssl" in each.path for each in psutil.Process(tui.proc.pid).memory_maps())
+    quits(tui)
+
+
 def test_any_input_bytes_and_any_size(machine):
     rig = machine(procs=2)
     tui = start(rig, "--readonly", "--mouse")

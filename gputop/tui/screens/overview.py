@@ -258,13 +258,12 @@ class Overview(Page):
         return self.store.processes_on(self._gpus.selected) if self._gpus.selected else None
 
     async def action_details(self) -> None:
-        from gputop.tui.screens.gpu_page import GpuPage
-        from gputop.tui.screens.process_page import ProcessPage
-
         row = self._table.selected_row
         if row and row.is_job:
             self._table.toggle_fold()
         elif row:
+            from gputop.tui.screens.process_page import ProcessPage
+
             await self.app.push_screen(ProcessPage(self.store, self.view, row.entries[0]))
         elif self._table.selected:
             self._table.cursor = None
@@ -272,6 +271,8 @@ class Overview(Page):
         else:
             self.action_next_gpu(0)
             if gpu := self._gpus.selected:
+                from gputop.tui.screens.gpu_page import GpuPage
+
                 await self.app.push_screen(GpuPage(self.store, self.view, gpu), self._select_gpu)
 
     def _select_gpu(self, gpu: Key | None) -> None:
