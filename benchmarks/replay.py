@@ -19,7 +19,7 @@ from msgspec.structs import replace
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from gputop.codec import decode
 from gputop.model import format_time
-from gputop.recording.writer import Recording
+from gputop.recording.writer import RecordingWriter
 from gputop.sources.replay import Replay
 from tests.rig import Rig
 
@@ -41,7 +41,7 @@ class ScreenCost(NamedTuple):
 
 def record(path, samples, ticks):
     """Write the samples over and over under new times, in a loop far longer than gzip's memory. Gives CPU s a tick."""
-    recording = Recording(str(path))
+    recording = RecordingWriter(str(path))
     start = time.time() - ticks
     began = time.process_time()
     for second, sample in enumerate(islice(cycle(samples), ticks)):

@@ -135,10 +135,10 @@ def _open_source(
 
 
 def _recorded(source: Source, args: argparse.Namespace) -> Source:
-    from gputop.recording.writer import Recording
+    from gputop.recording.writer import RecordingWriter
     from gputop.sources.recorder import Recorder
 
-    return Recorder(source, Recording(args.record), args.redact)
+    return Recorder(source, RecordingWriter(args.record), args.redact)
 
 
 def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float, hosts_wait_s: float) -> Source:

@@ -1,4 +1,4 @@
-"""Gives a file's text as UTF-8 from any position, whether the file is gzipped, in another encoding, or both."""
+"""Gives a file's JSON documents from any position, whether it is gzipped, in another encoding, or indented."""
 
 from __future__ import annotations
 
@@ -9,12 +9,16 @@ import stat
 import threading
 import zlib
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from copy import copy
+from typing import NamedTuple
 
 from msgspec import Struct
 
+from gputop.errors import GputopError
 from gputop.recording import GZIP_WBITS
+from gputop.recording.loading import TOO_LONG
+from gputop.text import MAX_LINE_BYTES
 
 _GZIP_MAGIC = b"\x1f\x8b"
 _ENCODING_BYTES = 4  # all that json.detect_encoding looks at
@@ -25,6 +29,27 @@ _GZIP_RATIO = 8  # a guess, by which less is read of a gzipped file at a time
 # a 40 KiB copy of the decompressor. Elsewhere they cost next to nothing, so there are more.
 _RESTART_BYTES = 2**23
 _CHEAP_RESTARTS = 8
+
+_PADDING = b" \t\r\n\0" + codecs.BOM_UTF8
+_MAX_ZERO_BYTES = 2**26  # a power cut can leave zeros, and so can logrotate
+
+
+class Location(NamedTuple):
+    position: int
+    """In bytes of the decoded text."""
+    line: int
+
+
+START = Location(position=0, line=1)
+
+
+class JsonText(NamedTuple):
+    """What should be one JSON document: a line, or several where `jq` or an editor indented it."""
+
+    location: Location
+    text: bytes
+    finished: bool
+    """False where the file ends before it does."""
 
 
 class _Cursor(Struct):
@@ -130,3 +155,56 @@ class DecodedFile:
         with self._lock:
             if cursor.position - self._restarts[-1].position >= spacing:
                 self._restarts.append(cursor.fork())
+
+
+def documents(blocks: Iterable[bytes], start: Location) -> Iterator[JsonText]:
+    """An indented document runs from a lone `{` to the next unindented `}`. Raises GputopError at a limit."""
+    indented = bytearray()
+    opened_at = start
+    for position, number, line, finished in _lines(blocks, start):
+        if indented and not line.startswith(b"{"):
+            indented += line + b"\n"
+            _check_size(len(indented), MAX_LINE_BYTES, "the snapshot from line", opened_at.line)
+            if line.startswith(b"}"):
+                yield JsonText(opened_at, bytes(indented).rstrip(_PADDING), finished=True)
+                indented.clear()
+            continue
+        if indented:  # it was never closed, and the next one begins
+            yield JsonText(opened_at, bytes(indented), finished=True)
+            indented.clear()
+        text = line.strip(_PADDING)
+        if text == b"{":
+            opened_at = Location(position, number)
+            indented += b"{\n"
+        elif text:
+            yield JsonText(Location(position, number), text, finished)
+    if indented:
+        yield JsonText(opened_at, bytes(indented).rstrip(_PADDING), finished=False)
+
+
+def _lines(blocks: Iterable[bytes], start: Location) -> Iterator[tuple[int, int, bytes, bool]]:
+    """Each line's position and number, its text, and whether a line break ends it."""
+    position, number = start
+    begun = bytearray()  # of a line that goes on in the next block
+    zeros = 0  # that came before it, and are not kept
+    for block in blocks:
+        *lines, rest = block.split(b"\n")
+        for line in lines:
+            if begun:
+                line = bytes(begun + line)
+                begun.clear()
+            yield position, number, line, True
+            position += zeros + len(line) + 1
+            number += 1
+            zeros = 0
+        kept = rest if begun else rest.lstrip(b"\0")
+        zeros += len(rest) - len(kept)
+        begun += kept
+        _check_size(zeros, _MAX_ZERO_BYTES, "the run of zeros on line", number)
+        _check_size(len(begun), MAX_LINE_BYTES, "line", number)
+    yield position, number, bytes(begun), False
+
+
+def _check_size(size: int, limit: int, what: str, line: int) -> None:
+    if size > limit:
+        raise GputopError(f"{what} {line} is longer than the limit of {limit // 2**20} MiB", TOO_LONG)

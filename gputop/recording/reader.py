@@ -10,10 +10,8 @@ from gputop import units
 from gputop.analysis.timeline import seconds_between, steady_time
 from gputop.errors import GputopError
 from gputop.model import Error, Snapshot, format_time
-from gputop.recording.allowance import Allowance
-from gputop.recording.decoding import DecodedFile
-from gputop.recording.documents import START, Location, Passage, documents
-from gputop.recording.limits import TOO_LONG, decode_within_limits
+from gputop.recording.decoding import START, DecodedFile, JsonText, Location, documents
+from gputop.recording.loading import TOO_LONG, load_snapshot
 from gputop.text import MAX_MESSAGE, storable
 
 _TIME_DIGITS = 3  # as in a snapshot's times, so that no rounding errors add up
@@ -156,15 +154,10 @@ class Reader:
     def _entries(self, start: Location) -> Iterator[_Found | GputopError]:
         """Each document's snapshot, or what is wrong with it. A limit or damaged gzip data is the last entry."""
         line = start.line
-        allowance = Allowance(self.size_bytes)
         try:
             for document in documents(self._file.read_from(start.position), start):
                 line = document.location.line
-                try:
-                    entry = _entry_of(document, allowance)
-                except GputopError as error:
-                    raise _on_line(line, error) from None
-                if entry:
+                if entry := _entry_of(document):
                     yield entry
         except GputopError as error:
             yield GputopError(f"{error}, so reading ends there", error.code)
@@ -172,24 +165,19 @@ class Reader:
             yield GputopError(f"all after line {line} is unreadable: {_cause(error)}", "unreadable")
 
 
-def _entry_of(document: Passage, allowance: Allowance) -> _Found | GputopError | None:
+def _entry_of(document: JsonText) -> _Found | GputopError | None:
     """Raises GputopError at a limit."""
     try:
-        snapshot = decode_within_limits(document.text)
+        snapshot = load_snapshot(document.text)
     except GputopError as error:
+        problem = GputopError(f"line {document.location.line}: {error}", error.code)
         if error.code == TOO_LONG:
-            raise
-        allowance.count_skipped()
-        return None if _was_cut_short(document, error) else _on_line(document.location.line, error)
-    allowance.count(snapshot, document.text)
+            raise problem from None
+        return None if _was_cut_short(document, error) else problem
     return _Found(document.location, snapshot)
 
 
-def _on_line(line: int, error: GputopError) -> GputopError:
-    return GputopError(f"line {line}: {error}", error.code)
-
-
-def _was_cut_short(document: Passage, error: GputopError) -> bool:
+def _was_cut_short(document: JsonText, error: GputopError) -> bool:
     """A writer that is still running, or was killed, leaves half a snapshot at the end. That is no damage."""
     if document.finished or error.code != "not_a_snapshot" or not document.text.startswith(b"{"):
         return False

@@ -23,7 +23,7 @@ class _Addition(NamedTuple):
     """What ends the gzip member after `data`. The next addition writes over it."""
 
 
-class Recording:
+class RecordingWriter:
     """A line for each snapshot, gzipped if the name ends in `.gz`."""
 
     def __init__(self, path: str) -> None:

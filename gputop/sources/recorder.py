@@ -7,7 +7,7 @@ from msgspec.structs import replace
 from gputop import units
 from gputop.errors import GputopError, UsageError
 from gputop.model import Error, Snapshot
-from gputop.recording.writer import Recording
+from gputop.recording.writer import RecordingWriter
 from gputop.sources.filters import redacted
 from gputop.sources.source import Source
 from gputop.text import MAX_MESSAGE, storable
@@ -16,7 +16,7 @@ from gputop.text import MAX_MESSAGE, storable
 class Recorder(Source):
     """It never pauses: what nobody looked at is what a recording is for."""
 
-    def __init__(self, source: Source, recording: Recording, redact: bool) -> None:
+    def __init__(self, source: Source, recording: RecordingWriter, redact: bool) -> None:
         self._source = source
         self._recording = recording
         self._redact = redact

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from gputop.analysis.timeline import steady_time
 from gputop.errors import GputopError
 from gputop.model import Snapshot
-from gputop.recording.documents import START, Location
+from gputop.recording.decoding import START, Location
 from gputop.recording.reader import Reader, Tick
 from gputop.sampler.config import MIN_INTERVAL_S
 from gputop.sources.source import Playback
@@ -20,7 +20,6 @@ from gputop.sources.source import Playback
 DEMO_PATH = os.path.join(os.path.dirname(os.path.dirname(os.path.abspath(__file__))), "demo.jsonl.gz")
 _GAP_INTERVALS = 3  # a longer step from one tick to the next is a gap, and is not sat through
 _MAX_CATCH_UP_S = 0.1
-_LONGEST_WAIT_S = 3600.0  # a file may hold an interval that is too long for a lock's timeout
 
 
 class _Index:
@@ -167,7 +166,7 @@ class Replay(Playback):
                     now = time.monotonic()
                     if due <= now:
                         return max(due, now - _MAX_CATCH_UP_S)
-                    timeout_s = min(due - now, _LONGEST_WAIT_S)
+                    timeout_s = due - now
                 self._changed.wait(timeout_s)
                 now = time.monotonic()
                 recorded_s -= (now - since) * speed

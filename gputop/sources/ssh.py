@@ -16,7 +16,7 @@ from gputop.host.clock import with_clock
 from gputop.ipc.child import BACKGROUND_FLAGS, ChildEndedError, ChildHungError, ChildProcess, OutputLine
 from gputop.ipc.supervisor import Supervisor
 from gputop.model import Error, Host, Snapshot, format_time
-from gputop.recording.limits import TOO_LONG, decode_within_limits
+from gputop.recording.loading import TOO_LONG, load_snapshot
 from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
 from gputop.sources.known_gpus import error_snapshot
 from gputop.sources.source import Source
@@ -259,7 +259,7 @@ def _decoded(line: bytes) -> Snapshot:
     if len(line) > _MAX_SNAPSHOT_BYTES:
         raise GputopError(f"It sent a line longer than the limit of {_MAX_SNAPSHOT_BYTES // units.MIB} MiB.", TOO_LONG)
     try:
-        return decode_within_limits(line)
+        return load_snapshot(line)
     except GputopError as error:
         raise GputopError(f"Its answer can't be used: {error}", error.code) from None
 

@@ -4,7 +4,7 @@ import gzip
 import pytest
 
 from gputop.recording import decoding
-from gputop.recording.decoding import DecodedFile
+from gputop.recording.decoding import START, DecodedFile, documents
 
 TEXT = "".join(f'{{"name": "é訓😀{number}"}}\n' for number in range(300))
 ENCODED = {
@@ -40,3 +40,16 @@ def test_any_position_gives_the_same_text_where_blocks_split_characters(tmp_path
 
 def test_damaged_utf_8_is_not_patched_up(tmp_path):
     assert read(tmp_path, b'{"a": "\xff"}\n', [0]) == [b'{"a": "\xff"}\n']
+
+
+@pytest.mark.parametrize("block_bytes", [1, 3, 1000])
+def test_reading_can_go_on_from_each_documents_location(block_bytes):
+    text = bytes(9) + b'{"a":1}\r\n\n{\n "b": 2\n}\n' + bytes(5) + b'{"c":3}\n{"d"'
+
+    def from_(start):
+        rest = text[start.position :]
+        return list(documents((rest[at : at + block_bytes] for at in range(0, len(rest), block_bytes)), start))
+
+    found = from_(START)
+    assert [(each.location.line, each.finished) for each in found] == [(1, True), (3, True), (6, True), (7, False)]
+    assert [from_(each.location) for each in found] == [found[number:] for number in range(4)]

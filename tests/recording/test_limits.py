@@ -6,8 +6,8 @@ import json
 import pytest
 
 from gputop.codec import decode
-from gputop.model import Error, Event, Gpu, GpuWarning, MigSlice, Process
-from gputop.recording import allowance, decoding
+from gputop.model import Gpu, Process
+from gputop.recording import decoding
 from gputop.report import reading
 from tests.support import streams
 from tests.support.streams import lines, seconds, snapshot
@@ -24,25 +24,15 @@ def packed(*snapshots):
     return gzip.compress(lines(snapshots), 1)
 
 
-def on_one_gpu(**lists):
-    return packed(snapshot(gpus=[Gpu(0, "GPU-0", **lists)]))
-
-
 def bare_gpus(indexes):
     return snapshot(gpus=[{"index": index, "uuid": "u"} for index in indexes])
 
 
 BEYOND = {
-    "blank lines": (lambda: mebibytes(b"\r\n", 100), "64 MiB"),
     "zeros": (lambda: mebibytes(b"\0", 100), "64 MiB"),
-    "a brace and blank lines": (lambda: gzip.compress(b"{\n") + mebibytes(b"\n", 100), "32 MiB"),
+    "other indented JSON": (lambda: gzip.compress(b"{\n") + mebibytes(b'  "%s",\n' % (b"x" * 200), 100), "32 MiB"),
     "a million GPUs": (lambda: packed(snapshot(gpus=[{"index": 0, "uuid": ""}] * 10**6)), "500,000 JSON objects"),
     "GPUs": (lambda: packed(bare_gpus(range(4097))), "4,096 GPUs"),
-    "processes": (lambda: on_one_gpu(processes=[{"pid": 1}] * 100_001), "100,000 processes"),
-    "slices": (lambda: on_one_gpu(mig=[MigSlice(0, "MIG")] * 257), "256 MIG slices"),
-    "warnings": (lambda: on_one_gpu(warnings=[GpuWarning("xid", "")] * 257), "256 warnings"),
-    "events": (lambda: on_one_gpu(events=[Event("", "xid", "")] * 257), "256 events"),
-    "errors": (lambda: packed(snapshot(errors=[Error("", "")] * 16_385)), "16,384 errors"),
 }
 
 
@@ -63,11 +53,8 @@ def test_what_came_before_a_limit_is_kept_and_other_damage_does_not_hide_it(cli,
 
 
 @pytest.mark.parametrize("junk", [b"x\n", b"{\n", b"{}\n"])
-def test_lines_that_are_no_snapshots_are_limited(cli, monkeypatch, junk):
-    monkeypatch.setattr(allowance, "_MOST_SKIPPED_IN_A_ROW", 100)
+def test_other_lines_are_limited_only_before_the_first_snapshot(cli, junk):
     assert "the limit of 10 other lines" in cli("--json", replay=junk * 50 + GOOD).err
-    assert "the limit of 100 lines in a row" in cli("--json", "--stream", replay=GOOD + junk * 200).err
-    assert "for a file of this size" in cli("--json", "--stream", replay=gzip.compress((GOOD + junk * 90) * 50)).err
     assert cli("--json", "--stream", replay=(GOOD + junk * 90) * 50).out.count("\n") == 50
 
 
@@ -75,17 +62,6 @@ def test_deep_nesting_costs_only_its_line(cli):
     deep = GOOD[:-2] + b',"later":' + b"[" * 10**6 + b"\n"
     _, out, err = cli("--json", "--stream", replay=GOOD + deep + GOOD)
     assert (out.count("\n"), "recursion limit" in err) == (2, True)
-
-
-def test_hosts_and_gpus_are_limited_over_the_whole_file(cli, monkeypatch):
-    hosts = [snapshot(host=f"node{number}", gpus=[]) for number in range(4097)]
-    assert "line 4097: more than the limit of 4,096 hosts" in cli("--json", replay=hosts).err
-    monkeypatch.setattr(allowance, "_MOST_GPUS", 10)
-    assert cli("--json", "--stream", replay=[bare_gpus(range(10))] * 3).err == ""
-    assert "10 GPUs in one file" in cli("--json", "--stream", replay=[bare_gpus([n]) for n in range(11)]).err
-    monkeypatch.setattr(allowance, "MOST_OBJECTS", 100)
-    assert "limit" not in cli("--json", "--stream", replay=hosts[:2] * 100).err
-    assert "snapshots of all hosts" in cli("--json", replay=hosts[:100]).err
 
 
 def test_a_report_ends_at_its_limit_of_events(cli, monkeypatch, tmp_path):

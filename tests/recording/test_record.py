@@ -10,7 +10,7 @@ import pytest
 from gputop.codec import decode
 from gputop.errors import GputopError
 from gputop.model import Gpu, Process
-from gputop.recording.writer import Recording
+from gputop.recording.writer import RecordingWriter
 from gputop.sources.recorder import Recorder
 from gputop.sources.replay import Replay
 from tests.conftest import GPUTOP
@@ -28,7 +28,7 @@ def saved(path):
 
 @both_forms
 def test_the_file_is_whole_after_every_snapshot(tmp_path, name):
-    recording = Recording(str(tmp_path / name))
+    recording = RecordingWriter(str(tmp_path / name))
     for count in range(1, 8):
         recording.add(snapshot(count * 25))
         assert seconds(saved(tmp_path / name)) == [25 * (each + 1) for each in range(count)]
@@ -54,7 +54,7 @@ def test_nothing_is_overwritten(cli, tmp_path):
 
 
 def test_an_empty_recording_is_not_left_behind(tmp_path):
-    Recording(str(tmp_path / "new")).close()
+    RecordingWriter(str(tmp_path / "new")).close()
     assert not list(tmp_path.iterdir())
 
 
@@ -68,7 +68,7 @@ def test_a_pause_does_not_stop_it(tmp_path):
     (tmp_path / "source").write_bytes(lines(map(snapshot, range(3))))
     source = Replay(str(tmp_path / "source"))
     source.speed = 1000
-    with Recorder(source, Recording(str(tmp_path / "r")), redact=False) as recorder:
+    with Recorder(source, RecordingWriter(str(tmp_path / "r")), redact=False) as recorder:
         recorder.set_paused(True)
         take = follow(recorder)
         assert seconds([take(), take(), take()]) == seconds(saved(tmp_path / "r")) == [0, 1, 2]
@@ -89,7 +89,7 @@ def no_room_beyond(size):
 def test_a_full_disk_is_reported_and_recording_resumes(tmp_path, name):
     (tmp_path / "source").write_bytes(lines(map(snapshot, range(4))))
     path = tmp_path / name
-    recorder = Recorder(Replay(str(tmp_path / "source"), paced=False), Recording(str(path)), redact=False)
+    recorder = Recorder(Replay(str(tmp_path / "source"), paced=False), RecordingWriter(str(path)), redact=False)
     stream = iter(recorder)
     assert next(stream).errors == ()
     with no_room_beyond(path.stat().st_size + 5):

@@ -12,7 +12,7 @@ import pytest
 
 from gputop.ipc import supervisor
 from gputop.model import SnapshotWithPower, parse_time
-from gputop.recording.writer import Recording
+from gputop.recording.writer import RecordingWriter
 from gputop.sampler.config import SamplerConfig
 from gputop.sources import live
 from gputop.sources.recorder import Recorder
@@ -213,7 +213,7 @@ def test_power_samples_come_only_while_they_are_wanted_and_are_never_recorded(ma
     for name, value in machine(procs=1).env().items():
         monkeypatch.setenv(name, value)
     path = tmp_path / "saved"
-    with Recorder(live.Live(SamplerConfig(interval_s=0.1)), Recording(str(path)), redact=False) as source:
+    with Recorder(live.Live(SamplerConfig(interval_s=0.1)), RecordingWriter(str(path)), redact=False) as source:
         snapshots = iter(source)
         assert not isinstance(next(snapshots), SnapshotWithPower)
         source.set_power_samples(True)

@@ -10,7 +10,7 @@ from gputop.backends.device import Device, WantedCounters, blank, lost, made_up_
 from gputop.backends.nvml import early_start, library, sysfs
 from gputop.backends.nvml.calls import FOREVER, POWER_MILLIWATTS, Caller, fetch_samples, reason_for
 from gputop.backends.nvml.counters import choice
-from gputop.backends.nvml.counters.source import CounterSource, Target
+from gputop.backends.nvml.counters.source import CounterSource, CounterTarget
 from gputop.backends.nvml.health import Health, Xids
 from gputop.backends.nvml.library import nv, status_of
 from gputop.backends.nvml.links import Links
@@ -146,7 +146,7 @@ class NvidiaGpu(Device):
     def _counter_source(self) -> CounterSource:
         """It is chosen on first use, since the choice needs a GPU that has been reached and identified."""
         if self._counters is None:
-            target = Target(self.identity.uuid, self.identity.index, self._handle)
+            target = CounterTarget(self.identity.uuid, self.identity.index, self._handle)
             self._counters = choice.choose_source(target, self._caller, self._wanted_counters)
         return self._counters
 

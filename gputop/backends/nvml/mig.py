@@ -6,7 +6,7 @@ from typing import NamedTuple
 from gputop.backends.device import WantedCounters
 from gputop.backends.nvml.calls import EVERY_FIVE_S, FOREVER, Caller
 from gputop.backends.nvml.counters import choice
-from gputop.backends.nvml.counters.source import CounterSource, NoCounters, Target
+from gputop.backends.nvml.counters.source import CounterSource, CounterTarget, NoCounters
 from gputop.backends.nvml.library import Status, nv
 from gputop.backends.nvml.processes import PidLister, PidLists
 from gputop.backends.nvml.sensors import read_memory
@@ -106,7 +106,7 @@ class Slices:
         instance = caller.call("instance", lambda: nv.nvmlDeviceGetGpuInstanceId(handle))
         if isinstance(instance, Unknown):
             return _SliceReader(uuid, caller, NoCounters())
-        target = Target(uuid, self._gpu_index, gpu_handle, mig_instance=instance)
+        target = CounterTarget(uuid, self._gpu_index, gpu_handle, mig_instance=instance)
         counter_source = choice.choose_source(target, caller, self._wanted_counters)
         counter_source.start(gpu_handle)
         return _SliceReader(uuid, caller, counter_source)

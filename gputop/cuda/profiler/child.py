@@ -12,7 +12,7 @@ from typing import BinaryIO
 import msgspec
 
 from gputop.backends.nvml.counters import protocol
-from gputop.backends.nvml.counters.protocol import Failure, Order, Window
+from gputop.backends.nvml.counters.protocol import CounterWindow, Failure, ProfilerOptions
 from gputop.cuda import cupti as installed
 from gputop.cuda.driver import CudaError, Device, Driver
 from gputop.cuda.profiler import metrics
@@ -53,12 +53,12 @@ _RULED_OUT = {
 }
 
 
-def main(order_json: str) -> None:
+def main(options_json: str) -> None:
     output = parent.take_stdout()
     requests = parent.take_stdin()
-    order = msgspec.json.decode(order_json, type=Order)
+    options = msgspec.json.decode(options_json, type=ProfilerOptions)
     try:
-        _serve(_start(order), order, requests, output)
+        _serve(_start(options), options, requests, output)
     except CuptiError as error:
         _write(output, _failure_of(error))
     except GputopError as error:
@@ -66,17 +66,17 @@ def main(order_json: str) -> None:
     os._exit(0)  # without CUPTI's clean-up, which could wait for a driver that has just failed
 
 
-def _start(order: Order) -> Sampling:
-    device = _find_device(order.uuid)
+def _start(options: ProfilerOptions) -> Sampling:
+    device = _find_device(options.uuid)
     cupti = _load_cupti()
     cupti.call("ProfilerInitialize")
     chip = cupti.call("DeviceGetChipName", device=device.ordinal).chip.decode()
-    recipes = metrics.choose(cupti, chip, order.only_essential)
+    recipes = metrics.choose(cupti, chip, options.only_essential)
     if not recipes:
         raise GputopError(f"CUPTI offers no counters for the {chip}: upgrade it.", protocol.UNSUPPORTED)
-    trigger = trigger_for(chip, order.period_s, os.environ.get(TRIGGER_VARIABLE))
+    trigger = trigger_for(chip, options.period_s, os.environ.get(TRIGGER_VARIABLE))
     sampling = Sampling(cupti, device.ordinal, chip, recipes, trigger)
-    _wait_for_a_sample(sampling, order.period_s, _FIRST_SAMPLE_S)
+    _wait_for_a_sample(sampling, options.period_s, _FIRST_SAMPLE_S)
     sampling.end_window()  # the first sample's start is not that of its counts
     return sampling
 
@@ -106,15 +106,15 @@ def _load_cupti() -> Cupti:
         raise GputopError(f"CUPTI can't be loaded ({error}): install it again.", "profiler_no_cupti") from None
 
 
-def _serve(sampling: Sampling, order: Order, requests: SimpleQueue[bytes], output: BinaryIO) -> None:
-    _write(output, Window())
+def _serve(sampling: Sampling, options: ProfilerOptions, requests: SimpleQueue[bytes], output: BinaryIO) -> None:
+    _write(output, CounterWindow())
     while True:
         try:
             requests.get(timeout=_COLLECT_EVERY_S)
         except Empty:
             sampling.collect()
         else:
-            _wait_for_a_sample(sampling, order.period_s, protocol.LONGEST_WAIT_FOR_A_SAMPLE_S)
+            _wait_for_a_sample(sampling, options.period_s, protocol.LONGEST_WAIT_FOR_A_SAMPLE_S)
             _write(output, sampling.end_window())
 
 
@@ -146,6 +146,6 @@ def _failure_of(error: CuptiError) -> Failure:
     return Failure(protocol.FAILED, f"The profiler stopped, as {error}. {protocol.remedy(remedy)}")
 
 
-def _write(output: BinaryIO, message: Window | Failure) -> None:
+def _write(output: BinaryIO, message: CounterWindow | Failure) -> None:
     output.write(msgspec.json.encode(message) + b"\n")
     output.flush()

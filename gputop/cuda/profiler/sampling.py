@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from gputop.backends.nvml.counters.protocol import Window
+from gputop.backends.nvml.counters.protocol import CounterWindow
 from gputop.cuda.profiler import metrics
 from gputop.cuda.profiler.library import Cupti, CuptiError, metric_members
 from gputop.units import MIB
@@ -78,13 +78,13 @@ class Sampling:
                 self._add(sample)
             more_to_come = decoded.stop_reason == _IMAGE_IS_FULL
 
-    def end_window(self) -> Window:
+    def end_window(self) -> CounterWindow:
         """The means of what has been added up since the last call."""
         if not self.seconds:
-            return Window()
+            return CounterWindow()
         means = {path: total / self.seconds for path, total in self._sums.items()}
         tensor_hz = means.pop(_TENSOR_HZ, None)
-        window = Window(self.seconds, means, tensor_hz)
+        window = CounterWindow(self.seconds, means, tensor_hz)
         self._sums.clear()
         self.seconds = 0.0
         return window

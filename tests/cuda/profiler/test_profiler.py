@@ -12,7 +12,7 @@ import pytest
 
 from gputop.backends.nvml import calls, health, sensors
 from gputop.backends.nvml.counters import profiler, protocol
-from gputop.backends.nvml.counters.source import Target
+from gputop.backends.nvml.counters.source import CounterTarget
 from gputop.backends.readings import Readings
 from gputop.cuda.profiler import child
 from gputop.cuda.profiler.library import CuptiError
@@ -121,7 +121,7 @@ def test_a_vgpu_is_still_refused_after_its_health_has_been_read(monkeypatch):
         monkeypatch.setattr(module, "nv", driver)
     caller = calls.Caller("GPU 0")
     health.Health(caller).read(None, None, Readings())
-    counters = profiler.ProfilerCounters(Target("GPU-0", 0, None), caller, 1.0)
+    counters = profiler.ProfilerCounters(CounterTarget("GPU-0", 0, None), caller, 1.0)
     assert counters._obstacle(None) == protocol.VGPU
 
 

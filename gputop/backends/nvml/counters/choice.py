@@ -3,11 +3,11 @@
 from gputop.backends.device import WantedCounters
 from gputop.backends.nvml.calls import Caller
 from gputop.backends.nvml.counters.gpm import GpmCounters
-from gputop.backends.nvml.counters.source import CounterSource, NoCounters, Target
+from gputop.backends.nvml.counters.source import CounterSource, CounterTarget, NoCounters
 from gputop.model import may_name_gpu
 
 
-def choose_source(target: Target, caller: Caller, wanted: WantedCounters) -> CounterSource:
+def choose_source(target: CounterTarget, caller: Caller, wanted: WantedCounters) -> CounterSource:
     """Called once for each GPU and each MIG slice, on the GPU's own thread, as soon as it has been identified."""
     if wanted.source in ("auto", "gpm"):
         return GpmCounters(target, caller)

@@ -6,7 +6,7 @@ import time
 
 from gputop.backends.nvml import early_start
 from gputop.backends.nvml.calls import Caller, call_directly, reason_for
-from gputop.backends.nvml.counters.source import CounterSource, Target, as_percent
+from gputop.backends.nvml.counters.source import CounterSource, CounterTarget, as_percent
 from gputop.backends.nvml.library import nv
 from gputop.backends.readings import Readings
 from gputop.model import Unknown
@@ -42,7 +42,7 @@ _MAX_RATE_MIB = 1e12
 
 
 class GpmCounters(CounterSource):
-    def __init__(self, target: Target, caller: Caller) -> None:
+    def __init__(self, target: CounterTarget, caller: Caller) -> None:
         self._target = target
         self._caller = caller
         self._samples: list[ctypes.c_void_p] = []

@@ -7,8 +7,8 @@ import msgspec
 
 from gputop.backends.nvml.calls import Caller
 from gputop.backends.nvml.counters import protocol
-from gputop.backends.nvml.counters.protocol import Failure, Order, Window
-from gputop.backends.nvml.counters.source import CounterSource, Target, as_percent
+from gputop.backends.nvml.counters.protocol import CounterWindow, Failure, ProfilerOptions
+from gputop.backends.nvml.counters.source import CounterSource, CounterTarget, as_percent
 from gputop.backends.nvml.library import nv
 from gputop.backends.nvml.sensors import read_capability, read_virtualization
 from gputop.backends.readings import Readings
@@ -34,11 +34,11 @@ _SLOW_START_S = 10.0  # less than a first snapshot waits, so that one which has 
 _SLOW_START_REMEDY = "If it never does, install the CUPTI of the CUDA version that `nvidia-smi` shows."
 _SLOW_START = Failure("profiler_hung", f"The profiler is slow to start. {protocol.remedy(_SLOW_START_REMEDY)}")
 _REMEDY = protocol.remedy("If this recurs, install the CUPTI of the CUDA version that `nvidia-smi` shows.")
-_DECODER = msgspec.json.Decoder(Window | Failure)
+_DECODER = msgspec.json.Decoder(CounterWindow | Failure)
 
 
 class ProfilerCounters(CounterSource):
-    def __init__(self, target: Target, caller: Caller, interval_s: float) -> None:
+    def __init__(self, target: CounterTarget, caller: Caller, interval_s: float) -> None:
         self._target = target
         self._caller = caller
         self._period_s = min(max(interval_s / _SAMPLES_IN_AN_INTERVAL, _SHORTEST_PERIOD_S), _LONGEST_PERIOD_S)
@@ -67,11 +67,11 @@ class ProfilerCounters(CounterSource):
         answer = _next_window(child) if child else Unknown.ERROR
         if isinstance(answer, Failure):
             self._give_up(answer)
-        elif isinstance(answer, Window):
+        elif isinstance(answer, CounterWindow):
             self._supervisor.record_success()
         elif child and not child.has_answered and child.silent_s > _SLOW_START_S:
             self.error = self._error_of(_SLOW_START)
-        if isinstance(answer, Window) and answer.seconds:
+        if isinstance(answer, CounterWindow) and answer.seconds:
             self.error = None
             self.tensor_hz = answer.tensor_hz
             _set_readings(answer, readings)
@@ -89,8 +89,8 @@ class ProfilerCounters(CounterSource):
         self._supervisor.stop_child()
 
     def _start_process(self) -> ChildProcess:
-        order = Order(self._target.uuid, self._period_s, self._has_overflowed)
-        return ChildProcess(python_command("gputop.cuda.profiler.child", msgspec.json.encode(order).decode()))
+        options = ProfilerOptions(self._target.uuid, self._period_s, self._has_overflowed)
+        return ChildProcess(python_command("gputop.cuda.profiler.child", msgspec.json.encode(options).decode()))
 
     def _obstacle(self, gpu_handle: object) -> Failure | None:
         """What rules the profiler out, and can be known without starting it."""
@@ -117,17 +117,17 @@ class ProfilerCounters(CounterSource):
         self._supervisor.record_failure(first_wait_s, _LONGEST_RETRY_S)
 
 
-def _next_window(child: ChildProcess) -> Window | Failure | Unknown:
+def _next_window(child: ChildProcess) -> CounterWindow | Failure | Unknown:
     """It never waits long, since the profiler may hang."""
     if child.owes_an_answer:
         overdue = _receive(child, wait_s=0)
-        if not isinstance(overdue, Window):  # one that came too late for its tick would pass for this one's
+        if not isinstance(overdue, CounterWindow):  # one that came too late for its tick would pass for this one's
             return overdue
     child.send(b"w")
     return _receive(child, _ANSWER_WAIT_S)
 
 
-def _receive(child: ChildProcess, wait_s: float) -> Window | Failure | Unknown:
+def _receive(child: ChildProcess, wait_s: float) -> CounterWindow | Failure | Unknown:
     timeout_s = _ANSWER_TIMEOUT_S if child.has_answered else _START_TIMEOUT_S
     try:
         line = child.receive(timeout_s, wait_s)
@@ -139,13 +139,13 @@ def _receive(child: ChildProcess, wait_s: float) -> Window | Failure | Unknown:
     if line is None:
         return Unknown.TIMEOUT if child.has_answered else Unknown.WARMING_UP
     try:
-        answer: Window | Failure = _DECODER.decode(line.text)
+        answer: CounterWindow | Failure = _DECODER.decode(line.text)
     except msgspec.MsgspecError as error:  # gputop was upgraded while it ran
         return Failure(protocol.FAILED, f"The profiler's answer can't be read ({error}): install gputop again.")
     return answer
 
 
-def _set_readings(window: Window, readings: Readings) -> None:
+def _set_readings(window: CounterWindow, readings: Readings) -> None:
     readings.set("activity.source", "profiler")
     readings.set("activity.window_s", round(window.seconds, 3))
     for path, value in window.means.items():

@@ -14,7 +14,7 @@ OVERFLOW = "profiler_overflow"
 UNSUPPORTED = "profiler_unsupported"
 
 
-class Order(Struct, frozen=True):
+class ProfilerOptions(Struct, frozen=True):
     """The argument with which the process is started."""
 
     uuid: str
@@ -23,7 +23,7 @@ class Order(Struct, frozen=True):
     only_essential: bool = False
 
 
-class Window(Struct, frozen=True, tag=True):
+class CounterWindow(Struct, frozen=True, tag=True):
     """Means by the path of the reading. It is empty if the GPU has completed no sample since the last window."""
 
     seconds: float = 0.0

@@ -9,7 +9,7 @@ from gputop.model import Error
 _MAX_OVERSHOOT_PCT = 100.5  # the counters and their clock are read apart, so a full load can pass 100%
 
 
-class Target(NamedTuple):
+class CounterTarget(NamedTuple):
     """The GPU or MIG slice whose counters are wanted."""
 
     uuid: str

@@ -1,21 +1,40 @@
-"""Gives a snapshot from a file or another host what an older gputop left undone. The file stays as it is."""
+"""Loads a snapshot that another gputop wrote, to a file or over SSH, and adds what an older one left undone."""
 
 from functools import lru_cache
 
 from msgspec.structs import replace
 
 from gputop.catalog.chips import may_hide_a_slower_clock
+from gputop.codec import decode
+from gputop.errors import GputopError
 from gputop.masking import masked_command, masked_text
 from gputop.model import Gpu, Process, Snapshot
 from gputop.text import MAX_COMMAND, MAX_TEXT
+
+TOO_LONG = "too_long"
+"""The code of every error about a limit."""
+
+# Both are far above what a machine has.
+_MOST_OBJECTS = 500_000  # an object takes up to 50 times its text in memory
+_MOST_GPUS = 4096
 
 # The same processes come in snapshot after snapshot.
 _masked_command = lru_cache(maxsize=4096)(masked_command)
 _masked_text = lru_cache(maxsize=4096)(masked_text)
 
 
-def brought_up_to_date(snapshot: Snapshot) -> Snapshot:
+def load_snapshot(data: bytes) -> Snapshot:
+    """Raises GputopError as `decode` does, or with the code TOO_LONG."""
+    if len(data) > _MOST_OBJECTS:
+        _check_limit(data.count(b"{"), _MOST_OBJECTS, "JSON objects, such as GPUs or processes,")
+    snapshot = decode(data)
+    _check_limit(len(snapshot.gpus), _MOST_GPUS, "GPUs")
     return replace(snapshot, gpus=tuple(_with_secrets_masked(_with_its_bound_marked(gpu)) for gpu in snapshot.gpus))
+
+
+def _check_limit(count: int, limit: int, what: str) -> None:
+    if count > limit:
+        raise GputopError(f"more than the limit of {limit:,} {what} in one snapshot", TOO_LONG)
 
 
 def _with_secrets_masked(gpu: Gpu) -> Gpu:
