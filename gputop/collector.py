@@ -4,7 +4,6 @@ import os
 import threading
 import warnings
 import weakref
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
@@ -19,11 +18,13 @@ from gputop.api import sampler_config
 from gputop.catalog.columns import CODES, TEXT, YES_OR_NO
 from gputop.catalog.readings import GPU_READINGS
 from gputop.errors import GputopError
+from gputop.jobs.figures import Means
+from gputop.jobs.record import UPPER_BOUND
 from gputop.model import Gpu, MigSlice, Snapshot
 from gputop.sources.live import Live
 
 _PEAK = "memory.peak_bytes"
-_UPPER_BOUND = "activity.tensor_tflops_is_upper_bound"
+_UPPER_BOUND = f"activity.{UPPER_BOUND}"
 _PATHS = [
     path
     for path, reading in GPU_READINGS.items()
@@ -43,21 +44,21 @@ class Collector:
     def __init__(self, interval: float = 1.0, *, counters: bool = True, own_gpus: bool = False) -> None:
         config = sampler_config(interval, counters)
         self._pid: int | None = os.getpid()
-        self._gathering = _Gathering(own_gpus)
+        self._accumulator = _Accumulator(own_gpus)
         try:
             live = Live(config)
         except GputopError as error:
-            self._gathering.warn_once(str(error))
+            self._accumulator.warn_once(str(error))
             return
         self._stop = weakref.finalize(self, _close_unless_forked, live, os.getpid())
-        threading.Thread(target=self._gathering.follow, args=[live], name="gputop", daemon=True).start()
+        threading.Thread(target=self._accumulator.follow, args=[live], name="gputop", daemon=True).start()
 
     def collect(self) -> dict[str, float]:
         """The means since the last call, such as `gpu0/util_pct`, with `gpu0/memory.peak_bytes` as the highest.
 
         It returns at once. What is unknown is left out, so it is empty if no reading has come since the last call.
         """
-        return self._gathering.take() if os.getpid() == self._pid else {}
+        return self._accumulator.take() if os.getpid() == self._pid else {}
 
     def close(self) -> None:
         if hasattr(self, "_stop"):
@@ -80,14 +81,7 @@ def _close_unless_forked(live: Live, pid: int) -> None:
         live.close()
 
 
-class _Sums:
-    def __init__(self) -> None:
-        self.weighted: defaultdict[str, float] = defaultdict(float)
-        self.seconds: defaultdict[str, float] = defaultdict(float)
-        self.highest: dict[str, float] = {}
-
-
-class _Gathering:
+class _Accumulator:
     """Apart from the Collector, so that the thread doesn't keep that alive."""
 
     def __init__(self, own_gpus: bool) -> None:
@@ -95,7 +89,8 @@ class _Gathering:
         self._used: frozenset[int] = frozenset()
         """With `own_gpus`, those on which this job has been seen."""
         self._lock = threading.RLock()  # a signal handler may collect in the middle of a call
-        self._sums = _Sums()
+        self._means = Means()
+        self._highest: dict[str, float] = {}
         self._has_warned = False
 
     def follow(self, live: Live) -> None:
@@ -127,15 +122,11 @@ class _Gathering:
         for prefix, place, paths in _places(gpus, snapshot.interval_s):
             known = [(prefix + path, value) for path, value in zip(paths, attrgetter(*paths)(place), strict=True)]
             with self._lock:
-                sums = self._sums
-                for key, value in known:
-                    if value is not None and seconds > 0:
-                        sums.weighted[key] += value * seconds
-                        sums.seconds[key] += seconds
+                self._means.add(known, seconds)
                 extremes = {_PEAK: place.memory.used_bytes, _UPPER_BOUND: place.activity.tensor_tflops_is_upper_bound}
                 for path, value in extremes.items():
                     if value is not None:
-                        sums.highest[prefix + path] = max(float(value), sums.highest.get(prefix + path, 0.0))
+                        self._highest[prefix + path] = max(float(value), self._highest.get(prefix + path, 0.0))
 
     def _note_own(self, gpus: Sequence[Gpu]) -> None:
         listed = [(gpu.index, process) for gpu in gpus for process in gpu.processes or ()]
@@ -144,8 +135,9 @@ class _Gathering:
 
     def take(self) -> dict[str, float]:
         with self._lock:
-            sums, self._sums = self._sums, _Sums()
-        figures = {key: total / sums.seconds[key] for key, total in sums.weighted.items()} | sums.highest
+            means, highest = self._means, self._highest
+            self._means, self._highest = Means(), {}
+        figures = {key: mean for key in means.known_s if (mean := means.get(key)) is not None} | highest
         prefixes = tuple(f"gpu{index}/" for index in self._used) or ("gpu",)  # the job may have been seen only since
         return {key: value for key, value in figures.items() if key.startswith(prefixes)}
 

@@ -10,12 +10,13 @@ from gputop.analysis.timeline import Timeline, steady_time
 from gputop.host.clock import boot_clock
 from gputop.host.machine import HostReader
 from gputop.model import Event, GpuWarning, Host, PowerSample, SnapshotWithPower, format_time
-from gputop.run.tally import Tally
+from gputop.run.tally import RunTally
 from gputop.sources.known_gpus import error_snapshot
 from gputop.sources.replay import Replay
 from gputop.tui.data import series
 from gputop.tui.data.store import LastKnown, Store
-from gputop.why import investigation
+from gputop.why import sampler
+from gputop.why.query import WhyQuery
 from tests.support import streams
 from tests.support.scenes import EPOCH, gpu, holding, process, snapshot
 from tests.support.streams import follow, lines, wait_until
@@ -86,7 +87,7 @@ def test_a_report_keeps_its_durations_and_its_order(cli, tmp_path, step_s, uptim
 
 @pytest.mark.parametrize("step_s", STEPS)
 def test_the_report_of_a_run(step_s):
-    tally = Tally(longest_span_s=6)
+    tally = RunTally(longest_span_s=6)
     tally.add(taken(gpu(processes=()), second=0))
     tally.begin(UPTIME, lambda pid: True)
     for second in range(1, 11):
@@ -95,23 +96,20 @@ def test_the_report_of_a_run(step_s):
         warnings = (GpuWarning("ecc_errors", "Errors."),) * (second >= 7)
         tick = gpu(util=100.0 * (second < 5), watts=100.0, processes=(process(second),), warnings=warnings)
         tally.add(taken(tick, second=second, step_s=step_s * (second >= 5)))
-    [report] = tally.gpu_reports(tally.used_gpus(), wall_s=10)
+    report = tally.gpu_report(0, wall_s=10)
     assert (report.sampled_s, sum(report.verdicts_s.values()), report.util_pct, report.energy_j) == (10, 10, 40, 1000)
-    assert (tally.complete, tally.is_the_jobs(process(10))) == (True, True)
-    assert [warning.after_s for warning in tally.warnings([report])] == [7]
+    assert (tally.complete, 10 in tally.job.pids) == (True, True)
+    assert [warning.after_s for warning in tally.warnings([0])] == [7]
 
 
 @pytest.mark.parametrize("step_s", STEPS)
 def test_why_keeps_its_time_and_the_drivers_samples_on_one_clock(monkeypatch, step_s):
     ticks = []
-    monkeypatch.setattr(investigation, "find_py_spy", lambda: None)
-    monkeypatch.setattr(
-        investigation.Case, "add_tick", lambda _, start, end, __, power: ticks.append((start, end, power))
-    )
-    watcher = investigation.Investigation(lambda each: each.pid, redact=False)
-    watcher.add(taken(gpu(), second=0))
+    monkeypatch.setattr(sampler, "find_py_spy", lambda: None)
+    monkeypatch.setattr(sampler.JobProfile, "add_tick", lambda _, *tick: ticks.append(tick))
     samples = (PowerSample(EPOCH - 0.5, 100), PowerSample(EPOCH + step_s + 0.5, 200))
-    watcher.add(SnapshotWithPower(**asdict(taken(gpu(), second=1, step_s=step_s)), power_samples={"GPU": samples}))
+    later = SnapshotWithPower(**asdict(taken(gpu(), second=1, step_s=step_s)), power_samples={"GPU": samples})
+    WhyQuery(100, seconds=10, redact=False).watch([taken(gpu(), second=0), later])
     assert ticks[-1] == (UPTIME, UPTIME + 1, {"GPU": [PowerSample(UPTIME + 0.5, 200)]})
 
 

@@ -7,7 +7,7 @@ import os
 import pytest
 
 from gputop.text.commands import program_and_script
-from gputop.why.chrometrace import Frame
+from gputop.why.stacks import Frame
 from tests.conftest import GPUTOP
 from tests.support import streams
 from tests.support.faults import names_processes

@@ -26,9 +26,9 @@ def check_usage(args: argparse.Namespace) -> None:
     if args.notify is not None and not args.notify.strip():
         raise UsageError("the command of --notify is empty")
     if args.fail_on:
-        from gputop.events import conditions
+        from gputop.events.notices import check_codes
 
-        conditions.check(args.fail_on)
+        check_codes(args.fail_on)
 
 
 def wrap(source: Source, args: argparse.Namespace) -> Source:
@@ -39,14 +39,13 @@ def wrap(source: Source, args: argparse.Namespace) -> Source:
         complain("a recording gives no notices, so --notify and --bell do nothing")
     if not args.fail_on and (is_recorded or not tells):
         return source
-    from gputop.events import conditions
-    from gputop.events.alerter import Alerter, Wishes
+    from gputop.events.notices import Alerter, AlertOptions, takes_time
 
     if args.once_only and not is_recorded:
-        for code in filter(conditions.takes_time, args.fail_on or ()):
+        for code in filter(takes_time, args.fail_on or ()):
             complain(f"one look can't show {code}: add --stream")
-    wishes = Wishes(args.notify, args.bell, args.fail_on or ())
-    alerter = Alerter(source, wishes, options.filter_of(args), _ring, complain)
+    wanted_alerts = AlertOptions(args.notify, args.bell, args.fail_on or ())
+    alerter = Alerter(source, wanted_alerts, options.filter_of(args), _ring, complain)
     if args.notify and sys.platform != "win32":
         _finish_before_dying(alerter)
     return alerter

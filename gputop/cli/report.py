@@ -7,11 +7,11 @@ from contextlib import ExitStack, closing, contextmanager
 
 from gputop.cli import complain, options
 from gputop.codec import encode
-from gputop.errors import UsageError
+from gputop.errors import GputopError, UsageError
 from gputop.recording.reader import Reader
 from gputop.report import comparison, text
-from gputop.report.model import REPORT_SCHEMA, JobsReport
-from gputop.report.reading import read_report
+from gputop.report.reading import REPORT_SCHEMA, JobsReport, report_on_recording, report_on_run
+from gputop.run.report import RunReport, read_saved
 from gputop.sources.filters import Filter
 from gputop.text import printable
 from gputop.text.printer import Printer
@@ -25,7 +25,7 @@ _LOG_CELLS = 140
 
 def build_parser() -> argparse.ArgumentParser:
     parser = options.new_parser("report", "Tell the jobs and events of a recording, or compare two.", _EXAMPLES)
-    parser.add_argument("file", metavar="FILE", help="a recording, or any saved JSON output")
+    parser.add_argument("file", metavar="FILE", help="a recording, any saved JSON output, or the file of run --report")
     parser.add_argument("other", nargs="?", metavar="OTHER", help="another, whose jobs are set beside the first's")
     parser.add_argument("--json", action="store_true", help="print the report as JSON")
     options.add_selection(parser)
@@ -40,23 +40,34 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("a file's name is empty")
     options.obey_redact_setting(args)
     with ExitStack() as stack:
-        readers = [stack.enter_context(closing(Reader(path))) for path in paths]  # a bad second file is refused at once
-        stories = [_read(reader, path, options.filter_of(args)) for reader, path in zip(readers, paths, strict=True)]
+        files = [_open(path, stack) for path in paths]  # a bad second file is refused at once
+        reports = [_read(file, path, options.filter_of(args)) for file, path in zip(files, paths, strict=True)]
     if args.json:
-        print(encode(stories[0] if len(stories) == 1 else {"schema": REPORT_SCHEMA, "reports": stories}).decode())
+        print(encode(reports[0] if len(reports) == 1 else {"schema": REPORT_SCHEMA, "reports": reports}).decode())
         return 0
     printer = Printer.for_terminal(sys.stdout, options.wants_ascii(args), _LOG_CELLS)
-    if len(stories) == 1:
-        printer.print(text.document(stories[0], paths[0], printer.cells))
+    if len(reports) == 1:
+        printer.print(text.document(reports[0], paths[0], printer.cells))
     else:
-        first, second = map(comparison.Named, paths, stories)
+        first, second = map(comparison.Named, paths, reports)
         printer.print(comparison.document(first, second, printer.cells))
     return 0
 
 
-def _read(reader: Reader, path: str, wanted: Filter) -> JobsReport:
+def _open(path: str, stack: ExitStack) -> Reader | RunReport:
+    try:
+        return stack.enter_context(closing(Reader(path)))
+    except GputopError:
+        if saved := read_saved(path):
+            return saved
+        raise
+
+
+def _read(file: Reader | RunReport, path: str, wanted: Filter) -> JobsReport:
+    if isinstance(file, RunReport):
+        return report_on_run(file, wanted)
     with _progress_bar(path) as on_progress:
-        return read_report(reader, wanted, on_progress, on_skipped=complain)
+        return report_on_recording(file, wanted, on_progress, on_skipped=complain)
 
 
 @contextmanager

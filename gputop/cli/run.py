@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, NamedTuple
 from gputop.cli import complain, discard_output, options
 from gputop.errors import AT_THE_PROCESS_LIMIT, GputopError, UsageError
 from gputop.host.launch import Launch, NotStarted, end_as
-from gputop.run import report_file, text
-from gputop.run.report import Report
+from gputop.run import text
+from gputop.run.report import RunReport, check_writable, save_report
 from gputop.run.watch import JobWatch
 from gputop.text.printer import Printer
 from gputop.why import permission
@@ -23,8 +23,8 @@ from gputop.why import permission
 if TYPE_CHECKING:
     from gputop.cuda.trace.model import Trace
     from gputop.why.answer import JobAnswer
-    from gputop.why.investigation import Investigation
-    from gputop.why.reader import Reader
+    from gputop.why.reader import YamaReader
+    from gputop.why.sampler import StackSampler
 
 _EXAMPLES = """examples:
   gputop run -- python train.py
@@ -87,7 +87,7 @@ def run(args: argparse.Namespace) -> int:
         complain(f"{error}; going on as with --redact")
         args.redact = True
     if args.report is not None:
-        report_file.check_writable(args.report)
+        check_writable(args.report)
     try:
         try:
             status = _run_watched(command, args)
@@ -123,16 +123,16 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
             raise
         with failures.may_cause("the job is not watched"):
             watch.begin(job)
-        investigation = _investigate(watch, args.redact, reader, cleanup, failures) if args.why else None
+        stacks = _sample_stacks(watch, args.redact, reader, cleanup, failures) if args.why else None
         status = job.wait()
         with failures.may_cause("no report"):
             watch.end()
             trace = _read_trace(tracing, watch, failures) if tracing else None
             report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
-            why = _answer(investigation, failures) if investigation else None
+            why = _answer(stacks, watch, failures) if stacks else None
             if args.report:
                 with failures.may_cause(f"can't save {args.report}"):
-                    report_file.save(args.report, report, trace, why, failures.notes)
+                    save_report(args.report, report, trace, why, failures.notes)
             _show(report, trace, why, options.wants_ascii(args))
     return status
 
@@ -154,14 +154,14 @@ def _read_trace(tracing: _Tracing, watch: JobWatch, failures: _OwnFailures) -> T
     return None
 
 
-def _start_reader(variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures) -> Reader | None:
+def _start_reader(variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures) -> YamaReader | None:
     """Where Yama asks for one. What the job needs to name it is added to `variables`."""
     if permission.ptrace_scope() != permission.ONLY_ANCESTORS:
         return None
     with failures.may_cause("the job's stacks may be denied"):
-        from gputop.why.reader import Reader
+        from gputop.why.reader import YamaReader
 
-        reader = cleanup.enter_context(closing(Reader()))
+        reader = cleanup.enter_context(closing(YamaReader()))
         variables |= permission.job_environment(reader.pid)
         complain(
             f"under Yama, the job's Python processes let gputop's reader (PID {reader.pid}) and its py-spy read their "
@@ -171,30 +171,28 @@ def _start_reader(variables: dict[str, str], cleanup: ExitStack, failures: _OwnF
     return None
 
 
-def _investigate(
-    watch: JobWatch, redact: bool, reader: Reader | None, cleanup: ExitStack, failures: _OwnFailures
-) -> Investigation | None:
+def _sample_stacks(
+    watch: JobWatch, redact: bool, reader: YamaReader | None, cleanup: ExitStack, failures: _OwnFailures
+) -> StackSampler | None:
     with failures.may_cause("the job's stacks are not sampled"):
-        from gputop.why.investigation import Investigation
+        from gputop.why.sampler import StackSampler
 
-        investigation = Investigation(
-            lambda each: "the job" if watch.is_the_jobs(each) else None, redact, reader=reader
-        )
-        cleanup.callback(investigation.stop)
-        watch.on_snapshot = investigation.add
-        return investigation
+        stacks = StackSampler(redact, reader=reader)
+        cleanup.callback(stacks.stop)
+        watch.on_snapshot = stacks.add
+        return stacks
     return None
 
 
-def _answer(investigation: Investigation, failures: _OwnFailures) -> JobAnswer | None:
+def _answer(stacks: StackSampler, watch: JobWatch, failures: _OwnFailures) -> JobAnswer | None:
     """None if no process of the job was seen on a GPU, which the report says."""
     with failures.may_cause("the job's stacks can't be summed up"):
-        investigation.stop(_LAST_STRETCH_S)
-        return next(iter(investigation.answers()), None)
+        stacks.stop(_LAST_STRETCH_S)
+        return stacks.answers().get(watch.job) if watch.job else None
     return None
 
 
-def _show(report: Report, trace: Trace | None, why: JobAnswer | None, ascii_only: bool) -> None:
+def _show(report: RunReport, trace: Trace | None, why: JobAnswer | None, ascii_only: bool) -> None:
     blocks = list(text.document(report))
     if why:
         from gputop.why.text import remarks

@@ -36,7 +36,7 @@ def _open_demo() -> Source:
 
 def _ring_through(app: MonitorApp, source: Source) -> None:
     """A bell from another thread could land in the middle of one of the screen's escape sequences."""
-    from gputop.events.alerter import Alerter
+    from gputop.events.notices import Alerter
 
     if isinstance(source, Alerter):
         source.ring = app.ring_soon

@@ -8,11 +8,11 @@ from gputop import units
 from gputop.cli import INTERRUPTED, complain, options
 from gputop.codec import encode
 from gputop.sampler.config import PROFILER_WAIT_S
-from gputop.sources.live import profile_only
+from gputop.sources.live import Live, profile_only
 from gputop.text.printer import Printer
 from gputop.why import text
 from gputop.why.answer import Answer
-from gputop.why.inquiry import DEFAULT_SECONDS, Inquiry, gpus_of_jobs
+from gputop.why.query import DEFAULT_SECONDS, WhyQuery, gpus_of_jobs
 
 _EXAMPLES = """examples:
   gputop why                   # each of your jobs that is on a GPU
@@ -38,18 +38,22 @@ def run(args: argparse.Namespace) -> int:
     options.obey_redact_setting(args)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` gets an answer too
     config = profile_only(options.sampler_config(args), lambda snapshot: gpus_of_jobs(snapshot, args.pid))
-    inquiry = Inquiry(config._replace(profiler_wait_s=PROFILER_WAIT_S), args.pid, args.seconds)
+    config = config._replace(
+        interval_s=min(config.interval_s, 1.0), power_samples=True, profiler_wait_s=PROFILER_WAIT_S
+    )
+    query = WhyQuery(args.pid, args.seconds, config.redact)
     if sys.stderr.isatty():
         complain(f"watching for {units.duration(args.seconds)}; Ctrl-C prints what there is")
     try:
-        inquiry.watch()
+        with Live(config) as source:
+            query.watch(source)
     except KeyboardInterrupt:
-        if (answer := inquiry.answer()).jobs:
+        if (answer := query.answer()).jobs:
             _print(answer, args)
         return INTERRUPTED
-    for where, message in sorted(inquiry.profiler_problems):
+    for where, message in sorted(query.profiler_problems):
         complain(f"{where}: {message}")
-    _print(inquiry.answer(), args)
+    _print(query.answer(), args)
     return 0
 
 

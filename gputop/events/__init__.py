@@ -1,1 +1,1 @@
-"""Tells someone of events: by the bell, by a command, or by the exit code."""
+"""What happened on a host, as events, and the notices that tell of them."""

@@ -13,7 +13,7 @@ import psutil
 
 from gputop import units
 from gputop.codec import encode
-from gputop.events.model import HostEvent
+from gputop.events.event import HostEvent
 from gputop.host.exit_status import shell_exit_code
 from gputop.ipc.child import BACKGROUND_FLAGS
 from gputop.masking import masked_text

@@ -1,26 +1,15 @@
-"""Turns snapshots, of any number of hosts, into events and the stories of jobs."""
+"""Turns the snapshots of any number of hosts into events, and into the records of their jobs."""
 
-from collections.abc import Iterator
-from itertools import count
 from typing import NamedTuple
 
 from gputop.analysis.outlook import Outlook
 from gputop.analysis.timeline import Timeline
-from gputop.events import sentences
-from gputop.events.model import HostEvent
-from gputop.events.new_warnings import NewWarnings
-from gputop.jobs.job import FollowedJob, Start
+from gputop.events.event import HostEvent, job_ended, job_started
+from gputop.events.warnings import WarningEvents
 from gputop.jobs.record import JobRecord
-from gputop.jobs.roster import Roster
-from gputop.model import Snapshot, format_time
+from gputop.jobs.tracker import JobTracker, Start, TrackedJob
+from gputop.model import Snapshot
 from gputop.sources.filters import Filter
-from gputop.text import MAX_MESSAGE, storable
-
-
-class NumberedJob(NamedTuple):
-    number: int
-    """Of jobs in the order in which they were first listed, on any host."""
-    story: JobRecord
 
 
 class News(NamedTuple):
@@ -29,7 +18,9 @@ class News(NamedTuple):
     snapshot: Snapshot
     """Filtered, and with the warnings that an older gputop did not store."""
     events: list[HostEvent]
-    ended: list[NumberedJob]
+    started: list[TrackedJob]
+    """Those that it lists for the first time."""
+    ended: dict[TrackedJob, JobRecord]
 
 
 class EventTracker:
@@ -38,58 +29,34 @@ class EventTracker:
     def __init__(self, wanted: Filter | None = None) -> None:
         self._wanted = wanted or Filter()
         self._hosts: dict[str, _HostTracker] = {}
-        self._job_numbers = count()
 
     def follow(self, snapshot: Snapshot) -> News:
         """Give it every snapshot, in order and unfiltered."""
-        name = snapshot.host.name
-        if name not in self._hosts:
-            self._hosts[name] = _HostTracker(name, self._wanted, self._job_numbers)
-        return self._hosts[name].follow(snapshot)
-
-    def running(self) -> list[NumberedJob]:
-        return [job for host in self._hosts.values() for job in host.running()]
+        if snapshot.host.name not in self._hosts:
+            self._hosts[snapshot.host.name] = _HostTracker(self._wanted)
+        return self._hosts[snapshot.host.name].follow(snapshot)
 
 
 class _HostTracker:
-    def __init__(self, name: str, wanted: Filter, job_numbers: Iterator[int]) -> None:
-        self._name = storable(name)
+    def __init__(self, wanted: Filter) -> None:
         self._wanted = wanted
         self._outlook = Outlook()
         self._timeline = Timeline()
-        self._roster = Roster(self._name)
-        self._warnings = NewWarnings()
-        self._last_covered_s = 0.0
-        self._job_numbers = job_numbers
-        self._number_of: dict[FollowedJob, int] = {}
+        self._jobs = JobTracker()
+        self._warnings = WarningEvents()
 
     def follow(self, snapshot: Snapshot) -> News:
         unfiltered = snapshot if _has_its_outlook(snapshot) else self._outlook.apply(snapshot)
         snapshot = self._wanted.apply(unfiltered)
         moment = self._timeline.advance(snapshot)
-        self._last_covered_s = moment.covered_s
-        changes = self._roster.update(snapshot, moment)
-        self._number_of.update(zip(changes.started, self._job_numbers, strict=False))
-        news = News(snapshot, [], [])
-
-        def tell(code: str, text: str, gpu: int | None, pid: int | None) -> None:
-            time = format_time(moment.timestamp)
-            news.events.append(HostEvent(time, storable(code), storable(text, MAX_MESSAGE), self._name, gpu, pid))
-
-        for job in changes.ended:
-            story = job.story(moment.covered_s)
-            news.ended.append(NumberedJob(self._number_of.pop(job), story))
-            tell("job_ended", sentences.ended(story, job.earlier_s), story.gpus[0], story.pids[0])
-        for job in changes.started:
-            if job.start is not Start.BEFORE_WATCHING:
-                story = job.story(0.0)
-                tell("job_started", sentences.started(story), story.gpus[0], story.pids[0])
-        for gpu_index, warning in self._warnings.update(snapshot, unfiltered, moment):
-            tell(warning.code, warning.text, gpu_index, warning.pid)
-        return news
-
-    def running(self) -> list[NumberedJob]:
-        return [NumberedJob(self._number_of[job], job.story(self._last_covered_s)) for job in self._roster.running]
+        changes = self._jobs.update(snapshot, moment, unfiltered)
+        ended = {job: job.record() for job in changes.ended}
+        events = [job_ended(record, job.first.run_time_s, moment) for job, record in ended.items()]
+        events += [
+            job_started(job.record(), moment) for job in changes.started if job.start is not Start.BEFORE_WATCHING
+        ]
+        events += self._warnings.update(snapshot, unfiltered, moment)
+        return News(snapshot, events, changes.started, ended)
 
 
 def _has_its_outlook(snapshot: Snapshot) -> bool:

@@ -1,1 +1,1 @@
-"""Follows jobs and events through any stream of snapshots, for the screen, `run`, `report` and notices alike."""
+"""Jobs over time: one tracker and one record, for the screen, `run`, `report`, `why` and notices."""

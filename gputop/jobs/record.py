@@ -1,6 +1,13 @@
-"""The record of a job, as `gputop report --json` gives it."""
+"""The record of a job, as every command knows it and `gputop report --json` gives it."""
 
 from msgspec import Struct
+
+from gputop.text import printable
+from gputop.text.commands import short_command
+from gputop.units import UNKNOWN
+
+UPPER_BOUND = "tensor_tflops_is_upper_bound"
+"""The one key of a job's `activity` that is no mean."""
 
 
 class Limit(Struct, frozen=True):
@@ -28,7 +35,7 @@ class JobRecord(Struct, frozen=True):
     end_time: str | None
     wall_s: float
     util_pct: float | None
-    activity: dict[str, float | None]
+    activity: dict[str, float | bool | None]
     peak_memory_bytes: int | None
     energy_j: float | None
     verdicts_s: dict[str, float]
@@ -43,3 +50,7 @@ class JobRecord(Struct, frozen=True):
     """It ended in a gap, at `end_time` or later."""
     memory_was_full: bool
     """The memory of one of its GPUs was nearly full just before it ended."""
+
+    @property
+    def short_command(self) -> str:
+        return short_command(self.command or ()) or printable(self.name or UNKNOWN)

@@ -7,12 +7,10 @@ from typing import NamedTuple
 from gputop import units
 from gputop.catalog.codes import JOB_EVENTS
 from gputop.catalog.readings import GPU_READINGS
-from gputop.events import sentences
-from gputop.jobs.meter import UPPER_BOUND
-from gputop.jobs.record import JobRecord
+from gputop.jobs.record import UPPER_BOUND, JobRecord
 from gputop.outputs import phrases
 from gputop.report import text
-from gputop.report.model import JobsReport
+from gputop.report.reading import JobsReport
 from gputop.text import crop, printable
 from gputop.text.document import Block, Document, Heading, Table
 from gputop.text.tables import Column
@@ -20,8 +18,8 @@ from gputop.text.tables import Column
 _ACTIVITY = ("sm_pct", "tensor_pct", "fp32_pct", "dram_pct")
 _NAME_CELLS = 28
 _LIKENESSES: tuple[Callable[[JobRecord], Hashable], ...] = (
-    sentences.command,
-    lambda job: sentences.command(job).partition(" ")[0],
+    lambda job: job.short_command,
+    lambda job: job.short_command.partition(" ")[0],
     lambda job: None,
 )
 
@@ -73,9 +71,9 @@ def _paired(firsts: Sequence[JobRecord], seconds: Sequence[JobRecord]) -> _Pairi
 
 
 def _side_by_side(first: JobRecord, second: JobRecord, first_name: str, second_name: str, cells: int) -> Document:
-    commands = [sentences.command(first)]
-    if sentences.command(second) != commands[0]:
-        commands.append(f"against {sentences.command(second)}")
+    commands = [first.short_command]
+    if second.short_command != commands[0]:
+        commands.append(f"against {second.short_command}")
     blocks: list[Block] = [Heading(crop(command, cells)) for command in commands]
     names = (_end_of(printable(name)) for name in (first_name, second_name))
     columns = [Column("", is_text=True), *map(Column, names), Column("CHANGE")]

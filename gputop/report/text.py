@@ -6,12 +6,11 @@ from functools import partial
 from gputop import units
 from gputop.catalog.codes import JOB_EVENTS, VERDICTS
 from gputop.catalog.readings import GPU_READINGS
-from gputop.events import sentences
-from gputop.events.model import HostEvent
+from gputop.events.event import HostEvent
 from gputop.jobs.record import JobRecord, Limit
 from gputop.model import parse_time
 from gputop.outputs import phrases
-from gputop.report.model import JobsReport
+from gputop.report.reading import JobsReport
 from gputop.text import crop, printable
 from gputop.text.document import Block, Document, Heading, Paragraph, Table
 from gputop.text.styles import DIM, PLAIN, RED, bold
@@ -99,9 +98,9 @@ def job_texts(job: JobRecord) -> dict[str, str]:
     return {
         "length": length(job),
         "gpus": phrases.index_ranges(job.gpus),
-        "pid": str(job.pids[0]),
+        "pid": str(job.pids[0]) if job.pids else units.UNKNOWN,
         "user": units.or_unknown(job.user),
-        "command": sentences.command(job),
+        "command": job.short_command,
         "util": units.percent(job.util_pct),
         **{field: units.percent(job.activity[field]) for field in _COUNTERS},
         "peak": units.size(job.peak_memory_bytes),
@@ -124,7 +123,7 @@ def energy(job: JobRecord) -> str:
 
 
 def length(job: JobRecord) -> str:
-    return ("≥" if is_partly_seen(job) else "") + units.precise_duration(round(job.wall_s, 1))
+    return ("≥" if is_partly_seen(job) else "") + units.precise_duration(round(job.wall_s, 1) or job.wall_s)
 
 
 def limit(main: Limit | None) -> str:
@@ -137,7 +136,7 @@ def limit(main: Limit | None) -> str:
 def _explained_limits(jobs: Sequence[JobRecord]) -> list[Paragraph]:
     """Where a cause was seen, the verdict's own sentence says what to try."""
     explained = [(job, job.main_limit.text) for job in jobs if job.main_limit and job.main_limit.cause]
-    return [Paragraph(text, margin=f"PID {job.pids[0]}  ") for job, text in explained[:MOST_ROWS]]
+    return [Paragraph(text, margin=f"PID {job.pids[0]}  " if job.pids else "") for job, text in explained[:MOST_ROWS]]
 
 
 def event_list(title: str, events: Sequence[HostEvent], clock: Clock) -> Document:
@@ -156,4 +155,4 @@ def event_list(title: str, events: Sequence[HostEvent], clock: Clock) -> Documen
 def event_line(event: HostEvent, clock: Clock, names_host: bool, warning_mark: str = "!") -> Paragraph:
     mark, style = (" ", PLAIN) if event.code in JOB_EVENTS else (warning_mark, RED)
     margin = [(f"{clock(event.time)} ", DIM), (f"{mark} ", bold(RED))]
-    return Paragraph([(sentences.placed(event, names_host), style)], margin)
+    return Paragraph([(event.placed_text(names_host), style)], margin)

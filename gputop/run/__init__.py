@@ -1,1 +1,1 @@
-"""Following one job through snapshots, and the report on it that `gputop run` prints."""
+"""`gputop run`: watches the GPUs while a command runs, and reports on it."""

@@ -4,10 +4,8 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from gputop.catalog.readings import GPU_READINGS
-from gputop.events import sentences
-from gputop.jobs.meter import UPPER_BOUND
-from gputop.jobs.record import Limit
-from gputop.run.report import GpuReport, Report, Sharer
+from gputop.jobs.record import UPPER_BOUND, Limit
+from gputop.run.report import GpuReport, RunReport, Sharer
 from gputop.text import crop, printable
 from gputop.text.commands import short_command
 from gputop.text.document import Block, Document, Fields, Heading, Table
@@ -19,9 +17,12 @@ _COMMAND_CELLS = 50
 _GPU_NAME_CELLS = 28
 _MOST_SHARERS_NAMED = 3
 _MOST_WARNINGS_TOLD = 5
+# The time off the GPU is known only to a tick or so.
+_WORTH_TELLING_S = 2.0
+_WORTH_TELLING_SHARE = 0.02
 
 
-def document(report: Report) -> Document:
+def document(report: RunReport) -> Document:
     outcome = f"was killed by {report.signal}" if report.signal else f"exited with {report.exit_code}"
     command = crop(short_command(report.command), _COMMAND_CELLS)
     blocks: list[Block] = [Heading(f"gputop: {command} {outcome} after {precise_duration(report.wall_s)}")]
@@ -30,7 +31,7 @@ def document(report: Report) -> Document:
     return [*blocks, Fields(list(_findings(report)))]
 
 
-def _table(report: Report) -> Table:
+def _table(report: RunReport) -> Table:
     has_counters = any(gpu.activity[field] is not None for gpu in report.gpus for field in _COUNTERS)
     counters = _COUNTERS if has_counters else ()
     work_headings = [GPU_READINGS[path].heading for path in ("util_pct", *(f"activity.{name}" for name in counters))]
@@ -58,21 +59,24 @@ def _marked(figure: str, basis: str | None) -> str:
     return f"~{figure}" if basis == "estimate" else figure
 
 
-def _findings(report: Report) -> Iterator[tuple[str, str]]:
+def _findings(report: RunReport) -> Iterator[tuple[str, str]]:
     """Labels and their texts."""
     yield from _of_each_gpu("Tensor work", _tensor_work, report.gpus)
     yield from _of_each_gpu("DRAM traffic", _dram_traffic, report.gpus)
     yield from _of_each_gpu("Time", _verdicts, report.gpus)
+    if _was_long_off_the_gpu(report):
+        off_gpu = precise_duration(round(report.off_gpu_s, 1))
+        yield "Off the GPU", f"{off_gpu}, as in start-up. Only energy, power and throttling cover that time."
     yield from _of_each_gpu("Throttled", partial(_throttling, report), report.gpus)
     yield from _of_each_gpu("Shared with", _sharers, report.gpus)
     if report.main_limit:
-        yield "Main limit", _limit(report.main_limit)
+        yield "Main limit", _limit(report, report.main_limit)
     if report.working_limit and report.working_limit != report.main_limit:
-        yield "When working", _limit(report.working_limit)
+        yield "When working", _limit(report, report.working_limit)
     if report.explained_limit and report.explained_limit not in (report.main_limit, report.working_limit):
-        yield "Also", _limit(report.explained_limit)
+        yield "Also", _limit(report, report.explained_limit)
     for event in report.events[:_MOST_WARNINGS_TOLD]:
-        yield "Warning", f"After {duration(event.after_s)}, {sentences.placed(event, names_host=False)}"
+        yield "Warning", f"After {duration(event.after_s)}, {event.placed_text(names_host=False)}"
     if len(report.events) > _MOST_WARNINGS_TOLD:
         yield "Warning", f"{len(report.events) - _MOST_WARNINGS_TOLD} more followed."
     for note in report.notes:
@@ -87,8 +91,13 @@ def _of_each_gpu(label: str, describe: Callable[[GpuReport], str], gpus: list[Gp
     return [(label, f"GPU {index}: {text}") for index, text in texts.items() if text]
 
 
-def _limit(limit: Limit) -> str:
-    return f"{_in_words(limit.code)}, for {percent(limit.time_pct)} of the job. {limit.text}"
+def _was_long_off_the_gpu(report: RunReport) -> bool:
+    return report.off_gpu_s >= max(report.wall_s * _WORTH_TELLING_SHARE, _WORTH_TELLING_S)
+
+
+def _limit(report: RunReport, limit: Limit) -> str:
+    whole = "its time on the GPU" if _was_long_off_the_gpu(report) else "the job"
+    return f"{_in_words(limit.code)}, for {percent(limit.time_pct)} of {whole}. {limit.text}"
 
 
 def _times(seconds_by_code: dict[str, float]) -> str:
@@ -110,7 +119,7 @@ def _verdicts(gpu: GpuReport) -> str:
     return _times(gpu.verdicts_s)
 
 
-def _throttling(report: Report, gpu: GpuReport) -> str:
+def _throttling(report: RunReport, gpu: GpuReport) -> str:
     if gpu.throttled_s is None:
         return "unknown"
     limit_is_low = any(event.code == "power_limit_low" and event.gpu == gpu.index for event in report.events)

@@ -10,10 +10,11 @@ from gputop.errors import GputopError
 from gputop.host.clock import boot_clock
 from gputop.host.exit_status import fatal_signal, shell_exit_code
 from gputop.host.launch import Launch
+from gputop.jobs.tracker import TrackedJob
 from gputop.masking import masked_command
-from gputop.model import Gpu, Process, Snapshot, format_time
-from gputop.run.report import REPORT_SCHEMA, GpuReport, Report
-from gputop.run.tally import Tally
+from gputop.model import Gpu, Snapshot, format_time
+from gputop.run.report import REPORT_SCHEMA, GpuReport, RunReport
+from gputop.run.tally import RunTally
 from gputop.sampler.config import SHORT_PROFILER_WAIT_S, SamplerConfig
 from gputop.sources.filters import choose_gpus
 from gputop.sources.live import Live, profile_only
@@ -27,11 +28,11 @@ class JobWatch:
     """Inside `with`: call `wait_for_baseline`, start the job, and call `begin`, `end` and `report`."""
 
     def __init__(self, config: SamplerConfig) -> None:
-        self.on_snapshot: Callable[[Snapshot], None] | None = None
-        """Is given each snapshot too, on the sampling thread."""
+        self.on_snapshot: Callable[[Snapshot, list[TrackedJob], float], None] | None = None
+        """Is called on the sampling thread, with the job if it has been seen and the seconds that the tick covers."""
         self._config = config
         self._patience_s = config.timeout_s + _GRACE_S
-        self._tally = Tally(longest_span_s=config.interval_s + self._patience_s, has_stacks=config.power_samples)
+        self._tally = RunTally(longest_span_s=config.interval_s + self._patience_s, has_stacks=config.power_samples)
         self._changed = threading.Condition()
         self._live: Live | None = None
         self._gpus: tuple[Gpu, ...] | None = None
@@ -70,7 +71,7 @@ class JobWatch:
                         self._tally.add(snapshot)
                         self._changed.notify_all()
                     if self.on_snapshot:
-                        self.on_snapshot(snapshot)
+                        self.on_snapshot(snapshot, [self.job] if self.job else [], self._tally.latest_span_s)
         except GputopError as error:
             self._stop(str(error))
         except Exception as error:
@@ -99,24 +100,23 @@ class JobWatch:
                 self._changed.wait_for(lambda: self._stopped or self._tally.complete, self._patience_s)
         self._stop()
 
-    def is_the_jobs(self, process: Process) -> bool:
-        """For a process of the latest snapshot."""
-        return self._tally.is_the_jobs(process)
+    @property
+    def job(self) -> TrackedJob | None:
+        return self._tally.job
 
     def busy_alone_s(self) -> float:
-        """For how long the GPUs that only the job used were busy, in all."""
-        gpus = self._tally.gpu_reports(self._tally.used_gpus(), wall_s=0)
-        return sum((gpu.util_pct or 0) / 100 * gpu.sampled_s for gpu in gpus if not gpu.shared_with)
+        return self._tally.busy_alone_s()
 
-    def report(self, command: list[str], job: Launch, status: int, traced_gpus: Collection[str]) -> Report:
+    def report(self, command: list[str], job: Launch, status: int, traced_gpus: Collection[str]) -> RunReport:
         """`status` is the job's exit code, or the negative number of the signal that killed it."""
         tally = self._tally
         notes: list[str] = []
-        uuids = self._reported_gpus(traced_gpus, notes)
+        indexes = self._reported_gpus(traced_gpus, notes)
         if self._failure or self._gpus is None:
             notes.append(f"The GPUs could not be read: {self._failure or 'the driver had not answered yet'}")
-        gpus = tally.gpu_reports(uuids, job.wall_s)
-        return Report(
+        gpus = [tally.gpu_report(index, job.wall_s) for index in indexes]
+        main_limit, working_limit, explained_limit = tally.limits(indexes)
+        return RunReport(
             schema=REPORT_SCHEMA,
             command=masked_command(command),
             start_time=format_time(job.start_time),
@@ -126,28 +126,32 @@ class JobWatch:
             gpus=gpus,
             peak_memory_bytes=tally.peak_memory(gpus),
             energy_j=_total_energy(gpus),
-            main_limit=tally.limit(uuids, working=False),
-            working_limit=tally.limit(uuids, working=True),
-            explained_limit=tally.explained_limit(uuids),
-            events=tally.warnings(gpus),
+            main_limit=main_limit,
+            working_limit=working_limit,
+            explained_limit=explained_limit,
+            events=tally.warnings(indexes),
+            host=tally.host,
+            user=self.job.first.user if self.job else None,
+            pids=sorted(self.job.pids) if self.job else [],
+            off_gpu_s=tally.off_gpu_s(gpus),
             notes=[storable(note, MAX_MESSAGE) for note in notes + tally.notes(gpus, job.wall_s)],
         )
 
-    def _reported_gpus(self, traced_gpus: Collection[str], notes: list[str]) -> set[str]:
+    def _reported_gpus(self, traced_gpus: Collection[str], notes: list[str]) -> list[int]:
         """Those that `--gpu` names, or else those that the job used, or else all that it could have used."""
         if not self._gpus:
-            return set()
+            return []
         if self._wanted_gpus:
             try:
-                return {gpu.uuid for gpu in choose_gpus(self._gpus, self._wanted_gpus)}
+                return [gpu.index for gpu in choose_gpus(self._gpus, self._wanted_gpus)]
             except GputopError as error:
                 notes.append(str(error))
-        used = {*self._tally.used_gpus(), *(gpu.uuid for gpu in self._gpus if gpu.uuid in traced_gpus)}
+        used = {*self._tally.used_gpus(), *(gpu.index for gpu in self._gpus if gpu.uuid in traced_gpus)}
         if used:
-            return used
+            return sorted(used)
         interval = precise_duration(self._config.interval_s)
         notes.append(f"No process of the job was seen on a GPU, in samples {interval} apart: it may have used none.")
-        return set(self._tally.visible_gpus())
+        return self._tally.visible_gpus()
 
 
 def _gpus_open_to_the_job(snapshot: Snapshot) -> list[Gpu]:

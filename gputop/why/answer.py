@@ -23,7 +23,7 @@ class Line(Struct, frozen=True):
 
 
 class RankGroup(Struct, frozen=True):
-    """The ranks that stand at one line."""
+    """The processes that stand at one line. Those without a rank come last in `pids`, and are not in `ranks`."""
 
     ranks: list[int]
     pids: list[int]

@@ -17,8 +17,8 @@ import msgspec
 from gputop.host.clock import boot_clock
 from gputop.ipc.child import BACKGROUND_FLAGS
 from gputop.text import storable
-from gputop.why.chrometrace import Stay, read_stays
-from gputop.why.reader import Reader, ReadersChild
+from gputop.why.reader import YamaChild, YamaReader
+from gputop.why.stacks import StackSpan, read_spans
 
 logger = logging.getLogger(__name__)
 
@@ -44,13 +44,13 @@ def find_py_spy() -> str | None:
     return shutil.which("py-spy", path=beside_gputop) or shutil.which("py-spy")
 
 
-class Recording:
-    def __init__(self, py_spy: str, pid: int, seconds: int, rate: int, reader: Reader | None = None) -> None:
+class PySpyRun:
+    def __init__(self, py_spy: str, pid: int, seconds: int, rate: int, reader: YamaReader | None = None) -> None:
         """Starts at once, as a child of the reader if there is one. Raises OSError."""
         self._trace = tempfile.TemporaryFile()  # noqa: SIM115 (the system removes it, however gputop ends)
         command = [py_spy, "record", "--nonblocking", "--idle", "--full-filenames", "--format", "chrometrace"]
         command += ["--pid", str(pid), "--duration", str(seconds), "--rate", str(rate), "--output"]
-        self._process: subprocess.Popen[bytes] | ReadersChild
+        self._process: subprocess.Popen[bytes] | YamaChild
         if reader:
             self._process = reader.start([*command, f"/proc/{os.getpid()}/fd/{self._trace.fileno()}"])
         else:
@@ -71,12 +71,12 @@ class Recording:
         with suppress(OSError):
             self._process.kill()
 
-    def finish(self) -> list[list[Stay]] | Refusal:
-        """Waits for its end. Returns the stays of each thread, of which there is at least one."""
+    def finish(self) -> list[list[StackSpan]] | Refusal:
+        """Waits for its end. Returns the spans of each thread, of which there is at least one."""
         with self._trace:
             return self._result()
 
-    def _result(self) -> list[list[Stay]] | Refusal:
+    def _result(self) -> list[list[StackSpan]] | Refusal:
         try:
             _, errors = self._process.communicate(timeout=max(self._deadline - time.monotonic(), 0.1))
         except subprocess.TimeoutExpired:
@@ -87,7 +87,7 @@ class Recording:
         if self._process.returncode:
             return _refusal(errors.decode(errors="replace"), self._process.returncode)
         try:
-            threads = read_stays(self._trace.read(), self._started_at)
+            threads = read_spans(self._trace.read(), self._started_at)
         except (OSError, msgspec.DecodeError) as error:
             return Refusal("unavailable", f"its output can't be read ({error})", may_pass=True)
         return threads or Refusal("unavailable", "it found no stack that it could read", may_pass=True)

@@ -19,7 +19,7 @@ from gputop.ipc import parent
 from gputop.ipc.child import python_command
 
 
-class Reader:
+class YamaReader:
     """gputop's end of it."""
 
     def __init__(self) -> None:
@@ -33,14 +33,14 @@ class Reader:
         )
         self.pid = self._process.pid
         self._numbers = count()
-        self._children: dict[int, ReadersChild] = {}
+        self._children: dict[int, YamaChild] = {}
         self._sending = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def start(self, command: list[str]) -> "ReadersChild":
+    def start(self, command: list[str]) -> "YamaChild":
         """Raises OSError."""
         number = next(self._numbers)
-        child = self._children[number] = ReadersChild(self, number)
+        child = self._children[number] = YamaChild(self, number)
         self.send(number, command)
         return child
 
@@ -64,10 +64,10 @@ class Reader:
         self._process.wait()
 
 
-class ReadersChild:
-    """It has what a `Recording` needs of a Popen."""
+class YamaChild:
+    """It has what a `PySpyRun` needs of a Popen."""
 
-    def __init__(self, reader: Reader, number: int) -> None:
+    def __init__(self, reader: YamaReader, number: int) -> None:
         self.ended: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
         self.returncode = 0
         self._reader = reader

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import psutil
 
 from gputop.masking.source import masked_source
-from gputop.why.chrometrace import Frame
+from gputop.why.stacks import Frame
 
 _MOST_LINES = 2000
 _LARGEST_FILE_BYTES = 2**22
@@ -19,7 +19,7 @@ _LONGEST_LINE = 200
 _START_RESOLUTION_S = 1.0
 
 
-class Origin(NamedTuple):
+class SourceOrigin(NamedTuple):
     """What it takes to find a process's files. It is read beforehand, since the process may end in any stretch."""
 
     root: str
@@ -27,12 +27,12 @@ class Origin(NamedTuple):
     started_at: float
 
 
-def origin_of(pid: int) -> Origin | None:
+def origin_of(pid: int) -> SourceOrigin | None:
     with suppress(psutil.Error, OSError):
         process = psutil.Process(pid)
         root = f"/proc/{pid}/root"
         has_files_of_its_own = sys.platform == "linux" and not os.path.samefile(root, "/")  # as in a container
-        return Origin(root if has_files_of_its_own else "", process.cwd(), process.create_time())
+        return SourceOrigin(root if has_files_of_its_own else "", process.cwd(), process.create_time())
     return None
 
 
@@ -43,14 +43,14 @@ class SourceLines:
     def text_of(self, frame: Frame) -> str | None:
         return self._texts.get(frame)
 
-    def read(self, frames: Iterable[Frame], origin: Origin) -> None:
+    def read(self, frames: Iterable[Frame], origin: SourceOrigin) -> None:
         for frame in frames:
             if frame not in self._texts and len(self._texts) < _MOST_LINES:
                 self._texts[frame] = _read_line(frame, origin)
         linecache.clearcache()
 
 
-def _read_line(frame: Frame, origin: Origin) -> str | None:
+def _read_line(frame: Frame, origin: SourceOrigin) -> str | None:
     """None if the file can't be read, or has changed since the process started and may now have another line there."""
     path = origin.root + os.path.join(origin.directory, frame.file)
     try:

@@ -10,7 +10,7 @@ from gputop.text.commands import short_command
 from gputop.text.document import Block, CodeLine, Document, Fields, Heading, Remark
 from gputop.text.styles import BOLD, DIM, PLAIN
 from gputop.why.answer import Answer, JobAnswer, Line, RankGroup
-from gputop.why.places import short_path
+from gputop.why.stacks import short_path
 
 _COMMAND_CELLS = 60
 _MOST_LINES = 5
@@ -75,9 +75,13 @@ def _code_line(place: Line | RankGroup, who: str = "", inside: str | None = None
 def _who(group: RankGroup, processes: int) -> str:
     if processes == 1:
         return "It is at "
-    *others, last = group.ranks
-    if not others:
-        return f"Rank {last} is at "
-    if len(group.ranks) > _MOST_RANKS_LISTED:
-        return f"Ranks {index_ranges(group.ranks)} are at "
-    return f"Ranks {', '.join(map(str, others))} and {last} are at "
+    who = " and ".join(filter(None, (_listed("rank", group.ranks), _listed("PID", group.pids[len(group.ranks) :]))))
+    return f"{who[0].upper()}{who[1:]} {'is' if len(group.pids) == 1 else 'are'} at "
+
+
+def _listed(noun: str, numbers: Sequence[int]) -> str:
+    if len(numbers) <= 1:
+        return "".join(f"{noun} {number}" for number in numbers)
+    if len(numbers) > _MOST_RANKS_LISTED:
+        return f"{noun}s {index_ranges(numbers)}"
+    return f"{noun}s {', '.join(map(str, numbers[:-1]))} and {numbers[-1]}"

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from gputop.catalog.codes import CAUSES
 from gputop.codec import decode
 from gputop.model import Activity, Memory, MigSlice
-from gputop.run.tally import Tally
+from gputop.run.tally import RunTally
 from gputop.units import GIB, MIB
 from tests.conftest import ROOT
 from tests.support.hosts import MadeUpHost, job
@@ -233,12 +233,14 @@ def test_a_single_long_checkpoint_is_named_while_it_lasts():
 
 
 def test_the_report_of_a_job_names_a_cause_that_is_not_its_main_limit():
-    tally = Tally(longest_span_s=6)
+    tally = RunTally(longest_span_s=6)
     tally.add(snapshot(gpu(processes=())))
     tally.begin(EPOCH, lambda pid: True)
-    for second, tick in enumerate(follow(CHECKPOINTING, probe=MadeUpHost(job(70))), 1):
+    for second, tick in enumerate(
+        [*follow(CHECKPOINTING, probe=MadeUpHost(job(70))), *follow([gpu(dram=90.0)] * 99)], 1
+    ):
         tally.add(snapshot(tick, at=second))
-    main, explained = tally.limit([gpu().uuid], working=False), tally.explained_limit([gpu().uuid])
+    main, _, explained = tally.limits([0])
     assert (main.code, main.cause, explained.code, explained.cause) == ("bandwidth_bound", None, "waiting", "pauses")
     assert explained.text.endswith("`gputop run --why` finds the line.")
 

@@ -11,7 +11,7 @@ import pytest
 from gputop.catalog.codes import CAUSES, JOB_EVENTS, VERDICTS, WARNINGS
 from gputop.errors import GputopError
 from gputop.events import notifier
-from gputop.events.alerter import Alerter, Wishes
+from gputop.events.notices import Alerter, AlertOptions
 from gputop.model import GpuWarning, MigSlice, Verdict
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
@@ -41,7 +41,9 @@ class Given(Source):
 
 def alerter(snapshots, command=None, fail_on=(), said=None):
     said = [] if said is None else said
-    return Alerter(Given(snapshots), Wishes(command, True, fail_on), Filter(), lambda: said.append("\a"), said.append)
+    return Alerter(
+        Given(snapshots), AlertOptions(command, True, fail_on), Filter(), lambda: said.append("\a"), said.append
+    )
 
 
 def python(tmp_path, program):
@@ -57,7 +59,7 @@ def events_in(path):
 def test_each_event_reaches_the_command_once_and_only_as_json(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(notifier, "_TURN_S", 30)
-    monkeypatch.setattr("gputop.events.alerter._LAST_NOTICES_S", 30)
+    monkeypatch.setattr("gputop.events.notices._LAST_NOTICES_S", 30)
     odd = holding(process(5, command=("python", "$(touch made); `touch made` \"'\n%PATH%")))
     said = []
     command = python(tmp_path, "import sys; open('events', 'a').write(sys.stdin.read())")
@@ -72,7 +74,7 @@ def test_each_event_reaches_the_command_once_and_only_as_json(tmp_path, monkeypa
 
 
 def test_a_command_that_fails_is_reported_with_its_last_words(tmp_path, monkeypatch):
-    monkeypatch.setattr("gputop.events.alerter._LAST_NOTICES_S", 30)
+    monkeypatch.setattr("gputop.events.notices._LAST_NOTICES_S", 30)
     said = []
     with alerter(A_JOB[:2], python(tmp_path, "raise SystemExit('no route')"), said=said) as source:
         list(source)
@@ -112,7 +114,7 @@ def test_at_the_end_every_waiting_notice_is_started(monkeypatch):
     started, never = [], threading.Event()
     monkeypatch.setattr(notifier, "_run", lambda command, line: (started.append(line), never.wait(5))[0])
     monkeypatch.setattr(notifier, "_TURN_S", 0.2)
-    monkeypatch.setattr("gputop.events.alerter._LAST_NOTICES_S", 1.2)
+    monkeypatch.setattr("gputop.events.notices._LAST_NOTICES_S", 1.2)
     said = []
     with alerter([snapshot(holding(*map(process, range(20)))), A_JOB[-1]], "slow", said=said) as source:
         list(source)

@@ -18,7 +18,7 @@ import msgspec
 import gputop
 from gputop.cli import main, run, why
 from gputop.cuda.trace.model import Trace
-from gputop.run.report import Report
+from gputop.run.report import RunReport
 from gputop.sources.replay import Replay
 from gputop.why.answer import Answer, JobAnswer
 from tests.conftest import GPUTOP, ROOT
@@ -149,7 +149,7 @@ def run_text(path, ascii_only=False):
     trace = msgspec.convert(saved["trace"], Trace | None)
     answer = msgspec.convert(saved["why"], JobAnswer | None)
     with _captured() as text:
-        run._show(msgspec.convert(saved, Report), trace, answer, ascii_only)
+        run._show(msgspec.convert(saved, RunReport), trace, answer, ascii_only)
     return text()
 
 

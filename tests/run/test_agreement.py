@@ -1,11 +1,16 @@
-"""A job's report and the screen judge the same readings alike."""
+"""`gputop run`, `gputop report` and the screen say the same of one job."""
+
+import gzip
 
 import pytest
 
+from gputop.analysis.timeline import steady_time
+from gputop.codec import decode
+from gputop.events.tracker import EventTracker
 from gputop.model import Job, Memory, MigSlice
-from gputop.run.tally import Tally
+from gputop.run.tally import RunTally
 from gputop.units import GIB
-from tests.support.scenes import EPOCH, follow, gpu, process, snapshot
+from tests.support.scenes import NIGHT, follow, gpu, process, snapshot
 
 STILL = {"util": 0.0, "sm": 0.0, "tensor": 0.0, "dram": 0.0, "watts": 120.0}
 EMPTY = gpu(**STILL, processes=(), memory=Memory(0, 0, None, 24 * GIB))
@@ -13,15 +18,20 @@ XORG = process(1, GIB // 4, kinds=("graphics",), util_pct=4.0)
 GAME = gpu(util=45.0, sm=40.0, tensor=0.0, dram=20.0, processes=(process(kinds=("graphics",)),))
 
 
+def tally_of(snapshots):
+    """Of a command that starts after the first of them, and owns the PIDs from 100 on."""
+    tally = RunTally(longest_span_s=6)
+    tally.add(snapshots[0])
+    tally.begin(steady_time(snapshots[0]), lambda pid: pid >= 100)
+    for each in snapshots[1:]:
+        tally.add(each)
+    return tally
+
+
 def report(*ticks):
-    """The main limit and the time by verdict, of a job that owns the PIDs from 100 on."""
-    tally = Tally(longest_span_s=6)
-    tally.add(snapshot(EMPTY))
-    tally.begin(EPOCH, lambda pid: pid >= 100)
-    for second, tick in enumerate(ticks, 1):
-        tally.add(snapshot(tick, at=second))
-    [summed] = tally.gpu_reports([EMPTY.uuid], len(ticks))
-    return tally.limit([EMPTY.uuid], working=False), summed.verdicts_s
+    """The main limit and the time by verdict."""
+    tally = tally_of([snapshot(tick, at=second) for second, tick in enumerate([EMPTY, *follow(ticks)])])
+    return tally.limits([0])[0], tally.gpu_report(0, len(ticks)).verdicts_s
 
 
 def split(*slices, jobs_on):
@@ -59,10 +69,32 @@ def test_a_game_is_still_a_game_in_the_last_snapshot_that_no_longer_lists_it():
     assert "between frames" in report(GAME, GAME, GAME, gone)[0].text
 
 
-def test_a_games_gaps_get_no_advice_about_cuda():
-    busy = gpu(processes=GAME.processes)
-    still = gpu(**STILL, processes=GAME.processes)
-    assert report(busy, still, still, still, busy)[0].text == "The GPU stood still between frames."
+@pytest.mark.parametrize("pid", [650, 705, 755, 818])
+def test_a_real_job_has_the_same_figures_in_run_and_in_report(pid):
+    snapshots = [decode(line) for line in gzip.decompress(NIGHT.read_bytes()).splitlines()]
+    tracker = EventTracker()
+    [record] = [each for one in snapshots for each in tracker.follow(one).ended.values() if each.pids == [pid]]
+
+    listed = [number for number, each in enumerate(snapshots) if [one.pid for one in each.gpus[0].processes] == [pid]]
+    tally = tally_of(snapshots[listed[0] - 3 : listed[-1] + 2])
+    run, (limit, _, _) = tally.gpu_report(0, record.wall_s), tally.limits([0])
+    assert (limit.code, limit.time_pct) == (record.main_limit.code, record.main_limit.time_pct)
+    for figure in ("verdicts_s", "util_pct", "activity", "peak_memory_bytes", "sampled_s"):
+        assert getattr(run, figure) == pytest.approx(getattr(record, figure), abs=0.02)
+    assert tally.off_gpu_s([run]) == pytest.approx(3, abs=0.1)
+
+
+def test_a_job_that_leaves_the_gpu_and_comes_back_is_one():
+    limit, verdicts_s = report(
+        *[gpu(tensor=93.0)] * 5, *[EMPTY] * 5, *[gpu(tensor=93.0, processes=(process(101),))] * 5
+    )
+    assert (limit.code, sum(verdicts_s.values())) == ("compute_bound", 10)
+
+
+def test_a_job_that_was_hardly_seen_has_the_figures_of_the_whole_command():
+    limit, verdicts_s = report(*[EMPTY] * 8, gpu(), gpu())
+    assert (limit.code, limit.time_pct, sum(verdicts_s.values())) == ("idle", 80, 10)
+    assert "start-up" in limit.text
 
 
 def test_a_job_that_rests_beside_a_desktop_is_holding():

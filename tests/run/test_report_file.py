@@ -9,7 +9,7 @@ import sys
 import pytest
 
 from gputop.errors import UsageError
-from gputop.run import report_file
+from gputop.run import report
 from tests.conftest import GPUTOP
 from tests.support.faults import patched
 
@@ -33,14 +33,14 @@ def test_a_script_is_refused_before_the_job_starts(tmp_path):
 def test_nor_is_any_other_file_taken_for_a_report(tmp_path, content):
     (tmp_path / "file").write_bytes(content)
     with pytest.raises(UsageError, match="not a report"):
-        report_file.check_writable(str(tmp_path / "file"))
+        report.check_writable(str(tmp_path / "file"))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_an_empty_file_or_an_older_report_may_be_replaced(tmp_path, encoding):
     for content in (b"", f"{OLD_REPORT}\r\n".encode(encoding)):
         (tmp_path / "file").write_bytes(content)
-        report_file.check_writable(str(tmp_path / "file"))
+        report.check_writable(str(tmp_path / "file"))
         assert (tmp_path / "file").read_bytes() == content
 
 
@@ -85,7 +85,7 @@ def test_stdout_keeps_the_jobs_output_whether_it_is_a_pipe_or_a_file(tmp_path):
 @pytest.mark.parametrize("path", ["{folder}/new/", "{folder}", "/dev/fd/999"])
 def test_what_could_not_be_written_after_the_job_is_refused_before_it(tmp_path, path):
     with pytest.raises(UsageError, match="can't write the report"):
-        report_file.check_writable(path.format(folder=tmp_path))
+        report.check_writable(path.format(folder=tmp_path))
     assert os.listdir(tmp_path) == []
 
 
@@ -94,5 +94,5 @@ def test_a_file_that_is_mounted_by_itself_is_written_in_place(tmp_path, monkeypa
         raise OSError(errno.EBUSY, "Device or resource busy")
 
     monkeypatch.setattr(os, "replace", busy)
-    report_file._replace(str(tmp_path / "mounted"), b"new")
+    report._replace(str(tmp_path / "mounted"), b"new")
     assert ((tmp_path / "mounted").read_bytes(), os.listdir(tmp_path)) == (b"new", ["mounted"])

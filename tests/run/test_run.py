@@ -10,23 +10,20 @@ import sys
 import psutil
 import pytest
 
-from gputop.analysis.verdicts.evidence import gather_evidence
 from gputop.model import (
     Activity,
     Clocks,
     Gpu,
     Host,
     Memory,
-    Pcie,
     Power,
     Process,
     Snapshot,
     Verdict,
     format_time,
 )
-from gputop.run import text as report_text
-from gputop.run.phases import Phases
-from gputop.run.tally import Tally
+from gputop.run import text
+from gputop.run.tally import RunTally
 from gputop.units import GIB, precise_duration
 from tests.conftest import GPUTOP
 
@@ -179,7 +176,7 @@ def gpu(index=0, watts=None, joules=None, **fields):
 
 def tally_of(before, *during, end):
     """`during` is pairs of a time and GPUs. The job starts at 0, and owns the PIDs from 100 on."""
-    tally = Tally(longest_span_s=6)
+    tally = RunTally(longest_span_s=6)
     for time, gpus in [(-0.1, before), *during]:
         if time > 0:
             tally.begin(1000, lambda pid: pid >= 100)
@@ -187,15 +184,26 @@ def tally_of(before, *during, end):
             tally.end(1000 + end)
         if gpus:
             tally.add(Snapshot(schema=1, time=format_time(1000 + time), host=Host("host"), gpus=tuple(gpus)))
-    return tally, tally.gpu_reports(tally.visible_gpus(), end)
+    return tally, [tally.gpu_report(index, end) for index in tally.visible_gpus()]
 
 
 def test_means_are_weighted_by_time_and_leave_out_what_came_before():
     capped = Clocks(limited_by=("power_cap",))
     tally, (report,) = tally_of(
         [gpu(util_pct=100, joules=500)],
-        (3, [gpu(util_pct=0, clocks=Clocks(limited_by=()))]),
-        (4.5, [gpu(util_pct=100, activity=Activity(sm_pct=90, tensor_pct=90), clocks=capped, joules=900)]),
+        (3, [gpu(util_pct=0, clocks=Clocks(limited_by=()), verdict=Verdict("idle"))]),
+        (
+            4.5,
+            [
+                gpu(
+                    util_pct=100,
+                    activity=Activity(sm_pct=90),
+                    clocks=capped,
+                    joules=900,
+                    verdict=Verdict("compute_bound"),
+                )
+            ],
+        ),
         end=4,
     )
     assert (report.util_pct, report.activity["sm_pct"], report.activity["dram_pct"]) == (25, 90, None)
@@ -205,7 +213,7 @@ def test_means_are_weighted_by_time_and_leave_out_what_came_before():
         None,
         None,
     )
-    limits = [tally.limit(["GPU-0"], working) for working in (False, True)]
+    limits = tally.limits([0])[:2]
     assert [(limit.code, limit.time_pct) for limit in limits] == [("idle", 75), ("compute_bound", 25)]
 
 
@@ -216,22 +224,7 @@ def test_a_mean_of_tensor_work_is_a_bound_if_a_part_of_it_is(is_a_bound, words):
 
     _, (report,) = tally_of([gpu()], (3, working(False)), (4, working(is_a_bound)), end=4)
     assert report.activity["tensor_tflops_is_upper_bound"] is is_a_bound
-    assert report_text._tensor_work(report).startswith(words)
-
-
-def test_start_up_is_not_smeared_over_the_work_and_pauses_are_waiting():
-    def verdicts(*utilizations):
-        readings = [
-            gpu(util_pct=u, activity=Activity(sm_pct=u * 0.15), processes=(Process(100),)) for u in utilizations
-        ]
-        tally, (report,) = tally_of([gpu()], *((i + 1, [g]) for i, g in enumerate(readings)), end=len(readings))
-        return report.verdicts_s, tally.limit(["GPU-0"], working=False).text
-
-    times, text = verdicts(0, 40, 100, 100, 100, 0)
-    assert (times, "only 15% of its SMs" in text) == ({"underfilled": 3, "holding": 2, "waiting": 1}, True)
-    times, text = verdicts(100, 0, 0, 0, 100)
-    assert (times, "between bursts" in text) == ({"waiting": 3, "underfilled": 2}, True)
-    assert verdicts(100, *[0] * 61, 100)[0] == {"holding": 61, "underfilled": 2}
+    assert text._tensor_work(report).startswith(words)
 
 
 def test_memory_of_a_job_that_no_sample_saw_is_unknown():
@@ -270,7 +263,7 @@ def test_in_a_container_new_processes_are_taken_for_the_job_as_an_estimate(memor
     old, new = (Process(pid, memory_bytes=memory_bytes, unidentified="other_namespace") for pid in (100, 200))
     before = gpu(processes=(old,), memory=Memory(used_bytes=10))
     tally, (report,) = tally_of([before], (1, [gpu(processes=(old, new), memory=Memory(used_bytes=16))]), end=1)
-    assert (report.peak_memory_bytes, report.peak_memory_basis, tally.used_gpus()) == (peak, "estimate", ["GPU-0"])
+    assert (report.peak_memory_bytes, report.peak_memory_basis, tally.used_gpus()) == (peak, "estimate", [0])
     assert [sharer.pid for sharer in report.shared_with] == [100]
 
 
@@ -305,14 +298,6 @@ def test_rarer_signals_reach_the_job_instead_of_orphaning_it(name, tmp_path):
         running.send_signal(getattr(signal, name))
         assert running.wait(30) == 9
     assert (tmp_path / "report").stat().st_mode & 0o777 == 0o600
-
-
-def test_a_phase_without_counters_is_explained_by_its_mean_traffic():
-    phases = Phases()
-    for gib in (16, 24, 26):
-        phases.add(gather_evidence(Gpu(0, "GPU-0", util_pct=99, pcie=Pcie(rx_bytes_per_s=gib * GIB)), 1), Verdict())
-    assert phases.seconds() == {"copying": 3}
-    assert "22 GiB/s" in phases.explain("copying").text
 
 
 def test_debug_logs_what_the_sampler_works_around(machine):

@@ -6,15 +6,17 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
 
 from gputop.backends.device import blank
 from gputop.host.vitals import read_vitals
-from gputop.model import Unknown
-from gputop.why import investigation, permission
+from gputop.model import Job, Unknown
+from gputop.why import permission, sampler
 from gputop.why.py_spy import find_py_spy
+from gputop.why.query import WhyQuery
 from tests.conftest import GPUTOP, ROOT
 from tests.support.faults import patched, unused_pid
 from tests.support.scenes import gpu, process, snapshot
@@ -36,6 +38,12 @@ def why(rig, *words, **variables):
     result = rig.run([*GPUTOP, "why", *map(str, words)], env=variables, timeout=60)
     assert (result.rc, result.stderr) == (0, b"")
     return json.loads(result.stdout)["jobs"] if "--json" in words else result.stdout.decode()
+
+
+def asked(pid, snapshots, seconds=10):
+    query = WhyQuery(pid, seconds, redact=False)
+    query.watch(snapshots)
+    return query.answer().jobs
 
 
 def fake_py_spy(tmp_path, message):
@@ -141,13 +149,16 @@ def test_py_spy_is_not_blamed_for_a_process_that_is_ending(machine, monkeypatch,
     vitals = read_vitals(pid)
     py_spy_ran = tmp_path / "arguments"
     ending = vitals._replace(memory_bytes=0)
-    monkeypatch.setattr(investigation, "read_vitals", lambda _: ending if py_spy_ran.exists() else vitals)
+    monkeypatch.setattr(sampler, "read_vitals", lambda _: ending if py_spy_ran.exists() else vitals)
     monkeypatch.setenv("GPUTOP_PY_SPY", fake_py_spy(tmp_path, "Permission Denied: Try running again"))
-    watcher = investigation.Investigation(lambda each: each.pid, redact=False, seconds=600)
-    watcher.add(snapshot(gpu(processes=(process(pid, start_id=vitals.start_id),))))
-    wait_until(py_spy_ran.exists)
-    watcher.stop(patience_s=30)
-    assert watcher.answers()[0].notes == ["It was watched too briefly for any stacks."]
+
+    def snapshots():
+        working = gpu(processes=(process(pid, start_id=vitals.start_id),))
+        yield snapshot(working)
+        wait_until(py_spy_ran.exists)
+        yield snapshot(working, at=600)
+
+    assert asked(pid, snapshots(), seconds=600)[0].notes == ["It was watched too briefly for any stacks."]
 
 
 def test_a_pid_that_is_on_no_gpu_is_an_error(machine):
@@ -170,13 +181,46 @@ def test_a_gpu_that_gives_no_readings_is_named_instead_of_saying_that_no_job_is_
 
 
 def test_a_job_whose_gpu_is_lost_meanwhile_has_not_left_it():
-    watcher = investigation.Investigation(lambda each: "the job", redact=False, seconds=0)
-    watcher.add(snapshot(gpu(processes=(process(unused_pid()),))))
-    watcher.add(snapshot(blank(gpu(), "lost", Unknown.ERROR), at=1))
-    watcher.stop()
-    (answer,) = watcher.answers()
+    pid = unused_pid()
+    ticks = [gpu(processes=(process(pid),)), blank(gpu(), "lost", Unknown.ERROR)]
+    (answer,) = asked(pid, [snapshot(tick, at=second) for second, tick in enumerate(ticks)])
     assert answer.verdict.text.startswith("GPU 0 is lost.")
     assert not any("left the GPU" in note for note in answer.notes)
+
+
+def test_another_program_that_gets_the_jobs_pid_is_not_read(monkeypatch, tmp_path):
+    monkeypatch.setenv("GPUTOP_PY_SPY", fake_py_spy(tmp_path, "Permission Denied"))
+    pid, start_id = os.getpid(), read_vitals(os.getpid()).start_id
+    job, other = process(pid, start_id=start_id - 1), process(pid, start_id=start_id, command=("other",))
+
+    def snapshots():
+        for second, listed in enumerate([job, other, other, other]):
+            yield snapshot(gpu(processes=(listed,)), at=second)
+            time.sleep(0.3)  # in which py-spy would be started
+
+    (answer,) = asked(pid, snapshots())
+    assert (answer.command, "left the GPU" in answer.notes[0]) == (job.command, True)
+    assert not (tmp_path / "arguments").exists()
+
+
+def test_a_job_of_thousands_of_processes_gets_an_answer():
+    job = Job("launcher:7", "launcher", "torchrun", 7, 1)
+    ranks = tuple(process(10**7 + rank, job=job, rank=rank, unidentified="denied") for rank in range(1500))
+
+    def snapshots():
+        yield snapshot(gpu(processes=ranks))
+        time.sleep(0.3)  # in which each is found to be unreadable
+        yield snapshot(gpu(processes=ranks), at=10)
+
+    (answer,) = asked(7, snapshots())
+    assert (len(answer.pids), answer.stacks) == (1500, "unavailable")
+
+
+def test_each_of_many_jobs_has_its_turn_though_the_time_is_up(machine, tmp_path):
+    rig = machine()
+    pids = [rig.spawn(["job"], mem="100M") for _ in range(80)]
+    jobs = why(rig, "--json", "--seconds", 1, GPUTOP_PY_SPY=fake_py_spy(tmp_path, "Permission Denied"))
+    assert [(job["pids"], job["stacks"]) for job in jobs] == [([pid], "denied") for pid in sorted(pids)]
 
 
 def test_the_error_for_a_shell_or_a_worker_names_the_process_that_is_on_the_gpu(machine, slow_job):
@@ -309,16 +353,16 @@ def test_run_runs_the_job_without_py_spy_or_a_driver():
 
 
 @reads_stacks
-def test_the_screens_key_gives_the_same_answer(machine, slow_job, open_screen, monkeypatch, tmp_path):
-    from tests.support.scenes import gpu, process, snapshot
-
+def test_the_screens_key_gives_the_same_answer_from_the_screens_own_snapshots(machine, slow_job, tmp_path):
     rig = machine(*STARVED)
-    script = shutil.copy2(JOB, tmp_path / "[bold]job.py")
-    job = slow_job("checkpoints", rig, script)
-    for name in ("LD_LIBRARY_PATH", "FAKE_NVML_SCENARIO"):
-        monkeypatch.setenv(name, rig.env()[name])
-    monkeypatch.setattr("gputop.tui.screens.why_page.DEFAULT_SECONDS", 3)
-    screen = open_screen(snapshot(gpu(processes=(process(job.pid),))))
-    assert "Reading Python stacks for 3 s" in screen.press("down", "y")
-    assert "[bold]job.py:" in screen.wait_for("Watched for")
-    assert "COMMAND" in screen.press("escape")
+    slow_job("checkpoints", rig, shutil.copy2(JOB, tmp_path / "[bold]job.py"))
+    briefly = patched("from gputop.why import query; query.DEFAULT_SECONDS = 3")
+    terminal = rig.tui([*briefly, "--record", str(tmp_path / "saved")], 120, 35)
+    terminal.wait_for("COMMAND")
+    gputop = psutil.Process(terminal.proc.pid)
+    samplers = gputop.children()
+    terminal.send("y")
+    terminal.wait_for("Reading Python stacks for 3 s")
+    assert [child for child in gputop.children() if child.name() != "py-spy"] == samplers
+    terminal.wait_for("[bold]job.py:")
+    assert b"power_samples" not in (tmp_path / "saved").read_bytes()

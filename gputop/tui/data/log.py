@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from gputop.catalog.codes import JOB_EVENTS
-from gputop.events.model import HostEvent
+from gputop.events.event import HostEvent
 from gputop.events.tracker import EventTracker
 from gputop.jobs.record import JobRecord
 from gputop.model import Snapshot
@@ -36,8 +36,7 @@ class EventLog:
 
     def add(self, snapshot: Snapshot, at: float) -> None:
         news = self._tracker.follow(snapshot)
-        for job in news.ended:
-            self._ended.append(job.story)
+        self._ended.extend(news.ended.values())
         for event in news.events:
             (self._of_jobs if event.code in JOB_EVENTS else self._warnings).append(LoggedEvent(self.count, at, event))
             self.count += 1

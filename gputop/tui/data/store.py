@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gputop.analysis.timeline import steady_time
-from gputop.events.model import HostEvent
+from gputop.events.event import HostEvent
 from gputop.host.clock import boot_clock
 from gputop.host.vitals import is_alive
 from gputop.model import Gpu, Process, Snapshot
@@ -65,7 +65,7 @@ class Store:
         sampler_config: SamplerConfig | None = None,
     ) -> None:
         self.sampler_config = sampler_config or SamplerConfig()
-        """For a page that starts a sampler of its own."""
+        self._listeners: list[Callable[[Snapshot], None]] = []
         self.readonly = readonly
         self.clock = clock
         self._is_remote = is_remote
@@ -107,6 +107,8 @@ class Store:
             self.wanted.check(snapshot)
         if not self.playback:
             self._remember(snapshot, arrived_at)
+            for listener in self._listeners.copy():
+                listener(snapshot)
             if self.paused:
                 return
             snapshot = self._last_known[host].apply(snapshot, self.is_local)
@@ -161,6 +163,16 @@ class Store:
         self.paused = paused
         self._resumed_at = self.clock()
         self.source.set_paused(paused)
+
+    def share_snapshots(self, listener: Callable[[Snapshot], None]) -> None:
+        """From now on it gets each one, unfiltered and with the driver's power samples."""
+        self._listeners.append(listener)
+        self.source.set_power_samples(True)
+
+    def stop_sharing(self, listener: Callable[[Snapshot], None]) -> None:
+        """Any thread may call this."""
+        self._listeners.remove(listener)
+        self.source.set_power_samples(bool(self._listeners))
 
     def seek_by(self, seconds: float) -> None:
         if self.playback and self.shown:

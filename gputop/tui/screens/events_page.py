@@ -8,7 +8,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
-from gputop.events.model import HostEvent
+from gputop.events.event import HostEvent
 from gputop.jobs.record import JobRecord
 from gputop.outputs import phrases
 from gputop.report import text

@@ -11,7 +11,6 @@ from textual.timer import Timer
 from textual.widget import Widget
 from textual.widgets import Input, Label
 
-from gputop.events import sentences
 from gputop.model import Process
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import Store
@@ -140,7 +139,7 @@ class Page(LiveScreen[Key | None]):
     def action_jump(self, direction: int) -> None:
         store = self.store
         if events := store.seek_events(direction):
-            self.tell(" ".join(sentences.placed(event, store.has_several_hosts) for event in events[:3]))
+            self.tell(" ".join(event.placed_text(store.has_several_hosts) for event in events[:3]))
         elif direction > 0 and store.playback and not store.playback.indexed:
             self.tell("No later event so far: the recording is still being read.")
         else:

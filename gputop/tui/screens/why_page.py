@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
+from queue import SimpleQueue
 from typing import ClassVar
 
 from textual.app import ComposeResult
@@ -10,6 +11,7 @@ from textual.binding import BindingType
 
 from gputop import units
 from gputop.errors import GputopError
+from gputop.model import Snapshot
 from gputop.text.document import Block, Heading, Paragraph
 from gputop.text.styles import DIM, PLAIN, bold
 from gputop.tui.data.store import Store
@@ -20,7 +22,7 @@ from gputop.tui.screens.page import DetailsPage
 from gputop.tui.widgets.document import DocumentView
 from gputop.why import text
 from gputop.why.answer import Answer, JobAnswer
-from gputop.why.inquiry import DEFAULT_SECONDS, Inquiry
+from gputop.why.query import DEFAULT_SECONDS, WhyQuery
 
 
 class WhyPage(DetailsPage):
@@ -31,7 +33,8 @@ class WhyPage(DetailsPage):
         super().__init__(store, view)
         self._pid = pid
         self._document = DocumentView()
-        self._inquiry: Inquiry | None = None
+        self._query: WhyQuery | None = None
+        self._snapshots: SimpleQueue[Snapshot | None] = SimpleQueue()
         self._outcome: Answer | GputopError | None = None
         self._changed_at = time.monotonic()
         """When the watching began, and then when it ended."""
@@ -43,31 +46,32 @@ class WhyPage(DetailsPage):
         self.action_ask_again()
 
     def on_unmount(self) -> None:
-        if self._inquiry:
-            self._inquiry.close()
+        self._snapshots.put(None)
+        if self._query:
+            self._query.close()
 
     def action_ask_again(self) -> None:
-        if self._inquiry and self._outcome is None:
+        if self._query and self._outcome is None:
             return
         self._outcome = None
         self._changed_at = time.monotonic()
-        config = self.store.sampler_config
-        if config.counters == "profiler":  # the screen's own has the counters, and there can be only one
-            config = config._replace(counters="auto")
-        try:
-            self._inquiry = Inquiry(config, self._pid, DEFAULT_SECONDS)
-        except GputopError as error:
-            self._outcome = error
-        else:
-            # Textual would wait for a worker at exit, and a driver can be stuck for good.
-            threading.Thread(target=self._watch, args=[self._inquiry], daemon=True).start()
+        self._query = WhyQuery(self._pid, DEFAULT_SECONDS, self.store.wanted.redact)
+        self._snapshots = SimpleQueue()
+        if self.store.paused:
+            self.store.set_paused(False)
+        self.store.share_snapshots(self._snapshots.put)
+        # Textual would wait for a worker at exit, and reading a job's files can be stuck for good.
+        threading.Thread(target=self._watch, args=[self._query], daemon=True).start()
 
-    def _watch(self, inquiry: Inquiry) -> None:
+    def _watch(self, query: WhyQuery) -> None:
+        outcome: Answer | GputopError
         try:
-            inquiry.watch()
-            self._outcome = inquiry.answer()
+            query.watch(iter(self._snapshots.get, None))
+            outcome = query.answer()
         except GputopError as error:
-            self._outcome = error
+            outcome = error
+        self.store.stop_sharing(self._snapshots.put)
+        self._outcome = outcome
         self._changed_at = time.monotonic()
         self.outdated()
 

@@ -10,7 +10,6 @@ from textual.containers import Horizontal
 from textual.screen import Screen
 from textual.widgets import Footer, Input, Label
 
-from gputop.events import sentences
 from gputop.outputs import phrases
 from gputop.text.styles import DIM
 from gputop.tui.data.store import Store
@@ -37,7 +36,7 @@ class LastEnd(LineWidget):
             self.display = end is not None
         if end:
             time = phrases.clock_time(end.event.time, with_date=store.shown_at - end.at >= _DAY_S)
-            self._text = cells(f" {time}  {sentences.placed(end.event, store.has_several_hosts)}")
+            self._text = cells(f" {time}  {end.event.placed_text(store.has_several_hosts)}")
 
     def draw(self, width: int, height: int) -> list[Line]:
         return padded([line([(self._text, DIM)], width)], width, height)

@@ -21,14 +21,15 @@ class Told:
 
     def __init__(self, *ticks, wanted=None):
         tracker = EventTracker(wanted)
-        self.events, self.jobs = [], []
+        self.events, self.jobs, running = [], [], []
         for second, tick in enumerate(ticks):
             if not hasattr(tick, "gpus"):
                 tick = snapshot(*tick if isinstance(tick, list) else [tick], at=second)
             news = tracker.follow(tick)
             self.events += news.events
-            self.jobs += [job.story for job in news.ended]
-        self.jobs += [job.story for job in tracker.running()]
+            self.jobs += news.ended.values()
+            running = [job for job in running + news.started if job not in news.ended]
+        self.jobs += [job.record() for job in running]
         seconds = {format_time(EPOCH + second): second for second in range(1000)}
         self.log = [(seconds[event.time], event.code, event.pid) for event in self.events]
 
@@ -81,6 +82,28 @@ def test_ranks_are_one_job_whose_peak_is_that_of_one_moment():
 def test_a_script_that_starts_its_own_ranks_stays_one_job():
     told = Told(EMPTY, holding(process(7)), holding(process(7, job=TORCHRUN), process(8, job=TORCHRUN)), EMPTY)
     assert [job.pids for job in told.jobs] == [[7, 8]]
+
+
+def test_a_script_keeps_its_job_though_its_ranks_are_seen_first():
+    told = Told(EMPTY, holding(process(7)), holding(process(7), process(8, job=TORCHRUN)), EMPTY)
+    assert [job.pids for job in told.jobs] == [[7, 8]]
+
+
+def test_a_rank_that_is_ending_stays_in_its_job():
+    first, second = process(8, job=TORCHRUN), process(9, job=TORCHRUN)
+    told = Told(holding(first, second), holding(first, process(9, start_id=None, command=None)), EMPTY)
+    assert [(job.pids, job.shared) for job in told.jobs] == [([8, 9], False)]
+
+
+@pytest.mark.parametrize("wanted", [Filter(pids=[1]), Filter(users=["ann"])])
+def test_a_job_that_a_filter_leaves_out_still_shares_the_gpu(wanted):
+    told = Told(holding(process(1), process(2, user="bob")), wanted=wanted)
+    assert [(job.pids, job.shared) for job in told.jobs] == [([1], True)]
+
+
+def test_a_rank_that_a_filter_leaves_out_shares_nothing():
+    told = Told(holding(process(1, job=TORCHRUN), process(2, job=TORCHRUN)), wanted=Filter(pids=[1]))
+    assert [(job.pids, job.shared) for job in told.jobs] == [([1], False)]
 
 
 def test_runs_that_only_share_an_allocation_or_a_gpu_are_apart():

@@ -8,17 +8,17 @@ import time
 import pytest
 from msgspec.structs import replace
 
+from gputop.analysis.timeline import Moment
+from gputop.jobs.tracker import JobTracker
 from gputop.model import PowerSample, Verdict
 from gputop.text.printer import render
 from gputop.why import text
-from gputop.why.case import Case, Member
-from gputop.why.chrometrace import Frame, Stay, read_stays
-from gputop.why.line_tally import LineTally
-from gputop.why.places import Place, place_of
+from gputop.why.profile import JobProfile
 from gputop.why.py_spy import Refusal
 from gputop.why.source_lines import SourceLines, origin_of
-from gputop.why.stretch import stretch_of
-from tests.support.scenes import gpu, process
+from gputop.why.stacks import CodePlace, Frame, StackSpan, place_of, read_spans, stretch_of
+from gputop.why.still_time import LineTally
+from tests.support.scenes import gpu, process, snapshot
 
 PACKAGES = "/env/lib/python3.12/site-packages"
 MAIN = Frame("/home/ann/train.py", 20, "<module>")
@@ -29,22 +29,27 @@ SPINNING = STILL | {"util": 100.0, "sm": 12.0}
 
 
 def watch(ticks, stacks, is_whole_job=False, samples=(), threads=(), worker=None, refused=()):
-    """`ticks` are lists of GPUs, a second apart. `stacks` gives each PID's stack, or its stays, in every second."""
-    case = Case()
+    """`ticks` are lists of GPUs, a second apart. `stacks` gives each PID's stack, or its spans, in every second."""
+    tracker, profile = JobTracker(group_of=lambda each: "the job"), None
     for second, gpus in enumerate(ticks):
+        tracker.update(snapshot(*gpus, at=second), Moment(second, second, 1.0, 0.0))
+        job = tracker.groups["the job"]
+        profile = profile or JobProfile(job)
+        members = {member.process.pid: member for member in job.members}
         for pid, stack in stacks.items():
-            case.add_stretch(stretch_of(pid, [in_second(second, each) for each in (*threads, stack)]))
+            profile.add_stretch(members[pid], stretch_of([in_second(second, each) for each in (*threads, stack)]))
             if worker:
-                case.add_stretch(stretch_of(pid, [in_second(second, worker)], is_of_a_worker=True))
+                profile.add_stretch(members[pid], stretch_of([in_second(second, worker)], is_of_a_worker=True))
         power = {gpus[0].uuid: [PowerSample(second + n / len(samples), watts) for n, watts in enumerate(samples)]}
-        case.add_tick(second, second + 1, [Member(each, one) for each in gpus for one in each.processes], power)
-    case.refusals.update(dict.fromkeys(refused, Refusal("unavailable", "No stack.", may_pass=True)))
-    return case.answer(is_whole_job)
+        profile.add_tick(second, second + 1, power)
+    for pid in refused:
+        profile.add_refusal(members[pid].process, Refusal("unavailable", "No stack.", may_pass=True))
+    return profile.answer(is_whole_job)
 
 
 def in_second(second, stack):
-    stays = stack if isinstance(stack, list) else [Stay(0, 1, stack)]
-    return [Stay(start + second, end + second, frames) for start, end, frames in stays]
+    spans = stack if isinstance(stack, list) else [StackSpan(0, 1, stack)]
+    return [StackSpan(start + second, end + second, frames) for start, end, frames in spans]
 
 
 def ranks(*loads):
@@ -53,7 +58,7 @@ def ranks(*loads):
 
 HUNG = ranks(SPINNING, SPINNING, STILL, SPINNING)
 HUNG_STACKS = {100: BACKWARD, 101: BACKWARD, 102: NEXT_BATCH, 103: BACKWARD}
-HALVES = [Stay(0, 0.5, BACKWARD), Stay(0.5, 1, NEXT_BATCH)]
+HALVES = [StackSpan(0, 0.5, BACKWARD), StackSpan(0.5, 1, NEXT_BATCH)]
 
 
 def shares(answer):
@@ -89,6 +94,20 @@ def test_a_failed_stretch_is_noted_only_for_a_process_that_the_answer_lacks(tick
     assert watch([tick] * 3, HUNG_STACKS, refused=[100, 102]).notes == []
     answer = watch([tick] * 3, {100: BACKWARD, 101: BACKWARD, 103: BACKWARD}, refused=[100, 102])
     assert answer.notes == ["1 of its processes gave no stacks. No stack."]
+
+
+def test_a_process_without_a_rank_goes_by_its_pid_and_the_others_keep_theirs():
+    helper = gpu(4, **STILL, processes=(process(50),))
+    answer = watch([[*HUNG, helper]] * 3, HUNG_STACKS | {50: BACKWARD})
+    assert [(group.ranks, group.pids) for group in answer.ranks] == [([0, 1, 3], [100, 101, 103, 50]), ([2], [102])]
+    page = render(text.remarks(answer), 120)
+    assert ["Ranks 0, 1 and 3 and PID 50 are at" in page[1], "Rank 2 is at" in page[2]] == [True, True]
+
+
+def test_a_verdict_keeps_its_cause_when_the_sampler_has_only_lost_it():
+    explained, bare = Verdict("waiting", cause="loader_workers"), Verdict("waiting")
+    ticks = [[gpu(util=8.0, verdict=verdict)] for verdict in (explained, bare, Verdict("busy"))]
+    assert [watch(ticks[:count], {}).verdict.cause for count in (2, 3)] == ["loader_workers", None]
 
 
 def test_ranks_are_grouped_only_if_no_gpu_worked_all_the_while():
@@ -136,8 +155,8 @@ THREADING = "/usr/lib/python3.12/threading.py"
 IN_A_THREAD = Frame(THREADING, 1030, "Thread._bootstrap")
 WATCHDOG = (IN_A_THREAD, Frame(MAIN.file, 3, "watchdog"))
 TRAINING = [
-    Stay(0, 0.8, (IN_A_THREAD, Frame(MAIN.file, 11, "log"))),
-    Stay(0.8, 1, (IN_A_THREAD, Frame(MAIN.file, 12, "step"))),
+    StackSpan(0, 0.8, (IN_A_THREAD, Frame(MAIN.file, 11, "log"))),
+    StackSpan(0.8, 1, (IN_A_THREAD, Frame(MAIN.file, 12, "step"))),
 ]
 
 
@@ -150,7 +169,7 @@ def test_a_main_thread_that_only_joins_another_gives_way_to_it(main):
 
 
 @pytest.mark.parametrize(
-    ("main", "others"), [((MAIN,), ["log", "step"]), ([Stay(0, 0.5, (MAIN,)), Stay(0.5, 1, BACKWARD)], [])]
+    ("main", "others"), [((MAIN,), ["log", "step"]), ([StackSpan(0, 0.5, (MAIN,)), StackSpan(0.5, 1, BACKWARD)], [])]
 )
 def test_other_threads_are_shown_beside_a_main_thread_that_never_moves(main, others):
     answer = watch([[gpu(util=20.0)]], {100: main}, threads=[WATCHDOG, TRAINING])
@@ -187,8 +206,8 @@ def test_an_installed_command_is_not_the_users_code(script, library, is_own):
 
 
 def test_a_torn_stack_is_left_out():
-    stays = [Stay(0, 0.4, BACKWARD), Stay(0.4, 0.6, BACKWARD[1:]), Stay(0.6, 1, BACKWARD)]
-    answer = watch([[gpu(util=20.0)]], {100: stays})
+    spans = [StackSpan(0, 0.4, BACKWARD), StackSpan(0.4, 0.6, BACKWARD[1:]), StackSpan(0.6, 1, BACKWARD)]
+    answer = watch([[gpu(util=20.0)]], {100: spans})
     assert (shares(answer), answer.library_lines) == ({"<module>": 100}, [])
 
 
@@ -212,7 +231,7 @@ def test_whose_code_a_file_is(file, is_own):
 def test_a_forked_worker_is_not_at_the_line_at_which_its_parent_started_it():
     started = Frame("/usr/lib/python3.12/multiprocessing/process.py", 314, "BaseProcess._bootstrap")
     decoding = Frame(f"{PACKAGES}/PIL/Image.py", 9, "Image.resize")
-    assert place_of([MAIN, started, decoding]) == Place(decoding, is_own=False)
+    assert place_of([MAIN, started, decoding]) == CodePlace(decoding, is_own=False)
 
 
 def test_wrappers_are_passed_over_for_what_they_wrap():
@@ -224,8 +243,8 @@ def test_wrappers_are_passed_over_for_what_they_wrap():
 def test_a_tally_stays_small_and_keeps_what_matters():
     tally = LineTally()
     for number in range(20_000):
-        tally.add(Place(MAIN, is_own=True), 1)
-        tally.add(Place(Frame("generated.py", number, "f"), is_own=True), 1)
+        tally.add(CodePlace(MAIN, is_own=True), 1)
+        tally.add(CodePlace(Frame("generated.py", number, "f"), is_own=True), 1)
     assert len(tally._seconds) <= 2000
     assert [(line.line, line.share_pct) for line in tally.lines(lambda frame: None)] == [(20, 50)]
 
@@ -266,4 +285,6 @@ def test_a_trace_becomes_stays():
         return {"ph": phase, "ts": seconds * 10**6, "tid": 2**63, "pid": 1, "name": frame.function, "args": location}
 
     events = [event("B", 1, MAIN), event("B", 1, BACKWARD[1]), event("E", 3, BACKWARD[1]), event("E", 4, MAIN)]
-    assert read_stays(json.dumps(events).encode(), 100) == [[Stay(101, 103, BACKWARD), Stay(103, 104, (MAIN,))]]
+    assert read_spans(json.dumps(events).encode(), 100) == [
+        [StackSpan(101, 103, BACKWARD), StackSpan(103, 104, (MAIN,))]
+    ]

@@ -5,33 +5,31 @@ import math
 import random
 import threading
 import time
-from collections.abc import Callable, Hashable, Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from gputop.analysis.holders import is_job
 from gputop.analysis.timeline import steady_time
 from gputop.catalog.codes import UNIDENTIFIED
 from gputop.host.activity.model import JobReading, activity_between, lifetime_load, workers_among
 from gputop.host.activity.reader import JobReader
-from gputop.host.vitals import ENDED_STATES, is_alive, read_vitals
+from gputop.host.vitals import is_alive, read_vitals
+from gputop.jobs.tracker import Member, TrackedJob
 from gputop.model import PowerSample, Process, Snapshot, SnapshotWithPower
 from gputop.why.answer import JobAnswer
-from gputop.why.case import Case, Member
-from gputop.why.places import file_name, place_of
-from gputop.why.py_spy import INSTALL_PY_SPY, Recording, Refusal, find_py_spy
-from gputop.why.reader import Reader
+from gputop.why.profile import JobProfile, running_members
+from gputop.why.py_spy import INSTALL_PY_SPY, PySpyRun, Refusal, find_py_spy
+from gputop.why.reader import YamaReader
 from gputop.why.source_lines import origin_of
-from gputop.why.stretch import stretch_of
+from gputop.why.stacks import file_name, place_of, stretch_of
 
 logger = logging.getLogger(__name__)
 
-JobOf = Callable[[Process], Hashable | None]
-"""Gives the same value for all processes of one job, and None for a process that is not to be followed."""
-
 _STRETCH_S = 2  # py-spy hands over its stacks only as it ends, so this is the most that Ctrl-C loses
+_SHORTEST_STRETCH_S = 1  # py-spy takes whole seconds
 _GAP_S = (2.0, 10.0)  # between the stretches of a whole job; it varies, so that it can't fall in step with the job
 _POLL_S = 0.1
 _MOST_PROCESSES_AT_ONCE = 16
@@ -40,30 +38,31 @@ _HIGHEST_RATE = 50  # samples a second of one process
 _TOTAL_RATE = 160  # of all processes together
 _WORKERS_RATE = 20
 _LOOK_FOR_WORKERS_S = 0.2
-_LONGEST_TICK_S = 10.0  # a longer time between two snapshots was not watched
 
 
 class _Target(NamedTuple):
-    case: Case
-    process: Process
+    profile: JobProfile
+    member: Member
     worker_pid: int | None = None
 
+    @property
+    def pid(self) -> int:
+        return self.member.process.pid
 
-class Investigation:
+
+class StackSampler:
     """Call `add` with each snapshot, then `stop` and `answers`."""
 
-    def __init__(self, job_of: JobOf, redact: bool, seconds: float = math.inf, reader: Reader | None = None) -> None:
+    def __init__(self, redact: bool, seconds: float = math.inf, reader: YamaReader | None = None) -> None:
         """With `seconds`, the stretches follow each other for that long. Without, they are spread over a whole job."""
-        self._job_of = job_of
         self._redact = redact
-        self._stack_reader = reader
+        self._yama_reader = reader
         self._is_whole_job = seconds == math.inf
         self._deadline = time.monotonic() + seconds
-        self._cases: dict[Hashable, Case] = {}
-        self._latest_time: float | None = None
+        self._profiles: dict[TrackedJob, JobProfile] = {}
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self._recordings: list[Recording] = []
+        self._recordings: list[PySpyRun] = []
         self._reader = JobReader()
         self._failure: str | None = None
         self._thread = threading.Thread(target=self._sample, daemon=True)
@@ -74,24 +73,30 @@ class Investigation:
         return self._thread.is_alive()
 
     @property
-    def has_a_job_left(self) -> bool:
-        return any(case.present for case in self._cases.values())
+    def needs_more_time(self) -> bool:
+        """Where there are more jobs than can be sampled at once, it goes on until each has had a turn."""
+        return self._is_crowded and self.is_sampling
 
-    def add(self, snapshot: Snapshot) -> None:
-        members: dict[Hashable, list[Member]] = {job: [] for job in self._cases}
-        for gpu in snapshot.gpus:
-            for process in filter(is_job, gpu.processes or ()):
-                if (job := self._job_of(process)) is not None and not _has_ended(process):
-                    members.setdefault(job, []).append(Member(gpu, process))
+    @property
+    def _is_crowded(self) -> bool:
+        return len(self._profiles) > _MOST_PROCESSES_AT_ONCE
+
+    @property
+    def has_a_job_left(self) -> bool:
+        return any(profile.present for profile in self._profiles.values())
+
+    def add(self, snapshot: Snapshot, jobs: Iterable[TrackedJob], covered_s: float) -> None:
+        """Call this after the tracker of the jobs has taken the snapshot."""
         end = steady_time(snapshot)
-        start = max(self._latest_time or end, end - max(_LONGEST_TICK_S, 2 * snapshot.interval_s))
-        self._latest_time = end
+        start = end - covered_s
         power_samples = _power_between(start, end, snapshot)
         with self._lock:
-            for job, own_members in members.items():
-                case = self._cases.setdefault(job, Case())
-                case.add_tick(start, end, own_members, power_samples)
-                case.note_unlisted(snapshot.gpus)
+            for job in jobs:
+                if job not in self._profiles and running_members(job):
+                    self._profiles[job] = JobProfile(job)
+            for profile in self._profiles.values():
+                profile.add_tick(start, end, power_samples)
+                profile.note_unlisted(snapshot.gpus)
 
     def stop(self, patience_s: float = 0.0) -> None:
         """Leaves nothing running. A stretch that is under way has `patience_s` to end by itself."""
@@ -103,12 +108,15 @@ class Investigation:
             recording.cancel()
         self._thread.join(1)
 
-    def answers(self) -> list[JobAnswer]:
+    def answers(self) -> dict[TrackedJob, JobAnswer]:
         with self._lock:
-            answers = [case.answer(self._is_whole_job) for case in self._cases.values()]
+            return {job: self._answer(profile) for job, profile in self._profiles.items()}
+
+    def _answer(self, profile: JobProfile) -> JobAnswer:
+        answer = profile.answer(self._is_whole_job)
         if self._failure:
-            answers = [replace(answer, notes=[self._failure]) for answer in answers]
-        return [_redacted(answer) for answer in answers] if self._redact else answers
+            answer = replace(answer, notes=[self._failure])
+        return _redacted(answer) if self._redact else answer
 
     # --- The thread
 
@@ -124,53 +132,67 @@ class Investigation:
             self._failure = f"The stacks could not be sampled: {error}."
 
     def _sample_in_stretches(self, py_spy: str) -> None:
-        while not self._stopped.is_set() and (left_s := self._deadline - time.monotonic()) > 0.5:
-            targets = self._targets()
+        while not self._stopped.is_set():
+            left_s = self._deadline - time.monotonic()
+            is_overtime = left_s <= _SHORTEST_STRETCH_S / 2
+            targets = self._targets(only_first_turns=is_overtime) if self._is_crowded or not is_overtime else []
             if targets:
-                self._record(py_spy, targets, round(min(max(left_s, 1), _STRETCH_S)))
+                seconds = round(min(max(left_s, _SHORTEST_STRETCH_S), _STRETCH_S))
+                self._record(py_spy, targets, _SHORTEST_STRETCH_S if self._is_crowded else seconds)
+            elif is_overtime:
+                return
             self._stopped.wait(random.uniform(*_GAP_S) if targets and self._is_whole_job else _POLL_S)
 
-    def _targets(self) -> list[_Target]:
+    def _targets(self, only_first_turns: bool) -> list[_Target]:
+        """The jobs take turns, and so do the processes of each."""
+        queue: list[tuple[int, _Target]] = []
         with self._lock:
-            targets = [_Target(case, process) for case in self._cases.values() for process in _readable(case)]
-            gpu_pids = {process.pid for case in self._cases.values() for process in case.present}
-        targets = random.sample(targets, min(len(targets), _MOST_PROCESSES_AT_ONCE))
-        one_of_each_job = list({target.case: target for target in targets}.values())
+            gpu_pids = {member.process.pid for profile in self._profiles.values() for member in profile.present}
+            for profile in self._profiles.values():
+                if only_first_turns and profile.turns:
+                    continue
+                members = deque(_readable(profile))
+                members.rotate(-profile.turns)
+                queue += enumerate((_Target(profile, member) for member in members), start=profile.turns)
+        queue.sort(key=lambda entry: entry[0])
+        targets = [target for _turn, target in queue[:_MOST_PROCESSES_AT_ONCE]]
+        for target in targets:
+            target.profile.turns += 1
+        one_of_each_job = list({target.profile: target for target in random.sample(targets, len(targets))}.values())
         return targets + list(self._workers_of(one_of_each_job, gpu_pids))
 
     def _workers_of(self, targets: list[_Target], gpu_pids: set[int]) -> Iterator[_Target]:
-        readings = [self._reader.read(target.process.pid, gpu_pids) for target in targets]
+        readings = [self._reader.read(target.pid, gpu_pids) for target in targets]
         if any(reading and reading.children for reading in readings):
             self._stopped.wait(_LOOK_FOR_WORKERS_S)
         for target, first in zip(targets, readings, strict=True):
-            if first and first.children and (last := self._reader.read(target.process.pid, gpu_pids)):
+            if first and first.children and (last := self._reader.read(target.pid, gpu_pids)):
                 pids = _worker_pids(first, last)
                 for pid in random.sample(pids, min(len(pids), _WORKERS_SAMPLED)):
                     yield target._replace(worker_pid=pid)
 
     def _record(self, py_spy: str, targets: list[_Target], seconds: int) -> None:
         rate = min(_TOTAL_RATE // sum(1 for target in targets if target.worker_pid is None), _HIGHEST_RATE)
-        origins = [None if self._redact else origin_of(target.process.pid) for target in targets]
+        origins = [None if self._redact else origin_of(target.pid) for target in targets]
         with self._lock:
             if self._stopped.is_set():
                 return
             self._recordings = recordings = []
-            for _, process, worker_pid in targets:
-                own_rate = min(rate, _WORKERS_RATE) if worker_pid else rate
-                recordings.append(Recording(py_spy, worker_pid or process.pid, seconds, own_rate, self._stack_reader))
+            for target in targets:
+                own_rate = min(rate, _WORKERS_RATE) if target.worker_pid else rate
+                pid = target.worker_pid or target.pid
+                recordings.append(PySpyRun(py_spy, pid, seconds, own_rate, self._yama_reader))
         results = [recording.finish() for recording in recordings]
         with self._lock:
             was_cancelled = self._recordings is not recordings
-            for (case, process, worker_pid), result in zip(targets, results, strict=True):
-                if isinstance(result, Refusal):
-                    if not (worker_pid or was_cancelled) and _still_runs(process):
-                        case.refusals[process.pid] = _in_words(result, process)
-                else:
-                    case.add_stretch(stretch_of(process.pid, result, is_of_a_worker=worker_pid is not None))
-                    case.refusals.pop(worker_pid or process.pid, None)
+            for (profile, member, worker_pid), result in zip(targets, results, strict=True):
+                if not isinstance(result, Refusal):
+                    profile.add_stretch(member, stretch_of(result, is_of_a_worker=worker_pid is not None))
+                elif not (worker_pid or was_cancelled) and _still_runs(member.process):
+                    profile.add_refusal(member.process, _in_words(result, member.process))
         for target, origin, result in zip(targets, origins, results, strict=True):
             if origin and not isinstance(result, Refusal):
-                target.case.source_lines.read((place_of(stay.frames).frame for stay in chain(*result)), origin)
+                target.profile.source_lines.read((place_of(span.frames).frame for span in chain(*result)), origin)
 
 
 def _power_between(start: float, end: float, snapshot: Snapshot) -> dict[str, list[PowerSample]]:
@@ -190,11 +212,6 @@ def _worker_pids(first: JobReading, last: JobReading) -> list[int]:
     return list(activity_between(first, last).workers or workers_among(over_their_lives))
 
 
-def _has_ended(process: Process) -> bool:
-    """A driver may list it a little longer."""
-    return process.unidentified == "not_found" or process.state in ENDED_STATES
-
-
 def _still_runs(process: Process) -> bool:
     """An ending process gives up its memory, which py-spy reads, while it still counts as alive."""
     try:
@@ -203,15 +220,15 @@ def _still_runs(process: Process) -> bool:
         return False
 
 
-def _readable(case: Case) -> Iterator[Process]:
-    """Without those that have refused for good. It notes the refusal of a PID that can't be trusted."""
-    for process in case.present:
-        refusal = case.refusals.get(process.pid)
+def _readable(profile: JobProfile) -> Iterator[Member]:
+    """By PID, without those that have refused for good. It notes the refusal of a PID that can't be trusted."""
+    for member in sorted(profile.present, key=lambda member: member.process.pid):
+        process = member.process
         if process.unidentified in ("other_namespace", "denied"):
             why, remedy = UNIDENTIFIED[process.unidentified]
-            case.refusals[process.pid] = Refusal("unavailable", f"Its process is {why}. {remedy}")
-        elif _still_runs(process) and (refusal is None or refusal.may_pass):
-            yield process
+            profile.add_refusal(process, Refusal("unavailable", f"Its process is {why}. {remedy}"))
+        elif _still_runs(process) and not profile.has_refused_for_good(process.pid):
+            yield member
 
 
 def _in_words(refusal: Refusal, process: Process) -> Refusal:

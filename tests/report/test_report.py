@@ -3,18 +3,22 @@
 import gzip
 import json
 import re
+import socket
+import sys
 
 import pytest
 
 from gputop.codec import decode
 from gputop.model import Activity
 from gputop.units import GIB
-from tests.conftest import GPUTOP
+from tests.conftest import GPUTOP, ROOT
+from tests.run.test_run import USES_GPU
 from tests.support import streams
 from tests.support.scenes import NIGHT, holding, motley, process, snapshot
 from tests.support.streams import lines
 
 cli = streams.cli
+SAVED_RUN = ROOT / "tests" / "golden" / "inputs" / "run.json"
 
 
 def saved(path, ticks):
@@ -68,6 +72,36 @@ def test_two_files_side_by_side(cli, tmp_path):
     assert re.search(r"Time +30 s +12 s +-60%.*Tensor +3% +33% +\+30 points.*Only in .*bf16.*prepare", out, re.S)
     both = json.loads(cli("report", first, second, "--json").out)
     assert both == {"schema": 1, "reports": [json.loads(cli("report", each, "--json").out) for each in (first, second)]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_file_of_an_older_run_is_read_and_compared(cli, tmp_path, encoding):
+    run = json.loads(SAVED_RUN.read_bytes())
+    (tmp_path / "faster").write_text(json.dumps(run | {"wall_s": run["wall_s"] * 0.6}, indent=2), encoding=encoding)
+    [job] = json.loads(cli("report", SAVED_RUN, "--json").out)["jobs"]
+    same = ("command", "wall_s", "main_limit", "peak_memory_bytes", "energy_j")
+    assert {key: job[key] for key in same} == {key: run[key] for key in same}
+    assert re.search(r"Time .* -40%", cli("report", SAVED_RUN, tmp_path / "faster").out)
+    assert "against" in cli("report", SAVED_RUN, NIGHT).out
+
+
+def test_the_file_of_a_run_obeys_the_filters(cli, machine, tmp_path):
+    rig, path = machine(gpus=2, count_calls=True), tmp_path / "run.json"
+    rig.run([*GPUTOP, "run", "--interval", "0.1", "--report", path, "--", sys.executable, "-c", USES_GPU])
+    [job] = json.loads(cli("report", path, "--json", "--redact").out)["jobs"]
+    assert (job["command"], job["gpus"], job["host"]) == ([sys.executable], [1], socket.gethostname())
+    for flag, own, other in (("--gpu", 1, 0), ("--pid", job["pids"][0], 1), ("--user", job["user"], "nobody")):
+        assert ["No job" in cli("report", path, flag, str(value)).out for value in (own, other)] == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [({"schema": 2}, "only schema 1"), ({"wall_s": "long"}, "wall_s"), ({"start_time": "x"}, "time")],
+)
+def test_a_damaged_file_of_a_run_is_refused_with_the_cause(cli, tmp_path, change, cause):
+    (tmp_path / "run.json").write_text(json.dumps(json.loads(SAVED_RUN.read_bytes()) | change))
+    code, _, err = cli("report", tmp_path / "run.json")
+    assert (code, cause in err) == (1, True)
 
 
 def test_no_change_is_claimed_from_a_job_that_was_recorded_only_in_part(cli, tmp_path):

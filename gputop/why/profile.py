@@ -1,23 +1,23 @@
-"""Follows one job through snapshots, and makes the answer from those and from its stacks."""
+"""Joins the stacks of one job to its snapshots, and makes the answer from them."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
 from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
+from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_unlisted
 from gputop.catalog.codes import VERDICTS
+from gputop.host.vitals import ENDED_STATES
+from gputop.jobs.tracker import Member, Place, TrackedJob
 from gputop.model import Gpu, PowerSample, Process, Verdict
 from gputop.why.answer import JobAnswer, RankGroup
-from gputop.why.line_tally import LineTally
 from gputop.why.permission import how_to_get_stacks
 from gputop.why.py_spy import Refusal
 from gputop.why.source_lines import SourceLines
-from gputop.why.stall import Stall, is_stuck, stands_still
-from gputop.why.still_moments import StillMoments
-from gputop.why.still_time import StillTime
-from gputop.why.stretch import Stretch
+from gputop.why.stacks import Stretch
+from gputop.why.still_time import LineTally, Stall, StillMoments, StillTime, is_stuck, stands_still
 
 _GIVE_IT_WORKERS = "The main thread loads the data itself: give the DataLoader workers, with `num_workers`."
 _CHECK_THE_WORKERS = "Its main thread was not seen in a queue, so check that it really waits for those workers."
@@ -27,66 +27,43 @@ _ENDING_S = 5.0  # a job that is ended in a stall stirs its GPUs once more as it
 _MOST_PROCESSES = 1024
 
 
-class Member(NamedTuple):
-    """A process of the job, on one GPU."""
-
-    gpu: Gpu
-    process: Process
-
-    @property
-    def verdict(self) -> Verdict:
-        own_slices = (each for each in self.gpu.mig if each.index == self.process.mig_index)
-        return next(own_slices, self.gpu).verdict
-
-    @property
-    def util_pct(self) -> float | None:
-        own_slices = (each.activity.kernel_pct for each in self.gpu.mig if each.index == self.process.mig_index)
-        return next(own_slices, self.gpu.util_pct)
-
-
-class Case:
-    def __init__(self) -> None:
+class JobProfile:
+    def __init__(self, job: TrackedJob) -> None:
         self.source_lines = SourceLines()
-        self.present: list[Process] = []
-        """In the latest snapshot."""
-        self.refusals: dict[int, Refusal] = {}
+        self.present: list[Member] = []
+        """One for each of its processes that runs, on the GPU on which that holds the most memory."""
+        self.turns = 0
+        """How many times one of its processes has been chosen for a stretch."""
+        self._job = job
+        self._refusals: dict[int, tuple[Process, Refusal]] = {}
         """By PID, for those whose last stretch failed."""
-        self._processes: dict[int, Process] = {}
-        self._gpu_indexes: set[int] = set()
         self._why_unlisted: dict[int, str] = {}
         """By index, for each GPU of the machine whose jobs the latest snapshot can't show."""
         self._verdict = Verdict()
-        self._verdicts_s: dict[tuple[str, str | None], tuple[float, Verdict]] = {}
-        """By code and cause, the time under each and its latest sentence."""
         self._first_seen_at: float | None = None
         self._last_seen_at = 0.0
-        self._moments: dict[int, StillMoments] = {}
-        """By PID."""
+        self._moments: defaultdict[Place, StillMoments] = defaultdict(StillMoments)
         self._stall: Stall | None = None
         self._earlier_long_stall: Stall | None = None
 
-        self._pending: list[Stretch] = []
+        self._pending: list[tuple[Member, Stretch]] = []
         """They wait for the snapshot that covers their end."""
         self._sampled_pids: set[int] = set()
         self._still_time = StillTime()
 
     # --- Snapshots
 
-    def add_tick(
-        self, start: float, end: float, members: Sequence[Member], power_samples: Mapping[str, Sequence[PowerSample]]
-    ) -> None:
-        # A process that is on several GPUs goes by the one on which it holds the most.
-        by_memory = sorted(members, key=lambda member: member.process.memory_bytes or 0)
-        main_members = list({member.process.pid: member for member in by_memory}.values())
-        self.present = [member.process for member in main_members]
-        if members:
-            self._note_members(main_members, start, end)
-            self._gpu_indexes.update(member.gpu.index for member in members)
-        for member in main_members:
-            if member.util_pct is not None and member.process.pid in self._processes:
+    def add_tick(self, start: float, end: float, power_samples: Mapping[str, Sequence[PowerSample]]) -> None:
+        """Call this after the tracker has taken the snapshot."""
+        by_memory = sorted(running_members(self._job), key=lambda member: member.process.memory_bytes or 0)
+        self.present = list({member.process.pid: member for member in by_memory}.values())
+        one_of_each_place = {member.place: member for member in self.present}.values()
+        if self.present:
+            self._note_places(one_of_each_place, start, end)
+        for member in one_of_each_place:
+            if (util_pct := _util_pct(member)) is not None:
                 samples = () if member.gpu.mig else power_samples.get(member.gpu.uuid, ())
-                moments = self._moments.setdefault(member.process.pid, StillMoments())
-                moments.add_tick(start, end, member.util_pct, samples)
+                self._moments[member.place].add_tick(start, end, util_pct, samples)
         self._join_pending(until=end)
 
     def note_unlisted(self, gpus: Sequence[Gpu]) -> None:
@@ -95,52 +72,52 @@ class Case:
     @property
     def _why_own_gpus_are_unlisted(self) -> str:
         """Empty while all of the job's GPUs answer."""
-        return " ".join(sentence for index, sentence in self._why_unlisted.items() if index in self._gpu_indexes)
+        return " ".join(sentence for index, sentence in self._why_unlisted.items() if index in self._job.gpus)
 
-    def _note_members(self, members: Sequence[Member], start: float, end: float) -> None:
+    def _note_places(self, members: Collection[Member], start: float, end: float) -> None:
         if self._first_seen_at is None:
             self._first_seen_at = start
         self._last_seen_at = end
-        for _, process in members:
-            # One that is ending has lost its name and its rank.
-            is_known = process.pid in self._processes
-            if (is_known and process.command) or (not is_known and len(self._processes) < _MOST_PROCESSES):
-                self._processes[process.pid] = process
-        self._note_verdict(max((member.verdict for member in members), key=_how_telling), end - start)
-        if all(is_stuck(member.gpu, member.util_pct) for member in members):
+        verdict = max(((member.mig_slice or member.gpu).verdict for member in members), key=_how_telling)
+        # The sampler drops the cause as soon as one of a job's processes ends.
+        only_lost_its_cause = verdict.code == self._verdict.code and self._verdict.cause and not verdict.cause
+        if not only_lost_its_cause:
+            self._verdict = verdict
+        if all(is_stuck(member.gpu, _util_pct(member)) for member in members):
             self._stall = self._stall or Stall(start)
             self._stall.end = end
-            self._stall.has_a_still_gpu = any(stands_still(member.util_pct) for member in members)
+            self._stall.has_a_still_gpu = any(stands_still(_util_pct(member)) for member in members)
         elif self._stall:
             if self._stall.end - self._stall.start >= _LONG_STALL_S:
                 self._earlier_long_stall = self._stall
             self._stall = None
 
-    def _note_verdict(self, verdict: Verdict, seconds: float) -> None:
-        earlier_s, _ = self._verdicts_s.get((verdict.code, verdict.cause), (0.0, verdict))
-        self._verdicts_s[verdict.code, verdict.cause] = (earlier_s + seconds, verdict)
-        # The sampler drops the cause as soon as one of a job's processes ends.
-        only_lost_its_cause = verdict.code == self._verdict.code and self._verdict.cause and not verdict.cause
-        if not only_lost_its_cause:
-            self._verdict = verdict
-
     # --- Stacks
 
-    def add_stretch(self, stretch: Stretch) -> None:
-        self._pending.append(stretch)
-        if not stretch.is_of_a_worker and len(self._sampled_pids) < _MOST_PROCESSES:
-            self._sampled_pids.add(stretch.pid)
+    def add_stretch(self, member: Member, stretch: Stretch) -> None:
+        """`member` is the process on the GPU, also for the stretch of one of its workers."""
+        self._pending.append((member, stretch))
+        if not stretch.is_of_a_worker:
+            self._refusals.pop(member.process.pid, None)
+            if len(self._sampled_pids) < _MOST_PROCESSES:
+                self._sampled_pids.add(member.process.pid)
+
+    def add_refusal(self, process: Process, refusal: Refusal) -> None:
+        if process.pid in self._refusals or len(self._refusals) < _MOST_PROCESSES:
+            self._refusals[process.pid] = (process, refusal)
+
+    def has_refused_for_good(self, pid: int) -> bool:
+        return pid in self._refusals and not self._refusals[pid][1].may_pass
 
     def _join_pending(self, until: float) -> None:
-        ready = [stretch for stretch in self._pending if stretch.end <= until]
-        self._pending = [stretch for stretch in self._pending if stretch.end > until]
-        for stretch in ready:
-            self._join(stretch)
-
-    def _join(self, stretch: Stretch) -> None:
-        self._still_time.add(stretch, self._moments.get(stretch.pid, StillMoments()), self._last_seen_at)
-        if self._stall and not stretch.is_of_a_worker:
-            self._stall.add(stretch.pid, stretch.main_thread)
+        pending, self._pending = self._pending, []
+        for member, stretch in pending:
+            if stretch.end > until:
+                self._pending.append((member, stretch))
+                continue
+            self._still_time.add(stretch, self._moments[member.place], self._last_seen_at)
+            if self._stall and not stretch.is_of_a_worker:
+                self._stall.add(member.process, stretch.main_thread)
 
     # --- The answer
 
@@ -151,12 +128,12 @@ class Case:
         ranks = self._ranks(is_whole_job)
         main = still_time.main_threads if still_time.is_enough_for_lines else LineTally()
         workers = self._busy_workers(has_stalled=bool(ranks))
-        refused = next((refusal.code for refusal in self.refusals.values()), "unavailable")
-        first = min(self._processes.values(), key=lambda process: (process.rank or 0, process.pid))
+        refused = next((refusal.code for _, refusal in self._refusals.values()), "unavailable")
+        record = self._job.record()
         return JobAnswer(
-            pids=sorted(self._processes),
-            command=first.command,
-            gpus=sorted(self._gpu_indexes),
+            pids=record.pids,
+            command=record.command,
+            gpus=record.gpus,
             verdict=self._final_verdict(is_whole_job),
             stacks="sampled" if still_time.sampled_s else refused,
             still_pct=None if still_time.share is None else round(still_time.share * 100, 1),
@@ -172,9 +149,9 @@ class Case:
         verdict = self._verdict
         if self._why_own_gpus_are_unlisted and not is_whole_job:
             return Verdict(text=self._why_own_gpus_are_unlisted)
-        if is_whole_job:
-            seconds, longest = max(self._verdicts_s.values(), key=lambda held: held[0])
-            verdict = replace(longest, observed_s=round(seconds, 1))
+        totals = self._job.totals()
+        if is_whole_job and (main := totals.main_verdict()):
+            verdict = replace(main, observed_s=round(totals.verdicts_s()[main.code], 1))
         # From outside, a tiny model looks the same whether its main thread launches kernels or loads data.
         if verdict.cause == "launch_bound" and self._still_time.main_loads_data:
             text = "Its main thread loads data while the GPU waits."
@@ -202,7 +179,7 @@ class Case:
             else:
                 counts = (stall.start, stall.end) == (self._first_seen_at, self._last_seen_at)
             if counts and not stall.is_only_light_work:
-                return stall.groups(self._processes, self.source_lines.text_of)
+                return stall.groups(self.source_lines.text_of)
         return []
 
     def _notes(self, is_whole_job: bool, ranks: Sequence[RankGroup]) -> list[str]:
@@ -220,13 +197,27 @@ class Case:
             notes.append(_CHECK_THE_WORKERS)
         # A Python that is shutting down has no stacks, so only a process that is missing from the answer gets a note.
         shown = {pid for group in ranks for pid in group.pids} if ranks else self._sampled_pids
-        if missing := [pid for pid in self.refusals if pid not in shown]:
-            pid = missing[0]
+        if missing := [refused for pid, refused in self._refusals.items() if pid not in shown]:
+            process, refusal = missing[0]
             others = f"{len(missing)} of its processes gave no stacks. " if still_time.sampled_s else ""
-            notes.append(others + _explain(self.refusals[pid], self._processes[pid], is_whole_job))
+            notes.append(others + _explain(refusal, process, is_whole_job))
         elif not still_time.sampled_s:
             notes.append("It was watched too briefly for any stacks.")
         return notes
+
+
+def running_members(job: TrackedJob) -> list[Member]:
+    """A driver may list a process a little longer than it runs."""
+    return [
+        Member(gpu, process)
+        for gpu, process in job.members
+        if is_job(process) and process.unidentified != "not_found" and process.state not in ENDED_STATES
+    ]
+
+
+def _util_pct(member: Member) -> float | None:
+    """A slice has no utilization, but its time in kernels comes close."""
+    return member.mig_slice.activity.kernel_pct if member.mig_slice else member.gpu.util_pct
 
 
 def _how_telling(verdict: Verdict) -> tuple[bool, bool, bool]:

@@ -8,7 +8,8 @@ from gputop.analysis.timeline import Moment
 from gputop.analysis.warnings.rules import gravest_xid
 from gputop.catalog.codes import OWN_ERRORS
 from gputop.catalog.xids import xid_of
-from gputop.model import Gpu, GpuWarning, Snapshot
+from gputop.events.event import HostEvent, event_at
+from gputop.model import Gpu, GpuWarning, JobKey, Snapshot
 
 # A warning that keeps coming and going is told so many times, and then not until it has been away for so long.
 _MOST_REPEATS = 3
@@ -24,10 +25,10 @@ class _Subject(NamedTuple):
     code: str
     gpu: int | None = None
     pid: int | None = None
-    job: str | int | None = None
+    job: JobKey | None = None
 
 
-class _Sighting(NamedTuple):
+class _SeenWarning(NamedTuple):
     subject: _Subject
     gpu_index: int | None
     warning: GpuWarning
@@ -35,7 +36,7 @@ class _Sighting(NamedTuple):
 
 
 @dataclass
-class _Record:
+class _Standing:
     gpu_index: int | None
     gravity: int
     last_stood_at: float = 0.0
@@ -43,60 +44,62 @@ class _Record:
     beginnings: int = 0
 
 
-class NewWarnings:
+class WarningEvents:
     """Follows one host."""
 
     def __init__(self) -> None:
-        self._records: dict[_Subject, _Record] = {}
+        self._standings: dict[_Subject, _Standing] = {}
 
-    def update(self, shown: Snapshot, unfiltered: Snapshot, moment: Moment) -> list[tuple[int | None, GpuWarning]]:
-        """Each comes with the index of its GPU, if it is about one."""
+    def update(self, shown: Snapshot, unfiltered: Snapshot, moment: Moment) -> list[HostEvent]:
         warned = [gpu for gpu in shown.gpus if gpu.warnings]
         has_a_stall = any(warning.code == "job_stalled" for gpu in warned for warning in gpu.warnings)
         job_by_pid = _job_by_pid(unfiltered) if has_a_stall else {}
         sightings = [each for gpu in warned for each in _sightings(gpu, job_by_pid, moment.timestamp)]
         sightings += _outages(shown, unfiltered)
-        new = [(each.gpu_index, each.warning) for each in sightings if self._note(each, moment.elapsed_s)]
+        new = [each for each in sightings if self._note(each, moment.elapsed_s)]
         seen = {each.subject for each in sightings}
         answering: set[int | None] = {gpu.index for gpu in shown.gpus if gpu.status == "ok"}
         if unfiltered.gpus:
             answering.add(None)
-        for subject in self._records.keys() - seen:
-            record = self._records[subject]
-            if record.gpu_index in answering:  # else nobody knows that it has ended
-                record.stands = False
-                if moment.elapsed_s - record.last_stood_at > _AWAY_S:
-                    del self._records[subject]
-        return new
+        for subject in self._standings.keys() - seen:
+            standing = self._standings[subject]
+            if standing.gpu_index in answering:  # else nobody knows that it has ended
+                standing.stands = False
+                if moment.elapsed_s - standing.last_stood_at > _AWAY_S:
+                    del self._standings[subject]
+        return [
+            event_at(moment, each.warning.code, each.warning.text, shown.host.name, each.gpu_index, each.warning.pid)
+            for each in new
+        ]
 
-    def _note(self, sighting: _Sighting, now: float) -> bool:
+    def _note(self, sighting: _SeenWarning, now: float) -> bool:
         """Returns whether it is news."""
-        record = self._records.setdefault(sighting.subject, _Record(sighting.gpu_index, sighting.gravity))
-        begins, is_graver = not record.stands, sighting.gravity > record.gravity
-        record.beginnings += begins
-        record.gravity, record.last_stood_at, record.stands = sighting.gravity, now, True
-        return is_graver or (begins and record.beginnings <= _MOST_REPEATS)
+        standing = self._standings.setdefault(sighting.subject, _Standing(sighting.gpu_index, sighting.gravity))
+        begins, is_graver = not standing.stands, sighting.gravity > standing.gravity
+        standing.beginnings += begins
+        standing.gravity, standing.last_stood_at, standing.stands = sighting.gravity, now, True
+        return is_graver or (begins and standing.beginnings <= _MOST_REPEATS)
 
 
-def _sightings(gpu: Gpu, job_by_pid: Mapping[int | None, str | int], timestamp: float) -> Iterator[_Sighting]:
+def _sightings(gpu: Gpu, job_by_pid: Mapping[int | None, JobKey], timestamp: float) -> Iterator[_SeenWarning]:
     xid = gravest_xid(gpu, timestamp)
     jobs_here = {process.job_key for process in gpu.processes or ()} if job_by_pid else set()
     for warning in gpu.warnings:
         of_the_gpu = _Subject(warning.code, gpu.index, warning.pid)
         if warning.code == "xid" and xid:
-            yield _Sighting(of_the_gpu, gpu.index, GpuWarning("xid", xid.text), xid_of(xid.xid).gravity)
+            yield _SeenWarning(of_the_gpu, gpu.index, GpuWarning("xid", xid.text), xid_of(xid.xid).gravity)
         elif warning.code == "job_stalled" and (job := job_by_pid.get(warning.pid)) is not None:
             if job in jobs_here:  # a filter may have left it out
-                yield _Sighting(_Subject(warning.code, job=job), gpu.index, warning)
+                yield _SeenWarning(_Subject(warning.code, job=job), gpu.index, warning)
         else:
-            yield _Sighting(of_the_gpu, gpu.index, warning)
+            yield _SeenWarning(of_the_gpu, gpu.index, warning)
 
 
-def _outages(shown: Snapshot, unfiltered: Snapshot) -> Iterator[_Sighting]:
+def _outages(shown: Snapshot, unfiltered: Snapshot) -> Iterator[_SeenWarning]:
     """What gives no readings has no warnings either, though it is what people most want to hear of."""
 
-    def sighting(code: str, gpu_index: int | None, text: str) -> _Sighting:
-        return _Sighting(_Subject(code, gpu_index), gpu_index, GpuWarning(code, text))
+    def sighting(code: str, gpu_index: int | None, text: str) -> _SeenWarning:
+        return _SeenWarning(_Subject(code, gpu_index), gpu_index, GpuWarning(code, text))
 
     errors = [error for error in unfiltered.errors if error.gpu is None and error.code not in _NO_OUTAGES]
     cause = f" {errors[0].message}" if errors else ""
@@ -111,5 +114,5 @@ def _outages(shown: Snapshot, unfiltered: Snapshot) -> Iterator[_Sighting]:
             yield sighting("gpu_lost", gpu.index, f"The driver no longer lists this GPU.{cause}")
 
 
-def _job_by_pid(snapshot: Snapshot) -> dict[int | None, str | int]:
+def _job_by_pid(snapshot: Snapshot) -> dict[int | None, JobKey]:
     return {each.pid: each.job_key for gpu in reversed(snapshot.gpus) for each in gpu.processes or ()}

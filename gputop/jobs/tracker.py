@@ -1,0 +1,311 @@
+"""Follows the jobs of one host: when they start and end, which processes they have, and what their GPUs do."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
+from enum import Enum, auto
+from typing import NamedTuple
+
+from gputop.analysis.holders import is_job
+from gputop.analysis.timeline import Moment
+from gputop.jobs.figures import Meter, Totals, side_by_side
+from gputop.jobs.record import JobRecord
+from gputop.model import LARGEST_COUNT, Gpu, MigSlice, Process, Snapshot, Unknown, format_time
+from gputop.text import storable
+
+_MOST_PIDS = 4096  # a job may start new workers for as long as it runs
+_NAMING_S = 5.0  # for how long a new process may stay nameless before it counts as a job of its own
+_JUST_BEFORE_S = 10.0  # a job that has failed takes some seconds to end, and gives memory back meanwhile
+
+Place = tuple[int, int | None]
+"""The index of a GPU, and that of a MIG slice of it."""
+
+
+class Member(NamedTuple):
+    """A process of a job, on one GPU."""
+
+    gpu: Gpu
+    process: Process
+
+    @property
+    def place(self) -> Place:
+        return self.gpu.index, self.process.mig_index
+
+    @property
+    def mig_slice(self) -> MigSlice | None:
+        return next((each for each in self.gpu.mig if each.index == self.process.mig_index), None)
+
+
+class Start(Enum):
+    SEEN = auto()
+    IN_A_GAP = auto()
+    """While nobody watched, or while its GPU could not be read."""
+    BEFORE_WATCHING = auto()
+
+
+class TrackedJob:
+    """All that is known of one job so far. Its time runs from the first snapshot that lists it to the last."""
+
+    def __init__(self, host: str, first: Process, start: Start, moment: Moment, meters: Mapping[Place, Meter]) -> None:
+        self.first = first
+        """The first of its processes, as it was first seen with a name."""
+        self.start = start
+        self.members: list[Member] = []
+        """Those that the latest snapshot lists."""
+        self.pids: set[int] = set()
+        self.is_shared = False
+        self.peak_bytes: int | None = None
+        self.peak_bytes_on: dict[int, int] = {}
+        """By the index of the GPU."""
+        self._host = host
+        self._meters = meters
+        self._first_listed = self._last_listed = moment
+        self._last_tick_s = moment.covered_s
+        self._on_arrival: dict[Place, Totals] = {}
+        """For each place where it is now, what the meter read when it came."""
+        self._totals: dict[Place, Totals] = {}
+        """For each place where it has been, those of the times that are over."""
+        self._ended_unseen = False
+        self._memory_was_full = False
+
+    @property
+    def has_ended(self) -> bool:
+        return not self._on_arrival
+
+    @property
+    def places(self) -> Collection[Place]:
+        """Where it is now, or was when a GPU stopped answering."""
+        return self._on_arrival.keys()
+
+    @property
+    def gpus(self) -> list[int]:
+        return sorted({index for index, _mig_index in self._totals})
+
+    def update(self, members: list[Member], moment: Moment, listed: Collection[int], watched: Collection[int]) -> None:
+        """Call this before the meters take the snapshot's readings.
+
+        `listed` are the GPUs whose processes it has, and `watched` those whose processes were known a moment ago.
+        """
+        self.members = members
+        self._last_tick_s = moment.covered_s
+        if members:
+            self._last_listed = moment
+            self._note_processes(members)
+        places = {member.place for member in members}
+        if places == self._on_arrival.keys():
+            return
+        for place in places - self._on_arrival.keys():
+            self._on_arrival[place] = self._meters[place].read()
+            self._totals.setdefault(place, Totals())
+        for place in self._on_arrival.keys() - places:
+            if place[0] in listed:  # a job on a GPU that can't be read has not been seen to leave
+                self._leave(place, was_seen=place[0] in watched)
+
+    def _note_processes(self, members: Iterable[Member]) -> None:
+        held: dict[int, int] = {}
+        for gpu, process in members:
+            if len(self.pids) < _MOST_PIDS:
+                self.pids.add(process.pid)
+            if self.first.command is None and process.command and process.pid == self.first.pid:
+                self.first = process
+            if process.memory_bytes is not None:
+                held[gpu.index] = held.get(gpu.index, 0) + process.memory_bytes
+        for index, size_bytes in held.items():
+            self.peak_bytes_on[index] = max(size_bytes, self.peak_bytes_on.get(index, 0))
+        if held:
+            self.peak_bytes = max(sum(held.values()), self.peak_bytes or 0)
+
+    def _leave(self, place: Place, was_seen: bool) -> None:
+        meter = self._meters[place]
+        self._totals[place] += meter.read() - self._on_arrival.pop(place)
+        self._ended_unseen = not was_seen
+        just_before = max(self._last_listed.elapsed_s - _JUST_BEFORE_S, self._first_listed.elapsed_s)
+        self._memory_was_full |= meter.full_at >= just_before
+
+    def totals_by_place(self) -> dict[Place, Totals]:
+        totals = self._totals.copy()
+        for place, on_arrival in self._on_arrival.items():
+            totals[place] += self._meters[place].read() - on_arrival
+        return totals
+
+    def totals(self) -> Totals:
+        return side_by_side(self.totals_by_place().values())
+
+    def record(self) -> JobRecord:
+        by_place = self.totals_by_place().values()
+        totals = side_by_side(by_place)
+        return JobRecord(
+            host=self._host,
+            pids=sorted(self.pids),
+            command=self.first.command,
+            gpus=self.gpus,
+            start_time=format_time(self._first_listed.timestamp),
+            end_time=format_time(self._last_listed.timestamp + self._last_tick_s) if self.has_ended else None,
+            wall_s=round(self._last_listed.elapsed_s + self._last_tick_s - self._first_listed.elapsed_s, 3),
+            util_pct=totals.mean("util_pct"),
+            activity=totals.activity(),
+            peak_memory_bytes=self.peak_bytes and min(self.peak_bytes, LARGEST_COUNT),
+            energy_j=_energy_j(by_place),
+            verdicts_s=totals.verdicts_s(),
+            main_limit=totals.limit(totals.main_verdict()),
+            user=self.first.user,
+            name=self.first.name,
+            sampled_s=round(totals.seconds, 3),
+            shared=self.is_shared,
+            started_unseen=self.start is not Start.SEEN,
+            ended_unseen=self.has_ended and self._ended_unseen,
+            memory_was_full=self.has_ended and self._memory_was_full and not self._ended_unseen,
+        )
+
+
+def _energy_j(places: Iterable[Totals]) -> float | None:
+    """Unknown if that of any of its GPUs is."""
+    joules = 0.0
+    for totals in places:
+        if (watts := totals.mean("power_w")) is None:
+            return None
+        joules += watts * totals.seconds
+    return round(joules, 1)
+
+
+class JobChanges(NamedTuple):
+    ended: list[TrackedJob]
+    started: list[TrackedJob]
+
+
+class _KnownProcess(NamedTuple):
+    job: TrackedJob
+    start_id: int | None
+
+
+class _NewProcess(NamedTuple):
+    """One that doesn't count as a job's, or not yet."""
+
+    since: float
+    start: Start
+
+
+class JobTracker:
+    """A process stays in the job that it first joined, since one that is ending no longer shows its job."""
+
+    def __init__(self, group_of: Callable[[Process], Hashable] | None = None) -> None:
+        """`group_of` is for a caller that knows more than `Process.job_key`, as `run` knows the processes that it
+        started. All processes of a group are then one job, which goes on if they leave the GPUs and come back."""
+        self.running: list[TrackedJob] = []
+        self.groups: dict[Hashable, TrackedJob] = {}
+        self.meters: defaultdict[Place, Meter] = defaultdict(Meter)
+        self._group_of = group_of
+        self._known: dict[int, _KnownProcess] = {}
+        self._new: dict[int, _NewProcess] = {}
+        self._ever_listed: set[int] = set()
+        """The GPUs whose processes have been known at some time."""
+        self._watched: set[int] = set()
+        """Those whose processes were known a moment ago, so that a change on them is seen as it happens."""
+
+    def update(self, snapshot: Snapshot, moment: Moment, unfiltered: Snapshot | None = None) -> JobChanges:
+        """A job that a filter has left out still shares its GPU with the others."""
+        listed = {gpu.index for gpu in snapshot.gpus if gpu.processes is not None or gpu.status == "asleep"}
+        if moment.gap_s:
+            self._watched = set()
+        members: dict[TrackedJob, list[Member]] = {job: [] for job in self.running}
+        strangers = []
+        for member in members_of(snapshot):
+            known = self._known.get(member.process.pid)
+            if known and member.process.may_be(known.start_id):
+                members[known.job].append(member)
+            else:
+                strangers.append(member)
+        started = self._admit(strangers, members, storable(snapshot.host.name), moment)
+
+        for job, own in members.items():
+            job.update(own, moment, listed, self._watched)
+        self.running = [job for job in members if not job.has_ended]
+        self._forget_processes_that_left(listed)
+        self._mark_shared(unfiltered if unfiltered and unfiltered.gpus is not snapshot.gpus else None)
+        self._ever_listed |= listed
+        self._watched = listed
+
+        for gpu in snapshot.gpus:
+            if gpu.status == "ok":
+                self.meters[gpu.index, None].add(gpu, moment)
+                for mig_slice in gpu.mig:
+                    self.meters[gpu.index, mig_slice.index].add(mig_slice, moment)
+        return JobChanges(sorted((job for job in members if job.has_ended), key=lambda job: job.first.pid), started)
+
+    @property
+    def unassigned_pids(self) -> Collection[int]:
+        """Those of the latest snapshot that are in no job: they only draw, or their command has not been read yet."""
+        return self._new.keys()
+
+    def _admit(
+        self, strangers: list[Member], members: dict[TrackedJob, list[Member]], host: str, moment: Moment
+    ) -> list[TrackedJob]:
+        """Adds those that count from now on to `members`. Returns the jobs that are new."""
+        arrivals = self._arrivals(strangers, moment)
+        if not arrivals:
+            return []
+        by_key: dict[Hashable, TrackedJob] = self.groups
+        if not self._group_of:
+            by_key = {member.process.job_key: job for job, own in members.items() for member in own}
+        started = []
+        for member, start in arrivals:
+            process = member.process
+            key = self._group_of(process) if self._group_of else process.job_key
+            if key not in by_key:
+                by_key[key] = TrackedJob(host, process, start, moment, self.meters)
+                started.append(by_key[key])
+            members.setdefault(by_key[key], []).append(member)
+            self._known[process.pid] = _KnownProcess(by_key[key], process.start_id)
+        return started
+
+    def _arrivals(self, strangers: list[Member], moment: Moment) -> list[tuple[Member, Start]]:
+        earlier, self._new = self._new, {}
+        arrivals = []
+        for member in sorted(strangers, key=lambda member: member.process.pid):
+            gpu, process = member
+            new = earlier.get(process.pid) or _NewProcess(moment.elapsed_s, self._start_on(gpu.index))
+            awaits_its_name = _is_being_named(process) and moment.elapsed_s - new.since < _NAMING_S
+            if self._group_of or (is_job(process) and not awaits_its_name):
+                arrivals.append((member, new.start))
+            else:
+                self._new[process.pid] = new
+        return arrivals
+
+    def _start_on(self, gpu_index: int) -> Start:
+        if gpu_index in self._watched:
+            return Start.SEEN
+        return Start.IN_A_GAP if gpu_index in self._ever_listed else Start.BEFORE_WATCHING
+
+    def _forget_processes_that_left(self, listed: Collection[int]) -> None:
+        """While one of a job's GPUs can't be read, any of its processes may be there."""
+        present = {member.process.pid for job in self.running for member in job.members}
+        for pid in self._known.keys() - present:
+            if all(index in listed for index, _mig_index in self._known[pid].job.places):
+                del self._known[pid]
+
+    def _mark_shared(self, unfiltered: Snapshot | None) -> None:
+        unshared = [job for job in self.running if not job.is_shared]
+        if not unshared:
+            return
+        jobs_on: defaultdict[Place, set[TrackedJob | None]] = defaultdict(set)
+        for job in self.running:
+            for place in job.places:
+                jobs_on[place].add(job)
+        if unfiltered:
+            by_key = {member.process.job_key: job for job in self.running for member in job.members}
+            for member in members_of(unfiltered):
+                process = member.process
+                if process.pid not in self._known and process.command and is_job(process):
+                    jobs_on[member.place].add(by_key.get(process.job_key))
+        for job in unshared:
+            job.is_shared = any(len(jobs_on[place]) > 1 for place in job.places)
+
+
+def members_of(snapshot: Snapshot) -> list[Member]:
+    return [Member(gpu, process) for gpu in snapshot.gpus for process in gpu.processes or ()]
+
+
+def _is_being_named(process: Process) -> bool:
+    """Thousands of new processes take a few ticks to be read."""
+    return process.missing.get("command") == Unknown.WARMING_UP.value

@@ -1,0 +1,202 @@
+"""The stacks that py-spy saw: when each was seen, the one line of it that the user can change, and its thread."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import PureWindowsPath
+from typing import NamedTuple
+
+import msgspec
+from msgspec import Struct
+
+from gputop.text import storable
+
+_LONGEST_PATH = 1000
+# Installed packages, the standard library on Linux and on Windows, and code that PyTorch's compiler wrote.
+_LIBRARY_FOLDER = re.compile(
+    r".*(?:[/\\](?:site|dist)-packages|/lib(?:64)?/python\d[\d.]*t?|\\Lib|/torchinductor_[^/]*)[/\\]"
+)
+_INSTALLED_COMMAND = re.compile(r"(.*[/\\])(?:bin/[^/.]+|Scripts\\[^\\]+\.exe\\__main__\.py)")
+_PACKAGES = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
+_WRAPPER = re.compile(r"<locals>|_call_impl$")  # decorators, and what stands between a PyTorch module and its forward
+_FETCHES_A_BATCH = re.compile(r"torch.utils.data._utils.fetch\.py$")
+_TYPED_IN = ("<stdin>", "<ipython-input", "<python-input")
+_FILES_THAT_WAIT = ("threading.py", "queue.py", "queues.py", "selectors.py", "connection.py", "synchronize.py")
+_MAIN_FUNCTIONS = ("<module>", "_run_module_as_main")
+_JOINING_FUNCTIONS = ("join", "_shutdown")
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+class StackSpan(NamedTuple):
+    """A time in which one thread's stack stayed the same. Its frames go from the outermost to the innermost."""
+
+    start: float
+    end: float
+    frames: tuple[Frame, ...]
+
+
+# --- py-spy's Chrome trace, which is the only one of its formats that says when each stack was seen
+
+
+class _TraceLocation(Struct):
+    filename: str
+    line: int | None = None
+
+
+class _TraceEvent(Struct):
+    """A frame begins (`ph` is B) or ends (E), `ts` microseconds after py-spy's start."""
+
+    ph: str
+    ts: int
+    tid: int
+    name: str
+    args: _TraceLocation
+
+
+def read_spans(trace: bytes, started_at: float) -> list[list[StackSpan]]:
+    """One list for each thread, on the clock of `started_at`. Raises msgspec.DecodeError."""
+    stacks: defaultdict[int, list[Frame]] = defaultdict(list)
+    spans: defaultdict[int, list[StackSpan]] = defaultdict(list)
+    changed_at: dict[int, float] = {}
+    for event in msgspec.json.decode(trace, type=list[_TraceEvent]):
+        stack = stacks[event.tid]
+        now = started_at + event.ts / 1e6
+        if stack and now > changed_at[event.tid]:
+            spans[event.tid].append(StackSpan(changed_at[event.tid], now, tuple(stack)))
+        changed_at[event.tid] = now
+        if event.ph == "B":
+            file = storable(event.args.filename, _LONGEST_PATH)
+            stack.append(Frame(file, event.args.line or 0, storable(event.name)))
+        elif stack:
+            stack.pop()
+    return list(spans.values())
+
+
+# --- The line that the user can change
+
+
+class CodePlace(NamedTuple):
+    frame: Frame
+    is_own: bool
+    """If none of the user's own code is on the stack, the frame is the innermost one."""
+    calls: str | None = None
+    inside: str | None = None
+    """The innermost function of an installed package, where that lies deeper than the one called."""
+
+
+def place_of(frames: Sequence[Frame]) -> CodePlace:
+    frames = _since_fork(frames)
+    for position in reversed(range(len(frames))):
+        frame, called = frames[position], frames[position + 1 :]
+        if _is_own(frame.file) and not _only_starts_a_package(frame, called):
+            return _own_place(frame, called)
+    return CodePlace(_with_short_name(frames[-1]), is_own=False)
+
+
+def _own_place(frame: Frame, called: Sequence[Frame]) -> CodePlace:
+    if not called:
+        return CodePlace(_with_short_name(frame), is_own=True)
+    telling = [each for each in called if not _WRAPPER.search(each.function)] or [_with_short_name(called[0])]
+    in_packages = [each.function for each in telling[1:] if _PACKAGES.search(each.file)]
+    return CodePlace(_with_short_name(frame), True, telling[0].function, in_packages[-1] if in_packages else None)
+
+
+def _with_short_name(frame: Frame) -> Frame:
+    return frame._replace(function=frame.function.rpartition("<locals>.")[2])
+
+
+def _since_fork(frames: Sequence[Frame]) -> Sequence[Frame]:
+    """A forked worker's stack begins with the frames that its parent had at the time."""
+    for position in reversed(range(len(frames))):
+        frame = frames[position]
+        if frame.function.endswith("_bootstrap") and file_name(frame.file) == "process.py":
+            return frames[position:]
+    return frames
+
+
+def _is_own(file: str) -> bool:
+    if file.startswith("<"):  # frozen modules, and generated code such as a dataclass's methods
+        return file.startswith(_TYPED_IN)
+    return bool(file) and not _LIBRARY_FOLDER.match(file)
+
+
+def _only_starts_a_package(frame: Frame, called: Sequence[Frame]) -> bool:
+    """Pip writes such a script for each command, into the environment that holds the package."""
+    command = _INSTALLED_COMMAND.fullmatch(frame.file)
+    return bool(command and called and called[0].file.startswith(command[1]) and _PACKAGES.search(called[0].file))
+
+
+def waits_for_others(frames: Sequence[Frame]) -> bool:
+    """Whether it stands in a queue, a pipe or a lock of the standard library."""
+    innermost = frames[-1].file
+    return file_name(innermost) in _FILES_THAT_WAIT and not _is_own(innermost)
+
+
+def loads_data(frames: Sequence[Frame]) -> bool:
+    """Whether it does what the workers of PyTorch's DataLoader would do."""
+    return any(_FETCHES_A_BATCH.search(frame.file) for frame in frames)
+
+
+def file_name(path: str) -> str:
+    return PureWindowsPath(path).name  # which takes either kind of slash
+
+
+def short_path(path: str) -> str:
+    """A library's file with its package, and the user's own by its name alone."""
+    return _LIBRARY_FOLDER.sub("", path) if _LIBRARY_FOLDER.match(path) else file_name(path)
+
+
+# --- The thread that feeds the GPU
+
+
+class Stretch(NamedTuple):
+    """The stacks of one process over a few seconds."""
+
+    main_thread: list[StackSpan]
+    """If Python's main thread only waits for another to end, it is that other thread."""
+    other_threads: list[list[StackSpan]]
+    """Those that were in the user's own code. Libraries keep many threads that only wait."""
+    is_of_a_worker: bool
+
+    @property
+    def end(self) -> float:
+        return max(spans[-1].end for spans in (self.main_thread, *self.other_threads))
+
+
+def stretch_of(threads: list[list[StackSpan]], is_of_a_worker: bool = False) -> Stretch:
+    main_then_liveliest = sorted(threads, key=lambda spans: (_is_main(spans), len(spans)), reverse=True)
+    main, *others = map(_without_torn, main_then_liveliest)
+    others = list(filter(_runs_own_code, others))
+    if others and all(map(_joins_a_thread, main)):
+        main = others.pop(0)
+    return Stretch(main, others, is_of_a_worker)
+
+
+def moves(spans: list[StackSpan]) -> bool:
+    return len({span.frames for span in spans}) > 1
+
+
+def _is_main(spans: list[StackSpan]) -> bool:
+    """Once the script has ended, the main thread waits for the others in `threading._shutdown`."""
+    return any(span.frames[0].function in (*_MAIN_FUNCTIONS, "_shutdown") for span in spans)
+
+
+def _runs_own_code(spans: list[StackSpan]) -> bool:
+    return any(place_of(span.frames).is_own for span in spans)
+
+
+def _joins_a_thread(span: StackSpan) -> bool:
+    return any(
+        frame.function.endswith(_JOINING_FUNCTIONS) and file_name(frame.file) == "threading.py" for frame in span.frames
+    )
+
+
+def _without_torn(spans: list[StackSpan]) -> list[StackSpan]:
+    """A thread runs on while it is read, so now and then its stack lacks the outer frames."""
+    [(outermost, _)] = Counter(span.frames[0].function for span in spans).most_common(1)
+    return [span for span in spans if span.frames[0].function in (outermost, *_MAIN_FUNCTIONS)]
