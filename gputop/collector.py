@@ -7,8 +7,8 @@ import weakref
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-import gputop.analysis.outlook  # these now, or a fork could copy the thread in the middle of importing them
 import gputop.analysis.peaks
+import gputop.analysis.warnings.stage  # these now, or a fork could copy the thread in the middle of importing them
 import gputop.codec
 import gputop.host.machine
 import gputop.sources.filters

@@ -12,8 +12,8 @@ import pytest
 
 from gputop import text
 from gputop.analysis.analyst import Analyst
-from gputop.analysis.outlook import Outlook
 from gputop.analysis.peaks import Peaks
+from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.device import blank
 from gputop.backends.readings import Readings
 from gputop.catalog.fields import FIELDS
@@ -22,6 +22,7 @@ from gputop.masking import masked_command
 from gputop.model import Gpu, Host, Process, Snapshot, Unknown, format_time
 from gputop.outputs import status_line, text_table
 from gputop.outputs.csv_table import CsvTable
+from gputop.text.commands import short_command
 from tests.support.faults import leaves, reason, sound
 from tests.support.streams import START, snapshot
 
@@ -124,7 +125,7 @@ def test_any_command_line_can_be_stored():
         assert sum(map(len, command)) <= text.MAX_COMMAND + 1
         stored = snapshot(gpus=[Gpu(0, "GPU-0", processes=(Process(1, command=command),))])
         assert decode(encode(stored)) == stored
-        assert text.short_command(command).isprintable()
+        assert short_command(command).isprintable()
 
 
 _UNREAD = leaves(msgspec.to_builtins(blank(Gpu(0, ""), "lost", Unknown.ERROR)))
@@ -136,7 +137,7 @@ _ODD = [0, 1, 50, 100, 101, 255, 345, 2619, -1, 2**31, 2**32 - 1, 2**36, 2**63, 
 
 def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason(open_screen):
     chance, analyst, screen = random.Random(0), Analyst(), open_screen(size=(100, 30))
-    peaks, outlook = Peaks(), Outlook()
+    peaks, stage = Peaks(), WarningStage()
     identity = Gpu(0, "GPU-0", "name", pci_bus_id="0000:01:00.0", driver_version="1")
     for tick in range(400):
         readings, given_values = Readings(), {}
@@ -144,8 +145,8 @@ def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason(open_screen):
             fractions = [math.nan, math.inf, -math.inf, chance.uniform(0, 100)] * path.endswith(("_pct", "_w", "_c"))
             given_values[path] = chance.choice([*_ODD, *fractions, chance.randrange(100), Unknown.DENIED])
             readings.set(path, given_values[path])
-        gpus = analyst.annotate([readings.build(identity, ())], float(tick), START + tick)
-        taken = outlook.apply(peaks.apply(snapshot(tick, Host("node"), gpus)))
+        gpus = analyst.annotate([readings.build(identity, ())], float(tick))
+        taken = stage.apply(peaks.apply(snapshot(tick, Host("node"), gpus)))
         (gpu,) = sound(encode(taken), schema=tick < 10)["gpus"]
         for path, value in leaves(gpu).items():
             if path in given_values and value is None:

@@ -1,31 +1,23 @@
-"""Follows a machine's GPUs from tick to tick, and adds their verdicts, warnings and idle times."""
+"""Follows a machine's GPUs from tick to tick, and adds their verdicts and idle times."""
 
 from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gputop.analysis import thresholds
 from gputop.analysis.causes.probe import Probe
 from gputop.analysis.causes.tracker import CauseTracker
 from gputop.analysis.departures import Departures
-from gputop.analysis.event_order import EventOrder
 from gputop.analysis.idleness import IdleTracker, WorkerTracker
-from gputop.analysis.levels import Levels, latest, levels_of, mean
+from gputop.analysis.levels import is_warm
 from gputop.analysis.no_readings import silent_verdict
 from gputop.analysis.teams import Team, find_teams
+from gputop.analysis.timeline import SAME_READING_S
 from gputop.analysis.verdicts.evidence import Evidence, gather_evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker
-from gputop.analysis.warnings.hang import HangTracker
-from gputop.analysis.warnings.links import nvlink_warning
-from gputop.analysis.warnings.outlier import Lineup, Member, OutlierTracker
-from gputop.analysis.warnings.rules import reading_warnings, xid_warning
-from gputop.analysis.warnings.slowdown import SlowdownTracker, without_false_heat
-from gputop.analysis.warnings.under_load import LoadFaults
 from gputop.catalog.codes import VERDICTS
-from gputop.model import Gpu, GpuWarning, MigSlice, Verdict
+from gputop.model import Gpu, MigSlice, Verdict
 
 _SHORTEST_FIRST_WINDOW_S = 0.1
-_SAME_READING_S = 0.06  # ages are rounded, so the time of one reading can seem to move by this much
 
 
 class Analyst:
@@ -34,10 +26,9 @@ class Analyst:
         self._first_window_s = max(first_window_s, _SHORTEST_FIRST_WINDOW_S)
         self._probe = probe or Probe()
         self._by_index: dict[int, _GpuAnalyst] = {}
-        self._outliers = OutlierTracker()
 
     def annotate(
-        self, gpus: Sequence[Gpu], now: float, timestamp: float, rested_s: Mapping[int, float | None] | None = None
+        self, gpus: Sequence[Gpu], now: float, rested_s: Mapping[int, float | None] | None = None
     ) -> list[Gpu]:
         """`now` is on a monotonic clock. `rested_s` says, by index, how long before the start each last worked."""
         teams = find_teams(gpus)
@@ -46,43 +37,31 @@ class Analyst:
             if gpu.index not in self._by_index:
                 own_rested_s = rested_s.get(gpu.index) if rested_s else None
                 self._by_index[gpu.index] = _GpuAnalyst(own_rested_s, self._first_window_s, self._probe)
-            annotated.append(self._by_index[gpu.index].annotate(gpu, teams, now, timestamp))
-        outliers = self._outliers.update(self._lineup(team, annotated) for team in teams)
-        return [_with_warnings(gpu, nvlink_warning(gpu, annotated), outliers.get(gpu.uuid)) for gpu in annotated]
-
-    def _lineup(self, team: Team, gpus: Sequence[Gpu]) -> Lineup:
-        members = [Member(gpu, self._by_index[gpu.index].recent_levels(gpu)) for gpu in gpus if gpu.uuid in team.uuids]
-        return Lineup(members, team.works_in_step)
+            annotated.append(self._by_index[gpu.index].annotate(gpu, teams, now))
+        return annotated
 
 
 class _GpuAnalyst:
     def __init__(self, rested_s: float | None, first_window_s: float, probe: Probe) -> None:
         self._probe = probe
         self._first_window_s = first_window_s
-        self._slowdowns = SlowdownTracker()
         self._slice_verdicts: dict[str, CauseTracker] = {}
         self._last: Gpu | None = None
-        self._events = EventOrder()
         self._start_afresh(rested_s)
 
     def _start_afresh(self, rested_s: float | None = None) -> None:
         self._verdicts = CauseTracker(VerdictTracker(rested_s), self._probe)
         self._idleness = IdleTracker()
         self._workers = WorkerTracker(self._probe)
-        self._hang = HangTracker()
-        self._load_faults = LoadFaults()
         self._departures = Departures()
         self._last_read_at: float | None = None
 
-    def annotate(self, gpu: Gpu, teams: Sequence[Team], now: float, timestamp: float) -> Gpu:
+    def annotate(self, gpu: Gpu, teams: Sequence[Team], now: float) -> Gpu:
         read_at = now - gpu.age_s
-        if gpu.events:
-            recent_events = self._events.younger_than(thresholds.XID_WARNING_S, gpu.events, now)
-            gpu = _with_warnings(gpu, xid_warning(recent_events))
         if gpu.status != "ok":
             self._start_afresh()
             gpu = replace(gpu, verdict=silent_verdict(gpu), processes=None)
-        elif self._last and self._last_read_at is not None and read_at < self._last_read_at + _SAME_READING_S:
+        elif self._last and self._last_read_at is not None and read_at < self._last_read_at + SAME_READING_S:
             return replace(self._last, age_s=gpu.age_s)  # the same reading again is no new evidence
         else:
             seconds = self._seconds_covered(gpu, read_at)
@@ -91,9 +70,7 @@ class _GpuAnalyst:
             if self._last_read_at is None and work_is_not_the_jobs:  # nor is the work that the driver remembers
                 self._verdicts = CauseTracker(VerdictTracker(rested_s=None), self._probe)
             self._last_read_at = read_at
-            gpu = self._with_findings(gpu, evidence, timestamp)
-        if events := (*gpu.events, *self._slowdowns.events):
-            gpu = replace(gpu, events=self._events.oldest_first(events, now))
+            gpu = self._with_findings(gpu, evidence)
         self._last = gpu
         return gpu
 
@@ -102,16 +79,9 @@ class _GpuAnalyst:
             return gpu.activity.window_s or self._first_window_s
         return read_at - self._last_read_at
 
-    def _with_findings(self, gpu: Gpu, evidence: Evidence, timestamp: float) -> Gpu:
+    def _with_findings(self, gpu: Gpu, evidence: Evidence) -> Gpu:
         seconds = evidence.levels.seconds
-        gpu = without_false_heat(gpu, evidence)
-        gpu = _with_warnings(
-            gpu,
-            *self._slowdowns.update(gpu, seconds, timestamp),
-            *self._load_faults.update(gpu, evidence),
-            self._hang.update(evidence.levels),
-            *reading_warnings(gpu),
-        )
+        gpu = _without_false_heat(gpu, evidence)
         verdict = self._verdicts.update(evidence)
         slices = self._judge_slices(gpu, evidence)
         if slices:
@@ -131,11 +101,10 @@ class _GpuAnalyst:
             judged.append(replace(mig_slice, verdict=tracker.update(own_evidence)))
         return tuple(judged)
 
-    def recent_levels(self, gpu: Gpu) -> Levels:
-        recent = latest(self._verdicts.history, thresholds.OUTLIER_WINDOW_S)
-        return mean(recent) if recent else levels_of(gpu, 0.0)
 
-
-def _with_warnings(gpu: Gpu, *warnings: GpuWarning | None) -> Gpu:
-    added = tuple(warning for warning in warnings if warning is not None)
-    return replace(gpu, warnings=gpu.warnings + added) if added else gpu
+def _without_false_heat(gpu: Gpu, evidence: Evidence) -> Gpu:
+    """Some drivers give heat as a reason for the low clock of a cool card that has nothing to do."""
+    limits = gpu.clocks.limited_by
+    if not limits or "thermal" not in limits or not evidence.is_at_rest or is_warm(gpu):
+        return gpu
+    return replace(gpu, clocks=replace(gpu.clocks, limited_by=tuple(limit for limit in limits if limit != "thermal")))

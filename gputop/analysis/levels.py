@@ -43,13 +43,11 @@ class Levels(NamedTuple):
 
     @property
     def clock_share(self) -> float:
-        """Of the highest clock. A clock that isn't known, or was read while the chip dozed, counts as full."""
-        return min(self.sm_mhz / self.sm_max_mhz, 1.0) if self.sm_mhz and self.sm_max_mhz else 1.0
+        return _clock_share(self.sm_mhz, self.sm_max_mhz)
 
     @property
     def clock_crawls(self) -> bool:
-        """Whether the clock is so low that little power and little traffic say nothing about the work."""
-        return self.clock_share < thresholds.CRAWLING_CLOCK_SHARE
+        return clock_crawls(self.sm_mhz, self.sm_max_mhz)
 
     @property
     def load_pct(self) -> float:
@@ -89,6 +87,16 @@ def levels_of(gpu: Gpu, seconds: float) -> Levels:
         sm_max_mhz=gpu.clocks.sm_max_mhz,
         spare_clock_pct=_spare_clock_pct(gpu),
     )
+
+
+def _clock_share(mhz: float | None, max_mhz: float | None) -> float:
+    """Of the highest clock. A clock that isn't known, or was read while the chip dozed, counts as full."""
+    return min(mhz / max_mhz, 1.0) if mhz and max_mhz else 1.0
+
+
+def clock_crawls(mhz: float | None, max_mhz: float | None) -> bool:
+    """Whether the clock is so low that little power and little traffic say nothing about the work."""
+    return _clock_share(mhz, max_mhz) < thresholds.CRAWLING_CLOCK_SHARE
 
 
 def _spare_clock_pct(gpu: Gpu) -> float:

@@ -1,10 +1,12 @@
 """Time as snapshots tell it, in a stream that may have gaps and whose wall clock may be set."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from gputop.analysis import thresholds
-from gputop.model import Snapshot
+from gputop.model import Event, Snapshot
 
+SAME_READING_S = 0.06  # ages are rounded, so the time of one reading can seem to move by this much
 _GAP_INTERVALS = 3
 _GAP_SLACK_S = 1.0  # with a short interval, a slow tick is no gap
 _LONGEST_INTERVAL_S = 86400.0  # a file may claim any
@@ -61,3 +63,15 @@ class Timeline:
         self._elapsed_s += step_s
         covered_s = interval_s if step_s > _GAP_INTERVALS * interval_s + _GAP_SLACK_S else step_s
         return Moment(snapshot.timestamp, self._elapsed_s, covered_s, step_s - covered_s)
+
+
+class EventAges:
+    """Remembers when each event of one GPU was first seen, since its own time is the wall clock's."""
+
+    def __init__(self) -> None:
+        self._seen_at: dict[Event, float] = {}
+
+    def update(self, events: Iterable[Event], moment: Moment) -> dict[Event, float]:
+        """Their ages in seconds. Any other event is forgotten."""
+        self._seen_at = {event: self._seen_at.get(event, moment.elapsed_s) for event in events}
+        return {event: moment.elapsed_s - seen_at for event, seen_at in self._seen_at.items()}

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from gputop.analysis.outlook import Outlook
 from gputop.analysis.timeline import Timeline
+from gputop.analysis.warnings.stage import WarningStage
 from gputop.events.event import HostEvent, job_ended, job_started
 from gputop.events.warnings import WarningEvents
 from gputop.jobs.record import JobRecord
@@ -40,13 +40,13 @@ class EventTracker:
 class _HostTracker:
     def __init__(self, wanted: Filter) -> None:
         self._wanted = wanted
-        self._outlook = Outlook()
+        self._warning_stage = WarningStage(backfill=True)
         self._timeline = Timeline()
         self._jobs = JobTracker()
         self._warnings = WarningEvents()
 
     def follow(self, snapshot: Snapshot) -> News:
-        unfiltered = snapshot if _has_its_outlook(snapshot) else self._outlook.apply(snapshot)
+        unfiltered = self._warning_stage.apply(snapshot)
         snapshot = self._wanted.apply(unfiltered)
         moment = self._timeline.advance(snapshot)
         changes = self._jobs.update(snapshot, moment, unfiltered)
@@ -57,8 +57,3 @@ class _HostTracker:
         ]
         events += self._warnings.update(snapshot, unfiltered, moment)
         return News(snapshot, events, changes.started, ended)
-
-
-def _has_its_outlook(snapshot: Snapshot) -> bool:
-    """A running gputop that keeps peaks gives those warnings too, and it saw the commands before any redaction."""
-    return snapshot.source == "live" and any(gpu.memory.peak_bytes is not None for gpu in snapshot.gpus)

@@ -29,7 +29,7 @@ class Assembler:
         counters_errors: list[Error],
     ) -> Snapshot:
         """`now` and `timestamp` are when the GPUs were read, by the monotonic clock and by the wall clock."""
-        gpus = self._analyst.annotate(_with_cuda_indexes(gpus), now, timestamp, rested_s)
+        gpus = self._analyst.annotate(_with_cuda_indexes(gpus), now, rested_s)
         return Snapshot(
             schema=SCHEMA,
             time=format_time(timestamp),

@@ -53,21 +53,21 @@ class Live(Source):
         self._sampler.start_if_due(lambda: _start_sampler(config))
 
     def __iter__(self) -> Iterator[Snapshot]:
-        from gputop.analysis.outlook import Outlook
         from gputop.analysis.peaks import Peaks
+        from gputop.analysis.warnings.stage import WarningStage
         from gputop.sources.filters import redacted
         from gputop.sources.known_gpus import KnownGpus
 
         interval_s = self._config.interval_s
         known_gpus = KnownGpus(interval_s)
-        peaks, outlook = Peaks(), Outlook()  # kept here, so that they outlast a pause or a crash of the child
+        peaks, stage = Peaks(), WarningStage()  # here, so that they outlast a pause or a crash of the child
         due: float | None = None
         while (snapshot := self._next_snapshot(known_gpus)) is not None:
             # After a suspend or a slow reader the clock starts anew, so that no ticks are caught up.
             now = time.monotonic()
             if due is None or now - due > interval_s:
                 due = now
-            snapshot = outlook.apply(peaks.apply(snapshot))
+            snapshot = stage.apply(peaks.apply(snapshot))
             yield redacted(snapshot) if self._config.redact else snapshot
             due += interval_s
             woken = self._sleep(due - time.monotonic())

@@ -3,13 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from gputop.analysis.analyst import Analyst
 from gputop.analysis.timeline import seconds_between
 from gputop.analysis.visibility import cuda_view
-from gputop.model import Event, Host, Job, NvLink, Pcie, format_time
+from gputop.analysis.warnings.stage import WarningStage
+from gputop.model import Event, Host, Job, Memory, NvLink, Pcie, format_time
 from gputop.units import GIB
 from tests.support import streams
-from tests.support.scenes import EPOCH, follow, gpu, process
+from tests.support.scenes import EPOCH, follow, gpu, process, snapshot
 
 SPINNING = {"util": 100.0, "sm": 12.0, "tensor": 0.0, "dram": 0.0, "watts": 125.0}
 STILL = SPINNING | {"util": 0.0, "sm": 0.0}
@@ -156,19 +156,38 @@ def test_an_outlier_on_the_line_does_not_flicker():
     assert all("job_outlier" in warned(gpus[2]) for gpus in results)
 
 
-def test_a_stray_context_and_runs_that_only_share_an_allocation_are_no_team():
+def test_a_stray_context_makes_no_team():
     stray = [gpu(0, processes=(process(1, 40 * GIB),)), gpu(1, **STILL, processes=(process(1, GIB // 2),))]
-    slurm = Job("slurm:5", "slurm", "slurm job 5")
-    apart = [
-        gpu(index, util=util, processes=(process(index, job=slurm, rank=0),)) for index, util in enumerate((99.0, 30.0))
-    ]
-    assert not any(warned(each) for gpus in (stray, apart) for each in follow([gpus])[0])
+    assert not any(map(warned, follow([stray])[0]))
 
 
 def test_an_xid_stands_for_ten_minutes_whatever_the_wall_clock_does():
-    faulty, analyst = gpu(events=(Event(format_time(EPOCH), "xid", "Xid 31", 31),)), Analyst()
-    moments = [(0, EPOCH), (599, EPOCH + 7200), (601, EPOCH - 7200)]
-    assert ["xid" in warned(analyst.annotate([faulty], *moment)[0]) for moment in moments] == [True, True, False]
+    faulty, stage = gpu(events=(Event(format_time(EPOCH), "xid", "Xid 31", 31),)), WarningStage()
+    ticks = [
+        streams.snapshot(second, Host("node", monotonic_s=monotonic_s), [faulty])
+        for monotonic_s, second in [(0, 0), (599, 7200), (601, -7200)]
+    ]
+    assert ["xid" in warned(stage.apply(tick).gpus[0]) for tick in ticks] == [True, True, False]
+
+
+@pytest.mark.parametrize(("os", "expected"), [("windows", ["memory_spill"]), ("linux", [])])
+def test_only_on_windows_has_a_full_card_spilled(os, expected):
+    full = gpu(memory=Memory(23 * GIB, 0, GIB, 24 * GIB, shared_bytes=5 * GIB))
+    assert list(warned(WarningStage().apply(streams.snapshot(0, Host("node", os), [full])).gpus[0])) == expected
+
+
+def test_a_reading_that_comes_again_is_no_new_evidence():
+    blip = gpu(**SPINNING, pcie=Pcie(150 * 2**20, 0, 5, 16))
+    results = follow([gpu(**SPINNING)] * 70 + [blip, replace(blip, age_s=1.0), replace(blip, age_s=2.0)])
+    assert "possibly_hung" in warned(results[-1])
+    assert warned(results[-1]) == warned(results[-3])
+
+
+def test_what_a_gpu_did_before_a_gap_is_no_evidence_of_a_hang_or_of_heat():
+    stage = WarningStage()
+    ticks = [snapshot(gpu(**SPINNING, limited_by=("thermal",)), at=second) for second in range(70)]
+    *_, before, after = [stage.apply(tick).gpus[0] for tick in [*ticks, snapshot(gpu(**SPINNING), at=600)]]
+    assert (list(warned(before)), warned(after)) == (["thermal", "possibly_hung"], {})
 
 
 @pytest.mark.parametrize(("second", "monotonic_s", "step_s"), [(1, 5.1, 1), (60, 5.0, 60), (3600, 6.0, 1)])

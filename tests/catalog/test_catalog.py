@@ -32,7 +32,7 @@ def test_every_field_of_the_model_has_a_row_and_every_row_a_field():
 def test_every_warning_that_the_code_gives_has_a_row_and_every_row_a_rule():
     from gputop.analysis.warnings.rules import _RULES
 
-    assert codes_given_to({"GpuWarning", "_Fault"}, "") | set(_RULES) | set(SLOWDOWNS) == WARNINGS.keys()
+    assert codes_given_to({"GpuWarning", "_LoadFault"}, "") | set(_RULES) | set(SLOWDOWNS) == WARNINGS.keys()
     assert set(SLOWDOWNS) < CLOCK_LIMITS.keys()
 
 

@@ -11,8 +11,8 @@ from contextlib import nullcontext
 
 import psutil
 
-from gputop.analysis.outlook import Outlook
 from gputop.analysis.peaks import Peaks
+from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.nvml.counters import gpm
 from gputop.codec import decode, encode
 from gputop.host import namespace, processes
@@ -70,12 +70,12 @@ def main(interval_s):
     set_scenario(scenario(0))
     sampler = Sampler(SamplerConfig(interval_s, timeout_s=60))
     known_gpus, screen = KnownGpus(interval_s), Screen(clock=time.monotonic)
-    peaks, outlook = Peaks(), Outlook()
+    peaks, stage = Peaks(), WarningStage()
     resident, named, lost = [], 0, 0
     for tick in range(round(DAY_S / interval_s)):
         skipped_s += interval_s
         set_scenario(scenario(tick))
-        snapshot = outlook.apply(peaks.apply(known_gpus.complete(decode(encode(sampler.sample())))))
+        snapshot = stage.apply(peaks.apply(known_gpus.complete(decode(encode(sampler.sample())))))
         screen.store.receive(snapshot, time.monotonic())
         named += sum(bool(each.command) for each in snapshot.gpus[0].processes[-4:])
         lost += snapshot.gpus[1].status == "lost"

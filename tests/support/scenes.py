@@ -2,6 +2,7 @@
 
 from gputop.analysis.analyst import Analyst
 from gputop.analysis.usage import usage_of
+from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.device import blank
 from gputop.model import (
     Activity,
@@ -66,12 +67,13 @@ def snapshot(*gpus, host="node1", at=0, **fields):
 
 def follow(ticks, seconds=1.0, probe=None, rested_s=None):
     """What the analysis makes of a GPU, or a list of them, on each tick."""
-    analyst, results = Analyst(probe=probe), []
+    analyst, stage, results = Analyst(probe=probe), WarningStage(), []
     for number, tick in enumerate(ticks):
         if probe:
             probe.now = number * seconds
         gpus = tick if isinstance(tick, list) else [tick]
-        annotated = analyst.annotate(gpus, number * seconds, EPOCH + number, {0: rested_s})
+        judged = analyst.annotate(gpus, number * seconds, {0: rested_s})
+        annotated = list(stage.apply(snapshot(*judged, at=number * seconds, interval_s=seconds)).gpus)
         results.append(annotated if isinstance(tick, list) else annotated[0])
     return results
 

@@ -1,4 +1,4 @@
-"""What is wrong with a GPU. Rules that need one reading only are in `rules.py`; those with a memory have a module.
+"""What is wrong with a GPU or a job. `detector.py` has the protocol, and `stage.py` the list of detectors.
 
-A backend gives the warnings that only it can know of, such as `gpu_lost`.
+A backend gives only what it alone can know of, such as `gpu_lost`.
 """

@@ -7,7 +7,6 @@ goes leaves the floor flat. A leak makes it rise along a straight line, steadily
 from bisect import bisect_left
 from collections.abc import Sequence
 from itertools import pairwise
-from statistics import median
 from typing import NamedTuple
 
 from gputop.analysis import thresholds
@@ -172,7 +171,8 @@ def _steady_rate(parts: Sequence[_Rise], free_bytes: int) -> float | None:
         still_to_come = (last.size_bytes - middle.size_bytes) * slowing / (1 - slowing)  # a geometric series
         if still_to_come < free_bytes:
             return None
-    return median(rates)
+    rates.sort()
+    return (rates[(len(rates) - 1) // 2] + rates[len(rates) // 2]) / 2  # `statistics` would cost each start 5 ms
 
 
 def _rate(first: _Rise, last: _Rise) -> float:

@@ -2,23 +2,45 @@
 
 from gputop import units
 from gputop.analysis import thresholds
-from gputop.analysis.levels import Levels, highest
+from gputop.analysis.levels import Levels, highest, levels_of
+from gputop.analysis.warnings.detector import Detector, HostTick, Warnings
 from gputop.model import GpuWarning
 
 _SMOOTHING = 0.1  # the usual power draw follows the readings slowly, so that warming up is no swing
 
 
-class HangTracker:
+class HangDetector(Detector):
+    backfills = False
+
+    def __init__(self) -> None:
+        self._spins: dict[int, _Spin] = {}
+
+    def update(self, tick: HostTick) -> Warnings:
+        for each in tick.answering:
+            gpu = each.gpu
+            if each.is_first:
+                self._spins[gpu.index] = _Spin()
+            spin = self._spins[gpu.index]
+            if each.seconds:
+                spin.update(levels_of(gpu, each.seconds))
+            if spin.warning:
+                yield gpu, spin.warning
+
+
+class _Spin:
+    """For how long one GPU has been spinning."""
+
     def __init__(self) -> None:
         self._start_again(power_w=None)
 
     def _start_again(self, power_w: float | None) -> None:
+        self.warning: GpuWarning | None = None
         self._spinning_s = 0.0
         self._spinning_ticks = 0
         self._usual_power_w = power_w
         self._was_active_last_tick = False
 
-    def update(self, levels: Levels) -> GpuWarning | None:
+    def update(self, levels: Levels) -> None:
         usual_w = self._usual_power_w or levels.power_w
         swing = 0.0
         if usual_w and levels.power_w:
@@ -30,14 +52,13 @@ class HangTracker:
         shows_life = swing > 2 * thresholds.HUNG_POWER_SWING or (is_active and self._was_active_last_tick)
         if shows_life or not spins(levels):
             self._start_again(levels.power_w)
-            return None
+            return
         self._spinning_s += levels.seconds
         self._spinning_ticks += 1
         self._usual_power_w = usual_w
         self._was_active_last_tick = is_active
-        if self._spinning_s < thresholds.HUNG_S or self._spinning_ticks < thresholds.HUNG_TICKS:
-            return None
-        return GpuWarning("possibly_hung", _sentence(levels, self._spinning_s))
+        if self._spinning_s >= thresholds.HUNG_S and self._spinning_ticks >= thresholds.HUNG_TICKS:
+            self.warning = GpuWarning("possibly_hung", _sentence(levels, self._spinning_s))
 
 
 def _traffic(levels: Levels) -> float:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from gputop import units
+from gputop.analysis.warnings.detector import Detector, HostTick, Warnings
 from gputop.catalog import chips
 from gputop.model import Gpu, GpuWarning, Unknown
 
@@ -23,7 +24,7 @@ def degraded_pcie(gpu: Gpu) -> str | None:
 
 
 def depends_on_pcie(gpu: Gpu) -> bool:
-    """Whether the link is its own, and its way to the host."""
+    """Whether the link is its own, and its way to the host. The data of a GH200 or a GB200 goes another way."""
     return not (gpu.virtualization == "vgpu" or gpu.memory.unified or chips.is_joined_to_its_cpu(gpu.name))
 
 
@@ -31,7 +32,16 @@ def _may_be_wired_so(gpu: Gpu, lanes: int) -> bool:
     return chips.is_geforce(gpu.name) and lanes in _USUAL_GEFORCE_LANES
 
 
-def nvlink_warning(gpu: Gpu, gpus: Sequence[Gpu]) -> GpuWarning | None:
+class NvLinkDetector(Detector):
+    backfills = False
+
+    def update(self, tick: HostTick) -> Warnings:
+        for gpu in tick.gpus:
+            if warning := _nvlink_warning(gpu, tick.gpus):
+                yield gpu, warning
+
+
+def _nvlink_warning(gpu: Gpu, gpus: Sequence[Gpu]) -> GpuWarning | None:
     """`gpus` are all of its machine's."""
     links, links_up = gpu.nvlink.links, gpu.nvlink.links_up
     if links is None or links_up is None or links_up >= links or _is_split(gpu):

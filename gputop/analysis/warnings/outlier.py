@@ -7,20 +7,23 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from gputop.analysis import thresholds
-from gputop.analysis.levels import Levels
+from gputop.analysis.holders import is_job
+from gputop.analysis.levels import Levels, latest, mean
+from gputop.analysis.teams import find_teams
+from gputop.analysis.warnings.detector import Detector, GpuTick, HostTick, Warnings
 from gputop.analysis.warnings.slowdown import SLOWDOWNS
 from gputop.model import Gpu, GpuWarning
 
 
-class Member(NamedTuple):
+class _Peer(NamedTuple):
     gpu: Gpu
     levels: Levels
     """Its recent means."""
 
 
-class Lineup(NamedTuple):
-    members: Sequence[Member]
-    works_in_step: bool
+class _Recent(NamedTuple):
+    pids: frozenset[int]
+    levels: Sequence[Levels]
 
 
 class _Usual(NamedTuple):
@@ -32,30 +35,49 @@ class _Usual(NamedTuple):
     is_throttled: bool
 
 
-class OutlierTracker:
+class OutlierDetector(Detector):
+    backfills = False
+
     def __init__(self) -> None:
-        self._warnings: dict[str, GpuWarning] = {}
+        self._recent: dict[int, _Recent] = {}
+        """By index, for the GPUs that are in a team."""
+        self._outliers: set[int] = set()
+        """A GPU that was one on the last tick stays one in a close call."""
 
-    def update(self, teams: Iterable[Lineup]) -> dict[str, GpuWarning]:
-        """The warnings by UUID. A GPU that had one on the last tick keeps it in a close call."""
-        warnings = {}
+    def update(self, tick: HostTick) -> Warnings:
+        teams = find_teams(tick.gpus) if len(tick.gpus) > 1 else []
+        uuids = {uuid for team in teams for uuid in team.uuids}
+        self._recent = {each.gpu.index: self._extended(each) for each in tick.answering if each.gpu.uuid in uuids}
+        peers = [_Peer(gpu, mean(self._recent[gpu.index].levels)) for gpu in tick.gpus if gpu.index in self._recent]
+        found: dict[int, tuple[Gpu, GpuWarning]] = {}
         for team in teams:
-            running_pct = thresholds.OUTLIER_PCT if team.works_in_step else thresholds.BLIP_PCT
-            if _median(member.levels.util_pct for member in team.members) < running_pct:
-                continue  # most of the job is not running, so there is nothing to keep up with
-            usual = _usual(*team)
-            for member in team.members:
-                if not team.works_in_step and (member.levels.util_pct or 0) < thresholds.BLIP_PCT:
-                    continue  # it is not its turn, so its clock may rest
-                margin_pct = thresholds.MARGIN_PCT if member.gpu.uuid in self._warnings else 0.0
-                if differences := _differences(member, usual, margin_pct):
-                    text = f"May hold up its job: {', '.join(differences)}."
-                    warnings[member.gpu.uuid] = GpuWarning("job_outlier", text)
-        self._warnings = warnings
-        return warnings
+            members = [peer for peer in peers if peer.gpu.uuid in team.uuids]
+            found |= {gpu.index: (gpu, warning) for gpu, warning in self._compare(members, team.works_in_step)}
+        self._outliers = set(found)
+        return found.values()
+
+    def _extended(self, tick: GpuTick) -> _Recent:
+        """With this tick, and without the work of jobs that have gone."""
+        pids = frozenset(process.pid for process in tick.gpu.processes or () if is_job(process))
+        earlier = self._recent.get(tick.gpu.index)
+        if earlier is None or tick.is_first or (pids != earlier.pids and pids.isdisjoint(earlier.pids)):
+            return _Recent(pids, [tick.evidence.levels])
+        return _Recent(pids, latest([*earlier.levels, tick.evidence.levels], thresholds.OUTLIER_WINDOW_S))
+
+    def _compare(self, team: Sequence[_Peer], works_in_step: bool) -> Warnings:
+        running_pct = thresholds.OUTLIER_PCT if works_in_step else thresholds.BLIP_PCT
+        if _median(member.levels.util_pct for member in team) < running_pct:
+            return  # most of the job is not running, so there is nothing to keep up with
+        usual = _usual(team, works_in_step)
+        for member in team:
+            if not works_in_step and (member.levels.util_pct or 0) < thresholds.BLIP_PCT:
+                continue  # it is not its turn, so its clock may rest
+            margin_pct = thresholds.MARGIN_PCT if member.gpu.index in self._outliers else 0.0
+            if differences := _differences(member, usual, margin_pct):
+                yield member.gpu, GpuWarning("job_outlier", f"May hold up its job: {', '.join(differences)}.")
 
 
-def _usual(team: Sequence[Member], works_in_step: bool) -> _Usual:
+def _usual(team: Sequence[_Peer], works_in_step: bool) -> _Usual:
     same_model = len({member.gpu.name for member in team}) == 1
     has_a_majority = len(team) > 2
     throttled = [member for member in team if _slowdown(member.gpu)]
@@ -76,7 +98,7 @@ def _slowdown(gpu: Gpu) -> str | None:
     return next((warning.code for warning in gpu.warnings if warning.code in SLOWDOWNS), None)
 
 
-def _differences(member: Member, usual: _Usual, margin_pct: float) -> list[str]:
+def _differences(member: _Peer, usual: _Usual, margin_pct: float) -> list[str]:
     own = member.levels
     differences = []
     slowdown = _slowdown(member.gpu)

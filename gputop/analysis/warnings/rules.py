@@ -1,9 +1,12 @@
-"""Warnings that one reading of a GPU is enough for. A rule returns its sentence, or None if all is well."""
+"""Faults that the driver reports itself. A rule returns its sentence, or None if all is well."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from gputop import units
 from gputop.analysis import thresholds
+from gputop.analysis.timeline import EventAges
+from gputop.analysis.warnings.detector import Detector, HostTick, Warnings
 from gputop.catalog.codes import RECOVERY_ACTIONS
 from gputop.catalog.xids import xid_of
 from gputop.model import Event, Gpu, GpuWarning, format_time
@@ -36,14 +39,32 @@ _RULES: dict[str, Callable[[Gpu], str | None]] = {
 }
 
 
-def reading_warnings(gpu: Gpu) -> list[GpuWarning]:
-    return [GpuWarning(code, text) for code, rule in _RULES.items() if (text := rule(gpu))]
+class RuleDetector(Detector):
+    """Gives the warnings that one reading is enough for."""
+
+    backfills = False
+
+    def update(self, tick: HostTick) -> Warnings:
+        for each in tick.answering:
+            for code, rule in _RULES.items():
+                if text := rule(each.gpu):
+                    yield each.gpu, GpuWarning(code, text)
 
 
-def xid_warning(recent_events: Sequence[Event]) -> GpuWarning | None:
-    """It needs no reading, so it also applies to a GPU that is lost."""
-    event = _gravest(recent_events)
-    return GpuWarning("xid", event.text) if event else None
+class XidDetector(Detector):
+    """It needs no reading, so it also warns of a GPU that is lost."""
+
+    backfills = False
+
+    def __init__(self) -> None:
+        self._ages: defaultdict[int, EventAges] = defaultdict(EventAges)
+
+    def update(self, tick: HostTick) -> Warnings:
+        for gpu in tick.gpus:
+            if gpu.events:
+                ages_s = self._ages[gpu.index].update(gpu.events, tick.moment)
+                if xid := _gravest([event for event in gpu.events if ages_s[event] < thresholds.XID_WARNING_S]):
+                    yield gpu, GpuWarning("xid", xid.text)
 
 
 def gravest_xid(gpu: Gpu, timestamp: float) -> Event | None:

@@ -3,17 +3,14 @@ still holds its memory."""
 
 import re
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
 from gputop.analysis.idleness import who_works
 from gputop.analysis.levels import busiest_engine_pct
-from gputop.analysis.timeline import Moment
 from gputop.analysis.usage import memory_of
-from gputop.analysis.warnings.naming import named
+from gputop.analysis.warnings.detector import Detector, HostTick, Warnings, named
 from gputop.model import Gpu, GpuWarning, JobKey, Process
 from gputop.text.commands import short_command
 
@@ -27,26 +24,22 @@ _FLAGS_OF_A_SERVER = ("--port", "--listen")
 _PYTHON = re.compile(r"python[\d.]*w?(\.exe)?", re.IGNORECASE)
 
 
-class _Member(NamedTuple):
-    gpu_index: int
-    process: Process
-
-
-@dataclass
 class _History:
     """Of one job, since it first worked."""
 
-    first: _Member
-    """As it was first seen."""
-    worked_s: float = 0.0
-    paused_s: float = 0.0
-    """In all of the pauses that have ended."""
-    longest_pause_s: float = 0.0
-    stopped_s: float = 0.0
-    host_pct: float = 0.0
-    """Its recent use of the CPU, since it stopped."""
-    quiet_s: float = 0.0
-    """For how long it has done nothing on the host either."""
+    def __init__(self, first_process: Process, gpu_index: int) -> None:
+        self.first_process = first_process
+        self.gpu_index = gpu_index
+        """Where that process was first seen."""
+        self.worked_s = 0.0
+        self.paused_s = 0.0
+        """In all of the pauses that have ended."""
+        self.longest_pause_s = 0.0
+        self.stopped_s = 0.0
+        self.host_pct = 0.0
+        """Its recent use of the CPU, since it stopped."""
+        self.quiet_s = 0.0
+        """For how long it has done nothing on the host either."""
 
     def add_work(self, seconds: float) -> None:
         if self.stopped_s:
@@ -75,15 +68,15 @@ class _History:
         return self.worked_s >= thresholds.STEADY_WORK_S and working_share >= thresholds.STEADY_WORK_SHARE
 
 
-class StallTracker:
-    """Follows the jobs of one host. A job has stopped only if it has on all of its GPUs."""
+class StallDetector(Detector):
+    """A job has stopped only if it has on all of its GPUs."""
 
     def __init__(self) -> None:
         self._histories: dict[JobKey, _History] = {}
         self._was_still: dict[int, bool] = {}
 
-    def update(self, gpus: Sequence[Gpu], moment: Moment) -> Iterator[tuple[int, GpuWarning]]:
-        """The warnings, each with the index of its GPU."""
+    def update(self, tick: HostTick) -> Warnings:
+        gpus, moment = tick.gpus, tick.moment
         jobs: dict[bool | None, set[JobKey]] = {True: set(), None: set(), False: set()}
         cpu_pct: dict[JobKey, float] = {}
         for gpu in gpus:
@@ -114,15 +107,15 @@ class StallTracker:
         """Make sure that its job has a history of its own. Returns the job's key."""
         key = process.job_key
         history = self._histories.get(key)
-        first = history.first.process if history else None
+        first = history.first_process if history else None
         if first is None or (first.pid == process.pid and not process.may_be(first.start_id)):
-            self._histories[key] = _History(_Member(gpu.index, process))
+            self._histories[key] = _History(process, gpu.index)
         return key
 
     def _forget_all_but(self, listed: set[JobKey], gpus: Sequence[Gpu]) -> None:
         """While a GPU's processes can't be listed, none of its jobs has ended."""
         for key in self._histories.keys() - listed:
-            index = self._histories[key].first.gpu_index
+            index = self._histories[key].gpu_index
             if not any(gpu.index == index and gpu.processes is None for gpu in gpus):
                 del self._histories[key]
 
@@ -152,7 +145,7 @@ def _is_hung(gpu: Gpu) -> bool:
     return any(warning.code == "possibly_hung" for warning in gpu.warnings)
 
 
-def _warnings(key: JobKey, gpus: Sequence[Gpu], history: _History) -> Iterator[tuple[int, GpuWarning]]:
+def _warnings(key: JobKey, gpus: Sequence[Gpu], history: _History) -> Warnings:
     """One for each of the job's GPUs, apart from those that are already said to hang."""
     by_gpu = [(gpu, [each for each in gpu.processes or () if each.job_key == key]) for gpu in gpus]
     processes = [process for _, own in by_gpu for process in own]
@@ -168,7 +161,7 @@ def _warnings(key: JobKey, gpus: Sequence[Gpu], history: _History) -> Iterator[t
         f"{spins}`gputop why {first.pid}` shows where it stands."
     )
     for gpu, _ in still:
-        yield gpu.index, GpuWarning("job_stalled", text, pid=first.pid)
+        yield gpu, GpuWarning("job_stalled", text, pid=first.pid)
 
 
 def _waits_for_its_user(process: Process) -> bool:

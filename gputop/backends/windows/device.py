@@ -5,7 +5,6 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from gputop import units
 from gputop.backends.device import Device, lost, made_up_uuid
 from gputop.backends.readings import Readings, build_process
 from gputop.backends.windows.adapters import Adapter, celsius, list_adapters
@@ -13,7 +12,7 @@ from gputop.backends.windows.counters import CounterReader
 from gputop.backends.windows.usage import AdapterUsage
 from gputop.catalog.readings import GPU_READINGS
 from gputop.errors import GputopError
-from gputop.model import Error, Gpu, GpuWarning, Memory, PowerSample, Process, Unknown
+from gputop.model import Error, Gpu, PowerSample, Process, Unknown
 
 _MEMORY_FROM_NVML = [
     reading
@@ -22,10 +21,6 @@ _MEMORY_FROM_NVML = [
     and path not in ("memory.shared_bytes", "memory.unattributed_bytes")
     and not reading.from_history
 ]
-
-_FULL_SHARE = 0.9  # Windows starts to move memory out before a card is quite full
-_SPILLED_BYTES = 512 * units.MIB  # a desktop keeps a few hundred MiB of staging buffers in RAM
-_SMALLEST_CARD_BYTES = units.GIB  # a desktop alone overflows less than this
 
 
 def discover(reader: CounterReader, nvml_devices: Sequence[Device]) -> list[Device]:
@@ -83,7 +78,7 @@ class WindowsGpu(Device):
         readings.set("temperature.gpu_c", celsius(adapter.luid))
         readings.set("memory.shared_bytes", usage.shared_bytes)
         readings.set_memory(usage.used_bytes, _total_bytes(adapter))
-        return _with_spill_warning(readings.build(self.identity, _processes(usage), adapter.integrated))
+        return readings.build(self.identity, _processes(usage), adapter.integrated)
 
     def _adapters_at_its_address(self) -> list[Adapter]:
         return self._reader.adapters_at(self._adapter.vendor, self._adapter.address)
@@ -150,8 +145,7 @@ class JoinedGpu(Device):
             sample, adapter.luid, gpu.memory.total_bytes or adapter.dedicated_bytes, gpu.memory.unified
         )
         gpu = _with_memory_and_processes(gpu, usage)
-        gpu = _with_missing_loads(gpu, usage)
-        return _with_spill_warning(gpu)
+        return _with_missing_loads(gpu, usage)
 
     def _find_adapter(self) -> Adapter | None:
         """By address alone, never by index or name, and only where that is unambiguous. A card in TCC mode has none."""
@@ -219,22 +213,3 @@ def _with_missing_loads(gpu: Gpu, usage: AdapterUsage) -> Gpu:
             loads[path] = load
             del missing[path]
     return replace(gpu, missing=missing, **loads)
-
-
-def _with_spill_warning(gpu: Gpu) -> Gpu:
-    """Warns when its memory is full and Windows has moved some of it into system RAM."""
-    shared_bytes = gpu.memory.shared_bytes or 0
-    if shared_bytes < _SPILLED_BYTES or not _is_full_card(gpu.memory):
-        return gpu
-    text = f"Its memory is full, and {units.size(shared_bytes)} has spilled into system RAM"
-    largest = max(gpu.processes or (), key=lambda process: process.shared_memory_bytes or 0, default=None)
-    if largest and (largest.shared_memory_bytes or 0) > shared_bytes / 2:
-        text += f", mostly PID {largest.pid}'s"
-    text += ". That is many times slower: use a smaller batch or model."
-    return replace(gpu, warnings=(*gpu.warnings, GpuWarning("memory_spill", text)))
-
-
-def _is_full_card(memory: Memory) -> bool:
-    if memory.unified or memory.total_bytes is None or memory.free_bytes is None:
-        return False
-    return memory.total_bytes >= _SMALLEST_CARD_BYTES and memory.free_bytes <= memory.total_bytes * (1 - _FULL_SHARE)

@@ -5,7 +5,6 @@ It runs in a process of its own, where the simulated driver is the one that load
 
 import os
 import re
-import time
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -13,6 +12,7 @@ from msgspec.structs import replace
 from gputop.analysis.analyst import Analyst
 from gputop.analysis.no_readings import errors_of
 from gputop.analysis.peaks import Peaks
+from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.nvml import device
 from gputop.backends.nvml.counters import gpm
 from gputop.codec import encode
@@ -42,13 +42,13 @@ def sample(scenario):
     set_scenario(scenario)
     try:
         devices = device.discover(device.WantedCounters(), lambda: None)
-        gpus = tuple(Analyst().annotate([_read(gpu) for gpu in devices], 0, time.time()))
+        gpus = tuple(Analyst().annotate([_read(gpu) for gpu in devices], 0))
         errors = tuple(errors_of(gpus))
     except GputopError as error:
         gpus = ()
         errors = (Error(error.code, str(error)),)
     snapshot = Snapshot(schema=SCHEMA, time=format_time(0), host=Host("sweep"), gpus=gpus, errors=errors)
-    return encode(Peaks().apply(snapshot)).decode()
+    return encode(WarningStage().apply(Peaks().apply(snapshot))).decode()
 
 
 def main():

@@ -7,9 +7,9 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from gputop.analysis.outlook import Outlook
 from gputop.analysis.peaks import Peaks
 from gputop.analysis.warnings.growth import GrowthTracker
+from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.device import blank
 from gputop.codec import decode
 from gputop.model import Activity, GpuWarning, Job, Memory, MigSlice, Unknown
@@ -18,12 +18,12 @@ from tests.support.hosts import MadeUpHost, job
 from tests.support.scenes import NIGHT, OUT_OF_MEMORY, follow, gpu, holding, process, snapshot
 
 
-def outlook_of(ticks, interval_s=1):
+def detected(ticks, interval_s=1):
     """A GPU, or a list of them, for each tick."""
-    outlook = Outlook()
+    stage = WarningStage()
     listed = (tick if isinstance(tick, list) else [tick] for tick in ticks)
     return [
-        outlook.apply(snapshot(*gpus, at=number * interval_s, interval_s=interval_s))
+        stage.apply(snapshot(*gpus, at=number * interval_s, interval_s=interval_s))
         for number, gpus in enumerate(listed)
     ]
 
@@ -36,8 +36,8 @@ def warned_at(snapshots, code, index=0):
 
 
 def test_the_recorded_leak_is_caught_within_80_s_and_nothing_else_is():
-    outlook = Outlook()
-    night = [outlook.apply(decode(line)) for line in gzip.decompress(NIGHT.read_bytes()).splitlines()]
+    stage = WarningStage()
+    night = [stage.apply(decode(line)) for line in gzip.decompress(NIGHT.read_bytes()).splitlines()]
     leaking = [number for number, each in enumerate(night) if [p.pid for p in each.gpus[0].processes] == [818]]
     warned = [number for number, each in enumerate(night) if each.gpus[0].warnings]
     assert warned == list(range(warned[0], leaking[-1] + 1))
@@ -49,13 +49,13 @@ def test_the_recorded_leak_is_caught_within_80_s_and_nothing_else_is():
 
 
 def test_the_forecasts_for_a_recorded_job_that_ran_out_of_memory_come_true():
-    def without_outlook(line):
+    def without_warnings(line):
         stored = decode(line)
         (card,) = stored.gpus
         return replace(stored, gpus=(replace(card, warnings=(), memory=replace(card.memory, full_in_s=None)),))
 
-    outlook = Outlook()
-    told = [outlook.apply(without_outlook(line)) for line in gzip.decompress(OUT_OF_MEMORY.read_bytes()).splitlines()]
+    stage = WarningStage()
+    told = [stage.apply(without_warnings(line)) for line in gzip.decompress(OUT_OF_MEMORY.read_bytes()).splitlines()]
     full_at = max(told, key=lambda each: each.gpus[0].memory.used_bytes).timestamp
     warned = [each for each in told if each.gpus[0].warnings]
     assert {process.command[-1] for each in warned for process in each.gpus[0].processes} == {"growing"}
@@ -136,20 +136,20 @@ def test_growth_that_is_given_back_each_time_is_warned_of_only_once():
 
 def test_the_process_that_leaks_is_named_without_its_arguments():
     ticks = [holding(process(1, 30 * GIB), process(2, t * GIB // 4, name="python --key=secret")) for t in range(1, 70)]
-    (warning,) = outlook_of(ticks)[-1].gpus[0].warnings
+    (warning,) = detected(ticks)[-1].gpus[0].warnings
     assert warning.pid == 2
     assert warning.text.startswith("The memory of python (PID 2) grows by 15 GiB a minute")
 
 
 def test_a_leak_is_caught_where_no_process_can_be_listed():
     ticks = [replace(holding(process(1, t * GIB // 4)), processes=None) for t in range(1, 70)]
-    (warning,) = outlook_of(ticks)[-1].gpus[0].warnings
+    (warning,) = detected(ticks)[-1].gpus[0].warnings
     assert (warning.pid, warning.text[:33]) == (None, "The memory grows by 15 GiB a minu")
 
 
 def test_jobs_that_start_one_after_another_are_no_leak():
     ticks = [holding(*(process(pid, 4 * GIB) for pid in range(t // 15 + 1))) for t in range(200)]
-    assert warned_at(outlook_of(ticks), "memory_growing") == []
+    assert warned_at(detected(ticks), "memory_growing") == []
 
 
 def test_a_slice_runs_out_on_its_own():
@@ -157,7 +157,7 @@ def test_a_slice_runs_out_on_its_own():
         piece = MigSlice(3, "MIG-3", memory=Memory(used, 0, 18 * GIB - used, 18 * GIB))
         return gpu(util=None, sm=None, mig=(piece,), processes=(process(7, used, mig_index=3),))
 
-    last = outlook_of(split(t * 100 * MIB) for t in range(1, 183))[-1].gpus[0]
+    last = detected(split(t * 100 * MIB) for t in range(1, 183))[-1].gpus[0]
     assert [(each.code, each.pid) for each in last.warnings] == [("memory_near_full", None), ("memory_growing", 7)]
     assert "MIG slice 3" in last.warnings[0].text
     assert last.memory.full_in_s == last.mig[0].memory.full_in_s == pytest.approx(2.3, abs=0.1)
@@ -165,17 +165,17 @@ def test_a_slice_runs_out_on_its_own():
 
 def test_nearly_full_is_said_at_once_and_does_not_flicker():
     ticks = [holding(process(1, int(gib * GIB))) for gib in (72, 79, 78.2, 79, 77, 78.2)]
-    assert warned_at(outlook_of(ticks), "memory_near_full") == [1, 2, 3]
+    assert warned_at(detected(ticks), "memory_near_full") == [1, 2, 3]
 
 
 def test_the_little_memory_of_an_integrated_gpu_may_be_full():
-    assert outlook_of([gpu(memory=Memory(511 * MIB, 0, MIB, 512 * MIB))])[0].gpus[0].warnings == ()
+    assert detected([gpu(memory=Memory(511 * MIB, 0, MIB, 512 * MIB))])[0].gpus[0].warnings == ()
 
 
 def test_a_stored_warning_is_not_given_twice():
-    once = outlook_of(holding(process(1, t * GIB)) for t in range(1, 80))
+    once = detected(holding(process(1, t * GIB)) for t in range(1, 80))
     assert [each.code for each in once[-1].gpus[0].warnings] == ["memory_near_full", "memory_growing"]
-    assert outlook_of(each.gpus[0] for each in once) == once
+    assert detected(each.gpus[0] for each in once) == once
 
 
 # --- Stalls
@@ -189,11 +189,11 @@ def at_work(works, index=0, **fields):
 def stalls(*phases, **fields):
     """Phases are seconds of work and of rest, in turns."""
     ticks = [at_work(number % 2 == 0, **fields) for number, seconds in enumerate(phases) for _ in range(seconds)]
-    return warned_at(outlook_of(ticks), "job_stalled")
+    return warned_at(detected(ticks), "job_stalled")
 
 
 def test_a_job_that_stops_for_good_has_stalled():
-    (warning,) = outlook_of([at_work(True)] * 130 + [at_work(False)] * 95)[-1].gpus[0].warnings
+    (warning,) = detected([at_work(True)] * 130 + [at_work(False)] * 95)[-1].gpus[0].warnings
     assert warning == GpuWarning(
         "job_stalled",
         "Stalled: python (PID 100) worked for 2 min, then has run nothing for 95 s, and still holds 2.0 GiB. "
@@ -231,18 +231,18 @@ def test_a_notebook_or_a_server_has_not_stalled(command):
 @pytest.mark.parametrize("at_work_on_the_host", [{"cpu_pct": 100.0}, {"cpu_pct": 1.0, "workers_cpu_pct": 400.0}])
 def test_an_evaluation_on_the_cpu_is_no_stall_but_what_follows_it_may_be(at_work_on_the_host):
     ticks = [at_work(True)] * 60 + [at_work(False, **at_work_on_the_host)] * 300 + [at_work(False)] * 160
-    assert 450 < warned_at(outlook_of(ticks), "job_stalled")[0] < 510
+    assert 450 < warned_at(detected(ticks), "job_stalled")[0] < 510
 
 
 def test_a_job_that_spins_on_the_host_has_stalled_after_an_hour():
-    snapshots = outlook_of([at_work(True)] * 6 + [at_work(False, cpu_pct=100.0)] * 361, interval_s=10)
+    snapshots = detected([at_work(True)] * 6 + [at_work(False, cpu_pct=100.0)] * 361, interval_s=10)
     assert warned_at(snapshots, "job_stalled") == [365, 366]
     assert "busy on the host" in snapshots[-1].gpus[0].warnings[0].text
 
 
 def test_a_logger_that_wakes_now_and_then_hides_no_stall():
     ticks = [at_work(True)] * 60 + [at_work(False, cpu_pct=100.0 * (t % 30 == 0)) for t in range(100)]
-    assert warned_at(outlook_of(ticks), "job_stalled")[0] == 149
+    assert warned_at(detected(ticks), "job_stalled")[0] == 149
 
 
 def test_the_workers_of_a_job_are_looked_at_only_once_it_has_been_idle_for_long():
@@ -255,7 +255,7 @@ def test_the_workers_of_a_job_are_looked_at_only_once_it_has_been_idle_for_long(
 def test_a_blip_does_not_end_a_stall_but_light_work_does():
     blip = replace(at_work(False), util_pct=2.0)
     ticks = [at_work(True)] * 60 + ([at_work(False)] * 29 + [blip]) * 4 + [blip] * 3
-    assert warned_at(outlook_of(ticks), "job_stalled") == list(range(149, 180))
+    assert warned_at(detected(ticks), "job_stalled") == list(range(149, 180))
 
 
 def test_a_path_makes_no_server_of_a_job():
@@ -265,21 +265,21 @@ def test_a_path_makes_no_server_of_a_job():
 def test_a_job_that_works_on_one_of_its_gpus_has_not_stalled():
     job = Job("launcher:7", "launcher", "torchrun", 7, 1)
     ticks = [[at_work(t < 60, 0, job=job), at_work(True, 1, job=job)] for t in range(200)]
-    assert warned_at(outlook_of(ticks), "job_stalled") == []
+    assert warned_at(detected(ticks), "job_stalled") == []
 
 
 def test_of_ranks_that_spin_and_one_that_is_still_the_still_one_has_stalled():
     job = Job("launcher:7", "launcher", "torchrun", 7, 1)
     spinning = replace(at_work(True, 0, job=job), warnings=(GpuWarning("possibly_hung", ""),))
     ticks = [[at_work(True, 0, job=job), at_work(True, 1, job=job)]] * 60
-    snapshots = outlook_of(ticks + [[spinning, at_work(False, 1, job=job)]] * 100)
+    snapshots = detected(ticks + [[spinning, at_work(False, 1, job=job)]] * 100)
     assert warned_at(snapshots, "job_stalled", index=0) == []
-    assert snapshots[-1].gpus[1].warnings[0].pid == 101
+    assert {each.code: each.pid for each in snapshots[-1].gpus[1].warnings} == {"job_outlier": None, "job_stalled": 101}
 
 
 def test_a_job_stalls_beside_one_that_works():
     ticks = [holding(process(1, util_pct=40.0 * (t < 60), cpu_pct=0.0), process(2)) for t in range(160)]
-    assert [each.pid for each in outlook_of(ticks)[-1].gpus[0].warnings] == [1]
+    assert [each.pid for each in detected(ticks)[-1].gpus[0].warnings] == [1]
 
 
 def test_a_stall_is_seen_in_a_slice():
@@ -287,14 +287,14 @@ def test_a_stall_is_seen_in_a_slice():
         piece = MigSlice(3, "MIG-3", activity=Activity(kernel_pct=kernel_pct))
         return gpu(util=None, sm=None, mig=(piece,), processes=(process(util_pct=None, cpu_pct=0.0, mig_index=3),))
 
-    assert warned_at(outlook_of([split(90.0)] * 60 + [split(0.0)] * 91), "job_stalled") == [149, 150]
+    assert warned_at(detected([split(90.0)] * 60 + [split(0.0)] * 91), "job_stalled") == [149, 150]
 
 
 def test_a_stall_outlasts_an_outage_but_not_the_reuse_of_a_pid():
     start = [at_work(True)] * 60 + [at_work(False)] * 90
     silent = blank(gpu(), "unresponsive", Unknown.TIMEOUT, 1)
-    assert warned_at(outlook_of([*start, silent, at_work(False)]), "job_stalled") == [149, 151]
-    assert warned_at(outlook_of([*start, at_work(False, start_id=2)]), "job_stalled") == [149]
+    assert warned_at(detected([*start, silent, at_work(False)]), "job_stalled") == [149, 151]
+    assert warned_at(detected([*start, at_work(False, start_id=2)]), "job_stalled") == [149]
 
 
 # --- Peaks

@@ -1,0 +1,62 @@
+"""What a detector is, and what it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import ClassVar, NamedTuple
+
+from gputop.analysis.timeline import Moment
+from gputop.analysis.verdicts.evidence import Evidence, gather_evidence
+from gputop.model import Gpu, GpuWarning, Process
+from gputop.text import crop
+from gputop.text.commands import without_arguments
+
+_LONGEST_NAME = 32
+
+Warnings = Iterable[tuple[Gpu, GpuWarning]]
+"""Each with the GPU that it stands on."""
+
+
+class GpuTick:
+    """The readings of a GPU that answers."""
+
+    def __init__(self, gpu: Gpu, seconds: float, is_first: bool) -> None:
+        self.gpu = gpu
+        self.seconds = seconds
+        """The time that they stand for. It is 0 where a slow GPU has given no new ones."""
+        self.is_first = is_first
+        """Since the start, an outage or a gap. Nobody knows what the GPU did before."""
+
+    @cached_property
+    def evidence(self) -> Evidence:
+        """It takes time, so ask for it only once the readings look suspect."""
+        return gather_evidence(self.gpu, self.seconds)
+
+
+class HostTick(NamedTuple):
+    moment: Moment
+    os: str | None
+    gpus: list[Gpu]
+    """All of the host's, with what the detectors before this one have added."""
+    answering: Sequence[GpuTick]
+
+    def amend(self, gpu: Gpu) -> None:
+        """Put it in the place of the GPU with its index, as a detector does that adds a figure or an event."""
+        self.gpus[:] = [gpu if each.index == gpu.index else each for each in self.gpus]
+
+
+class Detector(ABC):
+    """Follows one host from snapshot to snapshot, and does no I/O. It sees them unfiltered and unredacted."""
+
+    backfills: ClassVar[bool] = True
+    """Whether it also goes over snapshots that were made without it, which costs `gputop report` time."""
+
+    @abstractmethod
+    def update(self, tick: HostTick) -> Warnings:
+        """The warnings that stand now. One whose code the GPU has already is dropped."""
+
+
+def named(process: Process) -> str:
+    """Without any argument: a warning is stored, and `--redact` can't take one out of it afterwards."""
+    name = without_arguments(process.name or "")
+    return f"{crop(name, _LONGEST_NAME)} (PID {process.pid})" if name else f"PID {process.pid}"
