@@ -164,7 +164,8 @@ def documents(blocks: Iterable[bytes], start: Location) -> Iterator[JsonText]:
     for position, number, line, finished in _lines(blocks, start):
         if indented and not line.startswith(b"{"):
             indented += line + b"\n"
-            _check_size(len(indented), MAX_LINE_BYTES, "the snapshot from line", opened_at.line)
+            if len(indented) > MAX_LINE_BYTES:
+                raise _too_long(f"the snapshot from line {opened_at.line}", MAX_LINE_BYTES)
             if line.startswith(b"}"):
                 yield JsonText(opened_at, bytes(indented).rstrip(_PADDING), finished=True)
                 indented.clear()
@@ -200,11 +201,12 @@ def _lines(blocks: Iterable[bytes], start: Location) -> Iterator[tuple[int, int,
         kept = rest if begun else rest.lstrip(b"\0")
         zeros += len(rest) - len(kept)
         begun += kept
-        _check_size(zeros, _MAX_ZERO_BYTES, "the run of zeros on line", number)
-        _check_size(len(begun), MAX_LINE_BYTES, "line", number)
+        if zeros > _MAX_ZERO_BYTES:
+            raise _too_long(f"the run of zeros on line {number}", _MAX_ZERO_BYTES)
+        if len(begun) > MAX_LINE_BYTES:
+            raise _too_long(f"line {number}", MAX_LINE_BYTES)
     yield position, number, bytes(begun), False
 
 
-def _check_size(size: int, limit: int, what: str, line: int) -> None:
-    if size > limit:
-        raise GputopError(f"{what} {line} is longer than the limit of {limit // 2**20} MiB", TOO_LONG)
+def _too_long(what: str, limit_bytes: int) -> GputopError:
+    return GputopError(f"{what} is longer than the limit of {limit_bytes // 2**20} MiB", TOO_LONG)

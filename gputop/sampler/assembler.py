@@ -1,6 +1,10 @@
-"""Turns one tick's readings into a snapshot, by adding what the analysis makes of them."""
+"""Turns one tick's readings into a snapshot, with what the analysis makes of them and asks about the host."""
 
 import os
+import time
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
@@ -9,8 +13,15 @@ from gputop.analysis.causes.probe import Probe
 from gputop.analysis.no_readings import errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import CudaView, cuda_view
-from gputop.model import SCHEMA, Error, Gpu, Host, Snapshot, format_time
+from gputop.call_thread import Call, CallThread
+from gputop.host.activity.model import JobReading
+from gputop.model import SCHEMA, Error, Gpu, Host, PowerSample, Snapshot, format_time
 from gputop.sampler.config import SamplerConfig
+from gputop.sampler.poller import DevicePoller
+
+T = TypeVar("T")
+
+_BUDGET_S = 0.5  # for all of one tick's questions
 
 
 class Assembler:
@@ -48,3 +59,58 @@ def _with_cuda_indexes(gpus: list[Gpu]) -> list[Gpu]:
         own = view.get(gpu.uuid, CudaView())
         marked.append(replace(gpu, cuda_visible=own.visible, cuda_index=own.cuda_index))
     return marked
+
+
+if TYPE_CHECKING:
+    from gputop.host.activity.reader import JobReader
+
+
+class MachineProbe(Probe):
+    """Answers the analysis's questions about the host, without ever stalling a tick.
+
+    The readers are imported at the first question, since most one-shots ask none.
+    """
+
+    def __init__(self, pollers: Iterable[DevicePoller]) -> None:
+        self._pollers = {poller.device.identity.index: poller for poller in pollers}
+        self._latest: Call[Any] | None = None
+        self._gpu_pids: frozenset[int] = frozenset()
+        self._deadline = 0.0
+
+    def begin_tick(self, gpu_pids: Iterable[int]) -> None:
+        self._gpu_pids = frozenset(gpu_pids)
+        self._deadline = time.monotonic() + _BUDGET_S
+
+    def read_job(self, pid: int) -> JobReading | None:
+        return self._ask(lambda: self._reader.read(pid, self._gpu_pids))
+
+    def runs_an_event_loop(self, pid: int) -> bool:
+        from gputop.host.activity.threads import runs_an_event_loop
+
+        return bool(self._ask(lambda: runs_an_event_loop(pid)))
+
+    def framework_of(self, pid: int) -> str | None:
+        from gputop.host.activity.frameworks import framework_of
+
+        return self._ask(lambda: framework_of(pid))
+
+    def power_samples(self, gpu_index: int) -> Sequence[PowerSample]:
+        return self._pollers[gpu_index].power_samples(self._deadline - time.monotonic())
+
+    @cached_property
+    def _reader(self) -> "JobReader":
+        from gputop.host.activity.reader import JobReader
+
+        return JobReader()
+
+    @cached_property
+    def _thread(self) -> CallThread:
+        return CallThread()
+
+    def _ask(self, question: Callable[[], T]) -> T | None:
+        """While one question is stuck in the kernel, no other is asked."""
+        left_s = self._deadline - time.monotonic()
+        if left_s <= 0 or (self._latest and self._latest.ended_at is None):
+            return None
+        self._latest = call = self._thread.submit(question)
+        return call.result() if call.wait(left_s) else None

@@ -12,7 +12,7 @@ from gputop.host.machine import HostReader
 from gputop.host.processes import ProcessTable
 from gputop.model import Error, Gpu, Snapshot, SnapshotWithPower
 from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
-from gputop.sampler.watcher import Watcher
+from gputop.sampler.poller import DevicePoller
 
 MIN_FIRST_WINDOW_S = 0.045  # for rates and CPU use; the counters see to their own, longer one
 COLLECT_EVERY_S = 8.0  # NVML remembers about 14 s
@@ -36,15 +36,14 @@ class Sampler:
         self._config = config
         self._host = HostReader()
         devices, failures = _find_devices(config)
-        self._watchers = [Watcher(device, config.timeout_s) for device in devices]
+        self._pollers = [DevicePoller(device, config.timeout_s) for device in devices]
         self._processes = ProcessTable()
         ready_at = self._open_first_window()
 
         # The analysis is imported only now, inside the first window instead of before it.
-        from gputop.sampler.assembler import Assembler
-        from gputop.sampler.probe import MachineProbe
+        from gputop.sampler.assembler import Assembler, MachineProbe
 
-        self._probe = MachineProbe(self._watchers)
+        self._probe = MachineProbe(self._pollers)
         errors = tuple(Error(failure.code, str(failure)) for failure in failures)
         self._assembler = Assembler(config, errors, self._probe)
         if devices:
@@ -54,21 +53,21 @@ class Sampler:
         """Take the readings that the first rates start from. Returns when the window may close."""
         began = time.monotonic()
         pids: list[int] = []
-        for watcher in self._watchers:
-            watcher.wait_until_prepared(began + _PREPARE_WAIT_S)
+        for poller in self._pollers:
+            poller.wait_until_prepared(began + _PREPARE_WAIT_S)
         if self._config.profiler_wait_s and self._config.counters == "profiler":
             began = self._wait_for_profiler(began + self._config.profiler_wait_s)
         processes_read_at = time.monotonic()
-        for watcher in self._watchers:
-            pids.extend(watcher.first_pids())
+        for poller in self._pollers:
+            pids.extend(poller.first_pids())
         self._processes.refresh(pids, _FIRST_PROCESS_BUDGET_S)
         return max(began + self._config.first_window_s, processes_read_at + MIN_FIRST_WINDOW_S)
 
     def _wait_for_profiler(self, deadline: float) -> float:
         """Returns the time at which it had started."""
-        for watcher in self._watchers:
-            watcher.wait_until_prepared(min(deadline, time.monotonic() + self._config.timeout_s))
-            watcher.device.wait_for_counters(deadline - time.monotonic())
+        for poller in self._pollers:
+            poller.wait_until_prepared(min(deadline, time.monotonic() + self._config.timeout_s))
+            poller.device.wait_for_counters(deadline - time.monotonic())
         return time.monotonic()
 
     def _collect_until(self, deadline: float) -> None:
@@ -79,8 +78,8 @@ class Sampler:
 
     def collect(self) -> None:
         """Between ticks that are far apart, fetch the samples that the driver would otherwise forget."""
-        for watcher in self._watchers:
-            watcher.collect()
+        for poller in self._pollers:
+            poller.collect()
 
     def sample(self, energy: bool = False, power_samples: bool = False) -> Snapshot:
         gpus = self._read_gpus(energy)
@@ -88,8 +87,8 @@ class Sampler:
         timestamp = time.time()
         host = self._host.read()  # now, since it has the same moment on the monotonic clock
         gpus = self._with_process_details(gpus)
-        rested_s = {watcher.device.identity.index: watcher.device.rested_s for watcher in self._watchers}
-        counters_errors = [error for watcher in self._watchers if (error := watcher.device.counters_error())]
+        rested_s = {poller.device.identity.index: poller.device.rested_s for poller in self._pollers}
+        counters_errors = [error for poller in self._pollers if (error := poller.device.counters_error())]
         snapshot = self._assembler.snapshot(host, gpus, now, timestamp, rested_s, counters_errors)
         return self._with_power_samples(snapshot) if power_samples else snapshot
 
@@ -98,12 +97,12 @@ class Sampler:
         return SnapshotWithPower(**asdict(snapshot), power_samples=samples)
 
     def _read_gpus(self, energy: bool) -> list[Gpu]:
-        turn_s = min(_TURN_S, _ALL_TURNS_S / max(len(self._watchers), 1))
-        for watcher in self._watchers:
-            watcher.start_reading(energy, turn_s)
-        for watcher in self._watchers:
-            watcher.wait_for_reading(max(self._config.interval_s / 2, _MIN_READING_WAIT_S))
-        return [watcher.latest() for watcher in self._watchers]
+        turn_s = min(_TURN_S, _ALL_TURNS_S / max(len(self._pollers), 1))
+        for poller in self._pollers:
+            poller.start_reading(energy, turn_s)
+        for poller in self._pollers:
+            poller.wait_for_reading(max(self._config.interval_s / 2, _MIN_READING_WAIT_S))
+        return [poller.latest() for poller in self._pollers]
 
     def _with_process_details(self, gpus: list[Gpu]) -> list[Gpu]:
         pids: list[int] = []

@@ -66,17 +66,17 @@ class Ssh(Source):
         targets: Sequence[str],
         program: str,
         config: SamplerConfig,
-        patience_s: float = 0.0,
+        hosts_wait_s: float = 0.0,
         once_only: bool = False,
     ) -> None:
-        """The first tick waits `patience_s` for all hosts. With none, a host's news brings the next tick forward."""
+        """The first tick waits `hosts_wait_s` for all hosts. With none, a host's news brings a tick forward."""
         for target in targets:
             if not _TARGET.fullmatch(target):
                 raise UsageError(f"--ssh {target!r} is not a host, user@host or ssh://user@host:port")
         if not shutil.which("ssh"):
             raise GputopError("--ssh needs OpenSSH's client, `ssh`, on the PATH", "no_ssh")
         self._interval_s = config.interval_s
-        self._patience_s = patience_s
+        self._hosts_wait_s = hosts_wait_s
         self._changed = threading.Condition()
         self._closed = False
         command = _remote_command(program, config, once_only)
@@ -86,7 +86,7 @@ class Ssh(Source):
         self._connect()
 
     def __iter__(self) -> Iterator[Snapshot]:
-        self._wait(self._patience_s or _SHORT_WAIT_S, until=self._all_have_news)
+        self._wait(self._hosts_wait_s or _SHORT_WAIT_S, until=self._all_have_news)
         due = time.monotonic()
         while not self._closed:
             tick = [remote.snapshot() for remote in self._remotes]
@@ -132,7 +132,7 @@ class Ssh(Source):
 
     def _is_worth_an_early_tick(self) -> bool:
         """A host that has just come up, or has just failed to, should not wait out a long interval."""
-        if self._patience_s or self._interval_s <= _SLOW_INTERVAL_S:
+        if self._hosts_wait_s or self._interval_s <= _SLOW_INTERVAL_S:
             return False
         return any(remote.has_news and not remote.is_up for remote in self._remotes)
 

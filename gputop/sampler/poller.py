@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 _MAX_ERROR_TEXT = 200
 
 
-class Watcher:
+class DevicePoller:
     """A device that hangs keeps its one thread and gets no more calls, so stuck threads can't pile up.
 
     A tick is `start_reading`, `wait_for_reading` and `latest`. All times are on the monotonic clock.
@@ -74,13 +74,13 @@ class Watcher:
             self._busy_since = self._tick_at
         self._pending.wait(wait_s)
 
-    def wait_for_reading(self, patience_s: float) -> None:
-        """With an earlier reading to show, wait for `patience_s` at most; without one, up to the deadline."""
+    def wait_for_reading(self, wait_s: float) -> None:
+        """With an earlier reading to show, wait for `wait_s` at most; without one, up to the deadline."""
         if self._pending is None or self._pending.asked_at < self._tick_at:
             return  # a reading that is left over from an earlier tick doesn't hold up this one too
         deadline = self._busy_since + self._timeout_s
         if self._last is not None:
-            deadline = min(deadline, self._tick_at + patience_s)
+            deadline = min(deadline, self._tick_at + wait_s)
         self._pending.wait(deadline - time.monotonic())
 
     def latest(self) -> Gpu:
