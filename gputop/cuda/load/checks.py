@@ -11,7 +11,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from gputop.catalog.chips import tensor_cores
-from gputop.cuda.load.generator import WorkDone
+from gputop.cuda.load.generator import Tally
 from gputop.cuda.load.patterns import TO_GPU, VERDICTS_WITHOUT_COUNTERS, Chip, Load
 from gputop.model import Gpu, Process, Unknown
 from gputop.units import GIB, MIB
@@ -52,7 +52,7 @@ class Trial:
     name: str
     load: Load
     chip: Chip
-    tally: WorkDone
+    tally: Tally
     gpu: Gpu
     before: Gpu
 

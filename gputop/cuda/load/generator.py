@@ -42,7 +42,7 @@ _Step = Callable[[Stream, float], None]
 """Queues about so many seconds of work."""
 
 
-class WorkDone(NamedTuple):
+class Tally(NamedTuple):
     """What a load did, by its own count: `work` is FLOP or bytes, and `sm_cycles` is summed over the SMs."""
 
     seconds: float = 0.0
@@ -87,7 +87,7 @@ class Generator:
         self._context: Context | None = None
         self._worker = ThreadPoolExecutor(1)
         self._stopping = threading.Event()
-        self._running: Future[WorkDone] | None = None
+        self._running: Future[Tally] | None = None
         self._streams: list[Stream] = []
         self._feeds: list[_StreamWork] = []
         self._load: Load | None = None
@@ -122,11 +122,11 @@ class Generator:
         if self._running and self._running.done():
             self._running.result()
 
-    def stop(self) -> WorkDone:
+    def stop(self) -> Tally:
         self._stopping.set()
         running = self._running
         self._running = None
-        return running.result() if running else WorkDone()
+        return running.result() if running else Tally()
 
     def close(self) -> None:
         """Stop and free everything, without blocking: Python waits for the worker at its exit."""
@@ -218,7 +218,7 @@ class Generator:
 
     # Running a load, in the worker's thread
 
-    def _run(self, load: Load) -> WorkDone:
+    def _run(self, load: Load) -> Tally:
         context = self.context
         before = self._read_counters()
         for feed in self._feeds:
@@ -229,7 +229,7 @@ class Generator:
         after = self._read_counters()
         work = (after.work - before.work) % _COUNTER_RANGE
         block_cycles = (after.block_cycles - before.block_cycles) % _COUNTER_RANGE
-        return WorkDone(seconds, work, sm_cycles=block_cycles / _FILL_BLOCKS_PER_SM)
+        return Tally(seconds, work, sm_cycles=block_cycles / _FILL_BLOCKS_PER_SM)
 
     def _read_counters(self) -> _Counters:
         values = (c_uint64 * 2)()

@@ -11,7 +11,7 @@ from gputop import units
 from gputop.catalog.readings import GPU_READINGS
 from gputop.cuda.load import patterns
 from gputop.cuda.load.context import Unavailable
-from gputop.cuda.load.generator import Generator, WorkDone
+from gputop.cuda.load.generator import Generator, Tally
 from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, VERDICTS_WITHOUT_COUNTERS, Chip, Load, TimedLoad
 from gputop.cuda.load.targets import LoadTarget
 from gputop.units import GIB, MIB
@@ -226,7 +226,7 @@ def _expected_activity(load: Load, chip: Chip) -> list[str]:
     return [utilization, f"{_SMS} {util_pct:.0f}%", f"{names} activity approaching {pct_per_kernel:.0f}%"]
 
 
-def _rate_reached(load: Load, tally: WorkDone) -> str | None:
+def _rate_reached(load: Load, tally: Tally) -> str | None:
     """None where the load counts no work, or where its count mixes FLOP and bytes."""
     if not tally.work or len(load.kernels) > 1:
         return None
