@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import sys
+from contextlib import suppress
 
 from gputop import __version__, terminal
-from gputop.cli import COMMANDS, HELP_SUMMARY, alerts, complain, options
+from gputop.cli import COMMANDS, HELP_SUMMARY, complain, options
 from gputop.errors import UsageError
 from gputop.sampler.config import PROFILER_WAIT_S, SHORT_PROFILER_WAIT_S
 from gputop.settings import file as settings_file
@@ -48,7 +50,17 @@ def build_parser() -> argparse.ArgumentParser:
     origin.add_argument("--ssh", type=options.comma_list, action="extend", metavar="HOST,...", help="watch these hosts")
     sources.add_argument("--remote-command", metavar="COMMAND", help="what starts gputop there (default: gputop)")
 
-    alerts.add_flags(parser)
+    alerts = parser.add_argument_group("when a job starts or ends, or a warning or an outage begins")
+    alerts.add_argument("--notify", metavar="COMMAND", help="run this in a shell, with the event as JSON on its stdin")
+    alerts.add_argument("--bell", action="store_true", help="ring the terminal's bell")
+    alerts.add_argument(
+        "--fail-on",
+        type=options.comma_list,
+        action="extend",
+        metavar="CODE,...",
+        help="exit with 1 at such a warning, verdict, cause or event",
+    )
+
     options.add_sampling(parser)
     options.add_style(parser)
     parser.add_argument("--mouse", action="store_true", help="click and scroll, instead of selecting text")
@@ -120,7 +132,12 @@ def _check_usage(args: argparse.Namespace) -> None:
         from gputop.outputs import query
 
         query.check(args.query)
-    alerts.check_usage(args)
+    if args.notify is not None and not args.notify.strip():
+        raise UsageError("the command of --notify is empty")
+    if args.fail_on:
+        from gputop.events.notices import check_codes
+
+        check_codes(args.fail_on)
 
 
 def _open_source(
@@ -128,7 +145,7 @@ def _open_source(
 ) -> Source:
     source = _open_origin(args, on_screen, first_window_s, hosts_wait_s)
     try:
-        return alerts.wrap(_recorded(source, args) if args.record else source, args)
+        return _with_alerts(_recorded(source, args) if args.record else source, args)
     except BaseException:
         source.close()
         raise
@@ -156,3 +173,42 @@ def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: floa
 
     profiler_wait_s = SHORT_PROFILER_WAIT_S if on_screen else PROFILER_WAIT_S
     return Live(config._replace(first_window_s=first_window_s, profiler_wait_s=profiler_wait_s))
+
+
+def _with_alerts(source: Source, args: argparse.Namespace) -> Source:
+    """What --notify, --bell and --fail-on need is imported only if one of them is given."""
+    is_recorded = args.replay or args.demo
+    tells = args.notify or args.bell
+    if tells and is_recorded:
+        complain("a recording gives no notices, so --notify and --bell do nothing")
+    if not args.fail_on and (is_recorded or not tells):
+        return source
+    from gputop.events.notices import Alerter, AlertOptions, takes_time
+
+    if args.once_only and not is_recorded:
+        for code in filter(takes_time, args.fail_on or ()):
+            complain(f"one look can't show {code}: add --stream")
+    wanted_alerts = AlertOptions(args.notify, args.bell, args.fail_on or ())
+    alerter = Alerter(source, wanted_alerts, options.filter_of(args), _ring, complain)
+    if args.notify and sys.platform != "win32":
+        _finish_before_dying(alerter)
+    return alerter
+
+
+def _finish_before_dying(source: Source) -> None:
+    """The screen puts its own handlers in the place of these."""
+    import signal
+
+    def on_signal(number: int, _frame: object) -> None:
+        source.finish()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    for name in ("SIGTERM", "SIGHUP"):
+        if signal.getsignal(signal.Signals[name]) == signal.SIG_DFL:  # under nohup, SIGHUP stays ignored
+            signal.signal(signal.Signals[name], on_signal)
+
+
+def _ring() -> None:
+    with suppress(OSError):
+        print("\a", end="", file=sys.stderr, flush=True)
