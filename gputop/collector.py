@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 from operator import attrgetter
 
-import gputop.analysis.peaks
+import gputop.analysis.usage
 import gputop.analysis.warnings.stage  # these now, or a fork could copy the thread in the middle of importing them
 import gputop.codec
 import gputop.host.machine
@@ -15,8 +15,7 @@ import gputop.sources.filters
 import gputop.sources.known_gpus  # noqa: F401
 from gputop.analysis.timeline import Timeline
 from gputop.api import sampler_config
-from gputop.catalog.columns import CODES, TEXT, YES_OR_NO
-from gputop.catalog.readings import GPU_READINGS
+from gputop.catalog.readings import CODES, GPU_READINGS, TEXT, YES_OR_NO
 from gputop.errors import GputopError
 from gputop.jobs.figures import Means
 from gputop.jobs.record import UPPER_BOUND

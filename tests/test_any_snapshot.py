@@ -11,8 +11,8 @@ import msgspec
 import pytest
 
 from gputop import text
-from gputop.analysis.analyst import Analyst
-from gputop.analysis.peaks import Peaks
+from gputop.analysis.annotator import Annotator
+from gputop.analysis.usage import Peaks
 from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.device import blank
 from gputop.backends.readings import Readings
@@ -136,7 +136,7 @@ _ODD = [0, 1, 50, 100, 101, 255, 345, 2619, -1, 2**31, 2**32 - 1, 2**36, 2**63, 
 
 
 def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason(open_screen):
-    chance, analyst, screen = random.Random(0), Analyst(), open_screen(size=(100, 30))
+    chance, annotator, screen = random.Random(0), Annotator(), open_screen(size=(100, 30))
     peaks, stage = Peaks(), WarningStage()
     identity = Gpu(0, "GPU-0", "name", pci_bus_id="0000:01:00.0", driver_version="1")
     for tick in range(400):
@@ -145,7 +145,7 @@ def test_any_reading_is_kept_as_it_is_or_dropped_with_a_reason(open_screen):
             fractions = [math.nan, math.inf, -math.inf, chance.uniform(0, 100)] * path.endswith(("_pct", "_w", "_c"))
             given_values[path] = chance.choice([*_ODD, *fractions, chance.randrange(100), Unknown.DENIED])
             readings.set(path, given_values[path])
-        gpus = analyst.annotate([readings.build(identity, ())], float(tick))
+        gpus = annotator.annotate([readings.build(identity, ())], float(tick))
         taken = stage.apply(peaks.apply(snapshot(tick, Host("node"), gpus)))
         (gpu,) = sound(encode(taken), schema=tick < 10)["gpus"]
         for path, value in leaves(gpu).items():

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from gputop.analysis import thresholds
-from gputop.analysis.causes.probe import Probe
+from gputop.analysis.causes.tracker import Probe
 from gputop.analysis.holders import is_job
 from gputop.analysis.levels import busiest_engine_pct
 from gputop.host.activity.model import JobReading, activity_between

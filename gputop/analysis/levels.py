@@ -1,11 +1,12 @@
 """The numbers that verdicts and warnings rest on, and their means over time."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from operator import mul
 from typing import NamedTuple
 
 from gputop.analysis import thresholds
-from gputop.model import Gpu, Pcie
+from gputop.model import Gpu, Pcie, PowerSample
 
 _LANE_BYTES_PER_S = {1: 0.25e9, 2: 0.5e9, 3: 0.985e9, 4: 1.97e9, 5: 3.94e9, 6: 7.56e9}  # by PCIe generation
 _NEWER_LANE_BYTES_PER_S = 15e9
@@ -189,3 +190,20 @@ def typical(history: Sequence[Levels]) -> Levels:
     by_traffic = sorted(history, key=lambda tick: tick.pcie_bytes_per_s or 0)
     median = by_traffic[(len(history) - 1) // 2]
     return levels._replace(pcie_bytes_per_s=median.pcie_bytes_per_s, pcie_pct=median.pcie_pct)
+
+
+class Swing(Enum):
+    """What the driver's quick samples of the power draw show. They are the only reading in which each burst appears."""
+
+    FLAT = auto()
+    BURSTS = auto()
+
+
+def swing_of(samples: Sequence[PowerSample]) -> Swing | None:
+    """None where there are too few samples, or they are neither."""
+    watts = [sample.watts for sample in samples]
+    if len(watts) < thresholds.LEAST_POWER_SAMPLES or min(watts) <= 0:
+        return None
+    if max(watts) >= min(watts) * thresholds.BURST_RATIO:
+        return Swing.BURSTS
+    return Swing.FLAT if max(watts) <= min(watts) * thresholds.FLAT_RATIO else None

@@ -6,8 +6,7 @@ from typing import Any, get_args
 from msgspec import Struct
 from msgspec.structs import fields
 
-from gputop.catalog.columns import Reading
-from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS, SLICE_READINGS
+from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS, SLICE_READINGS, Reading
 from gputop.model import Error, Gpu, Host
 
 # The fields that are not in the tables of readings: they name or judge something, or are about the host.

@@ -57,13 +57,13 @@ def run(args: argparse.Namespace) -> int:
             claims.close()  # whoever reads them may pick again at once
             print(names)
             return 0
-        from gputop.host.launch import Launch, NotStarted, end_as
+        from gputop.host.launch import ForegroundJob, NotStarted, end_as
 
         variables = {"CUDA_VISIBLE_DEVICES": names}
         if args.indexes:
             variables["CUDA_DEVICE_ORDER"] = "PCI_BUS_ID"
         try:
-            status = Launch(args.command, variables).wait()
+            status = ForegroundJob(args.command, variables).wait()
         except NotStarted as error:
             complain(str(error))
             return error.exit_code

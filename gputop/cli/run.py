@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from gputop.cli import complain, discard_output, options
 from gputop.errors import AT_THE_PROCESS_LIMIT, GputopError, UsageError
-from gputop.host.launch import Launch, NotStarted, end_as
+from gputop.host.launch import ForegroundJob, NotStarted, end_as
 from gputop.run import text
 from gputop.run.report import RunReport, check_writable, save_report
 from gputop.run.watch import JobWatch
@@ -93,7 +93,7 @@ def run(args: argparse.Namespace) -> int:
             status = _run_watched(command, args)
         except _NoRoomToWatch:
             time.sleep(_SAMPLER_END_S)
-            job = Launch(command, {})
+            job = ForegroundJob(command, {})
             complain(f"the job is not watched: {AT_THE_PROCESS_LIMIT}")
             status = job.wait()
     except NotStarted as error:
@@ -116,7 +116,7 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
             raise _NoRoomToWatch from None
         watch.wait_for_baseline(args.gpu)
         try:
-            job = Launch(command, variables)
+            job = ForegroundJob(command, variables)
         except NotStarted as error:
             if error.is_at_the_limit:
                 raise _NoRoomToWatch from None

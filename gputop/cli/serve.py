@@ -46,16 +46,16 @@ def run(args: argparse.Namespace) -> int:
     except ImportError:
         remedy = f"{sys.executable} -m pip install prometheus-client"
         raise GputopError(f'serve needs the extra ".[serve]": run {remedy}') from None
-    from gputop.outputs.metrics import Collector
+    from gputop.outputs.metrics import Exporter
 
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-    collector = Collector(stale_s=options.sampler_config(args).timeout_s + _GRACE_S)
+    exporter = Exporter(stale_s=options.sampler_config(args).timeout_s + _GRACE_S)
     wanted = Filter(gpus=args.gpu or ())
     with _open_source(args) as source:
         if source.hosts_count > 1:
             raise GputopError(f"{args.replay} holds {source.hosts_count} hosts, and serve exports one")
-        url = collector.listen(*args.listen)
-        snapshots = iter(BackgroundIterator(_exported(source, wanted, collector.update)))  # stderr may block
+        url = exporter.listen(*args.listen)
+        snapshots = iter(BackgroundIterator(_exported(source, wanted, exporter.update)))  # stderr may block
         if args.gpu:  # which only the first snapshot can show to be wrong
             snapshots = chain(list(islice(snapshots, 1)), snapshots)
         complain(f"serving {url}")

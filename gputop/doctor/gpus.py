@@ -9,7 +9,7 @@ from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.doctor.report import Diagnosis
 from gputop.model import Gpu, Snapshot, Unknown
 from gputop.outputs import phrases
-from gputop.outputs.counters import LOCKS_OUT, could_be_profiled, profiler_error
+from gputop.outputs.phrases import LOCKS_OUT, could_be_profiled, profiler_error
 
 _NAMED_FIRST = ("utilization", "counters", "memory", "processes")
 _PROBLEMS = (Unknown.INVALID.value, Unknown.ERROR.value, Unknown.TIMEOUT.value)

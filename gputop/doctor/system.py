@@ -13,7 +13,7 @@ from pathlib import Path
 from gputop import terminal, units
 from gputop.doctor.report import Diagnosis
 from gputop.errors import UsageError
-from gputop.host.activity.threads import scheduler_times
+from gputop.host.activity.reader import scheduler_times
 from gputop.host.machine import is_wsl
 from gputop.host.namespace import in_pid_namespace
 from gputop.ipc.child import ChildEndedError, ChildHungError, ChildProcess, python_command

@@ -10,7 +10,7 @@ import psutil
 from gputop.host import jobs, namespace
 from gputop.host.lineage import Lineages, command_fingerprint, command_of, job_variables, read_program
 from gputop.host.owners import owner_of
-from gputop.host.vitals import Vitals
+from gputop.host.process_stat import ProcessStat
 from gputop.masking import masked_text
 from gputop.model import Unknown, format_time
 from gputop.text import storable
@@ -29,12 +29,12 @@ class Description:
     The sampler's thread reads `fields` and `missing` meanwhile, so they are replaced and never changed in place.
     """
 
-    def __init__(self, pid: int, vitals: Vitals, earlier: "Description | None" = None) -> None:
+    def __init__(self, pid: int, stat: ProcessStat, earlier: "Description | None" = None) -> None:
         """`earlier` is the last description under this PID."""
         self.pid = pid
-        self._start_id: int = vitals.start_id
-        self._title = vitals.title
-        self.fields: dict[str, Any] = {"start_time": format_time(time.time() - vitals.run_time_s)}
+        self._start_id: int = stat.start_id
+        self._title = stat.title
+        self.fields: dict[str, Any] = {"start_time": format_time(time.time() - stat.run_time_s)}
         """Values for the model's Process, by the name of its field."""
         self.missing = dict.fromkeys(("name", "user", "command"), Unknown.WARMING_UP.value)
         self.is_checked = not namespace.in_pid_namespace()
@@ -49,15 +49,15 @@ class Description:
         self._arguments: list[str] = []
         self._variables: Mapping[str, int] = {}
         self._earlier_job = None
-        if earlier and earlier._start_id == vitals.start_id:  # a title wipes out what these were known from
+        if earlier and earlier._start_id == stat.start_id:  # a title wipes out what these were known from
             self._variables = earlier._variables
             self._earlier_job = earlier.identity.job
 
-    def holds(self, vitals: Vitals, now: float) -> bool:
+    def holds(self, stat: ProcessStat, now: float) -> bool:
         """False once the PID has been reused, or the process has run another program or set its title."""
         if self.unidentified and self._has_rested(_RECHECK_S, now):
             return False
-        return vitals.start_id == self._start_id and vitals.title == self._title and not self._has_another_command
+        return stat.start_id == self._start_id and stat.title == self._title and not self._has_another_command
 
     def needs_another_look(self, now: float) -> bool:
         return self._fingerprint is not None and self._has_rested(self._look_again_s, now)

@@ -18,14 +18,14 @@ import psutil
 
 from gputop.errors import AT_THE_PROCESS_LIMIT, GputopError
 from gputop.host.exit_status import shell_exit_code
-from gputop.host.vitals import read_vitals
-from gputop.host.witness import Witness
+from gputop.host.process_stat import read_stat
 from gputop.masking import masked_text
 from gputop.text import MAX_MESSAGE
 
 _SIGNAL_NAMES = ("HUP", "INT", "QUIT", "ABRT", "TERM", "USR1", "USR2", "ALRM", "XCPU", "PWR", "BREAK")
 _WAKE_EVERY_S = 0.5  # lets the handlers run for signals that another thread took
 _POLL_EVERY_S = 0.05
+_SHELL_WAIT_S = 0.1
 
 # The shell's exit codes.
 _CANNOT_EXECUTE = 126
@@ -45,18 +45,65 @@ class NotStarted(GputopError):
             self.exit_code = _CANNOT_EXECUTE
 
 
+class _GroupSignals:
+    """Tells a signal that was sent to our whole process group from one that was sent to this process alone.
+
+    It keeps an idle shell in the group, which such a signal ends too.
+    """
+
+    def __init__(self) -> None:
+        self._shell = _start_shell()
+        self._seen: set[int] = set()
+
+    def include(self, number: int) -> bool:
+        """Whether this signal, which we have just caught, reached the group. Ask once each time that it is caught."""
+        if self._shell and number not in self._seen:
+            with suppress(subprocess.TimeoutExpired):
+                status = self._shell.wait(_SHELL_WAIT_S)
+                self._seen.add(abs(status))  # it may be another signal, since handlers can run out of order
+                self.close()
+                self._shell = _start_shell()
+        was_seen = number in self._seen
+        self._seen.discard(number)
+        return was_seen
+
+    def close(self) -> None:
+        if self._shell:
+            with self._shell:
+                self._shell.kill()
+            self._shell = None
+
+
+def _start_shell() -> subprocess.Popen[bytes] | None:
+    if sys.platform == "win32":
+        return None
+    # On these the shell exits with the signal's number, where it would otherwise dump core.
+    dumping = (signal.SIGQUIT, signal.SIGABRT, signal.SIGXCPU)
+    traps = "".join(f"trap 'exit {number:d}' {number:d}; " for number in dumping)
+    try:
+        return subprocess.Popen(
+            ["/bin/sh", "-c", traps + "read _"],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            env={},
+        )
+    except OSError:
+        return None
+
+
 class _JobEnded:
     """Stands in the queue of caught signals, after the last one that needs passing on."""
 
 
-class Launch:
+class ForegroundJob:
     """Main thread only. From here on this process outlives the signals that would have ended it."""
 
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
         self._events: SimpleQueue[int | _JobEnded] = SimpleQueue()
         if sys.platform != "win32":
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the job's exit code would be lost
-        self._witness = Witness()
+        self._group_signals = _GroupSignals()
         for number in _signals_to_pass_on():
             if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, the job must inherit that
                 signal.signal(number, lambda caught, _frame: self._events.put(caught))
@@ -66,17 +113,17 @@ class Launch:
         try:
             self._process = self._start(command, _original_environment() | variables)
         except OSError as error:
-            self._witness.close()
+            self._group_signals.close()
             raise NotStarted(command[0], error) from None
         self._start_id = math.inf  # psutil's create_time would move whenever the clock is set
         with suppress(OSError):
-            self._start_id = read_vitals(self._process.pid).start_id
+            self._start_id = read_stat(self._process.pid).start_id
 
     def _start(self, command: list[str], environment: dict[str, str]) -> subprocess.Popen[bytes]:
         try:
             return _spawn(command, environment)
-        except BlockingIOError:  # at the limit on processes, the job takes the witness's place
-            self._witness.close()
+        except BlockingIOError:  # at the limit on processes, the job takes the idle shell's place
+            self._group_signals.close()
             return _spawn(command, environment)
 
     def wait(self) -> int:
@@ -97,7 +144,7 @@ class Launch:
                 break
             with suppress(OSError):  # the job may have ended meanwhile
                 self._pass_on(event)
-        self._witness.close()
+        self._group_signals.close()
         return self._process.returncode
 
     def _reap(self) -> None:
@@ -109,7 +156,7 @@ class Launch:
         """Ctrl-C and `kill -- -GROUP` reach the job by themselves, and to many jobs a second signal means "now"."""
         if sys.platform == "win32":
             return  # the console tells every process
-        job_has_it = self._witness.also_got(number) and os.getpgid(self._process.pid) == os.getpgrp()
+        job_has_it = self._group_signals.include(number) and os.getpgid(self._process.pid) == os.getpgrp()
         if not job_has_it:
             self._process.send_signal(number)
 
@@ -134,7 +181,7 @@ class Launch:
         if not in_our_group:
             return False
         eldest = in_our_group[-1]
-        return read_vitals(eldest.pid).start_id >= self._start_id
+        return read_stat(eldest.pid).start_id >= self._start_id
 
 
 def _signals_to_pass_on() -> list[int]:

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import psutil
 
-from gputop.host.vitals import read_vitals
+from gputop.host.process_stat import read_stat
 from gputop.masking import masked_command
 from gputop.text import MAX_COMMAND
 
@@ -170,4 +170,4 @@ def _read_ancestor(pid: int) -> Ancestor:
     with suppress(psutil.Error, OSError):
         variables = job_variables(process.environ())
     program = read_program(process, process.cmdline(), variables)
-    return Ancestor(program, read_vitals(pid).start_id, _parent_pid(process))
+    return Ancestor(program, read_stat(pid).start_id, _parent_pid(process))

@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 import psutil
 
 from gputop.host.lineage import command_of
-from gputop.host.vitals import is_alive
+from gputop.host.process_stat import is_alive
 from gputop.masking import masked_text
 from gputop.text import crop, storable
 from gputop.text.commands import short_command, without_arguments

@@ -8,20 +8,20 @@ from typing import NamedTuple
 
 import psutil
 
-from gputop.host.vitals import is_alive, read_vitals
+from gputop.host.process_stat import is_alive, read_stat
 
 # Windows has only the one way to end a process.
 SIGNALS = ("KILL",) if sys.platform == "win32" else ("TERM", "INT", "KILL")
 _STATE_REMARKS = {"D": " (stuck in the kernel, where no signal reaches it)", "T": " (stopped)"}
 
 
-class Target(NamedTuple):
+class SignalTarget(NamedTuple):
     pid: int
     start_id: int | None
     label: str
 
 
-def send(target: Target, name: str) -> str | None:
+def send(target: SignalTarget, name: str) -> str | None:
     """None once it is sent; else the words that tell the user why it was not."""
     pidfd = None
     try:
@@ -54,10 +54,10 @@ def _open_pidfd(pid: int) -> int | None:
     return None
 
 
-def survival(target: Target) -> str | None:
+def survival(target: SignalTarget) -> str | None:
     """None once it has ended, or the words for its state."""
     try:
-        state = read_vitals(target.pid).state
+        state = read_stat(target.pid).state
     except OSError:
         return None
     if not is_alive(target.pid, target.start_id):

@@ -1,26 +1,35 @@
 """The newest snapshot as Prometheus metrics. A scrape only reads that snapshot, so it never reaches a driver."""
 
+import logging
+import socket
+import threading
 import time
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import suppress
 from operator import attrgetter
-from typing import NamedTuple
+from socketserver import ThreadingMixIn
+from typing import Any, NamedTuple
+from wsgiref.simple_server import WSGIRequestHandler, WSGIServer
 
-from prometheus_client import CollectorRegistry
+from prometheus_client import CollectorRegistry, make_wsgi_app
 from prometheus_client.metrics_core import Metric
 
 from gputop import __version__
 from gputop.catalog.codes import CAUSES, CLOCK_LIMITS, STATUSES, VERDICTS, WARNINGS
-from gputop.catalog.columns import Reading
 from gputop.catalog.fields import meaning
-from gputop.catalog.readings import GPU_READINGS
+from gputop.catalog.readings import GPU_READINGS, Reading
 from gputop.errors import GputopError
 from gputop.model import Gpu, MigSlice, Snapshot
-from gputop.outputs.scrape_server import ScrapeServer
 from gputop.text import printable, storable
+
+logger = logging.getLogger(__name__)
 
 _OF_A_SLICE = ("activity.sm_pct", "memory.used_bytes", "memory.total_bytes")
 _LONGEST_LABEL = 100
 _LATE_INTERVALS = 3
+_LONGEST_CONNECTION_S = 10.0  # after which Prometheus gives up by default
+_MOST_CONNECTIONS = 64
+_CHECK_EVERY_S = 1.0
 
 
 class _Series(NamedTuple):
@@ -35,7 +44,7 @@ class _Series(NamedTuple):
         return self._replace(labels={**labels, **self.labels})
 
 
-class Collector:
+class Exporter:
     def __init__(self, stale_s: float) -> None:
         """A snapshot is withdrawn once it is older than `stale_s` plus three of its intervals."""
         self._stale_s = stale_s
@@ -48,7 +57,7 @@ class Collector:
         registry.register(self)
         url_host = f"[{host}]" if ":" in host else host
         try:
-            server = ScrapeServer(host, port, registry)
+            server = _ScrapeServer(host, port, registry)
         except (OSError, UnicodeError) as error:
             cause = getattr(error, "strerror", None) or error
             raise GputopError(f"can't listen on {url_host}:{port}: {cause}; choose another with --listen") from None
@@ -151,3 +160,45 @@ def _has_warning(gpu: Gpu, code: str) -> bool | None:
 def _in_base_unit(reading: Reading, subject: Gpu | MigSlice) -> float | None:
     value: float | None = reading.value(subject)
     return None if value is None else value * reading.unit.base_factor
+
+
+# --- The web server
+
+
+class _Handler(WSGIRequestHandler):
+    def log_message(self, *_: Any, **__: Any) -> None:
+        """A line for each scrape would fill the journal."""
+
+
+class _ScrapeServer(ThreadingMixIn, WSGIServer):
+    """Connections that stay silent can't use up its files and threads."""
+
+    daemon_threads = True
+    request_queue_size = socket.SOMAXCONN
+
+    def __init__(self, host: str, port: int, registry: CollectorRegistry) -> None:
+        """It answers from now on. Raises OSError or UnicodeError for an address that it can't have."""
+        self.address_family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        self._opened_at: dict[socket.socket, float] = {}
+        """The oldest first. Only the accepting thread uses it."""
+        super().__init__((str(address[0]), port), _Handler)
+        self.set_app(make_wsgi_app(registry))
+        threading.Thread(target=self.serve_forever, args=[_CHECK_EVERY_S], daemon=True).start()
+
+    def process_request(self, request: Any, client_address: Any) -> None:
+        self._opened_at[request] = time.monotonic()
+        super().process_request(request, client_address)
+
+    def service_actions(self) -> None:
+        """Hang up on those that are overdue, and on the oldest of too many. It runs after each new one, too."""
+        still_open = {each: since for each, since in self._opened_at.items() if each.fileno() != -1}
+        overdue_since = time.monotonic() - _LONGEST_CONNECTION_S
+        for connection, since in list(still_open.items()):
+            if since < overdue_since or len(still_open) > _MOST_CONNECTIONS:
+                del still_open[connection]
+                with suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)  # its thread wakes up, and closes it
+        self._opened_at = still_open
+
+    def handle_error(self, request: Any, client_address: Any) -> None:
+        logger.debug("the connection from %s failed", client_address)

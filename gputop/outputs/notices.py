@@ -4,7 +4,7 @@ from collections.abc import Hashable, Iterator, Sequence
 
 from gputop.catalog.codes import OWN_ERRORS, WARNINGS
 from gputop.model import Snapshot
-from gputop.outputs.counters import profiler_problems
+from gputop.outputs.phrases import profiler_problems
 
 _NO_FAULTS = (*OWN_ERRORS, "users_pending")
 

@@ -8,11 +8,15 @@ from collections.abc import Iterable
 from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
+from gputop.catalog.chips import has_pm_sampling
 from gputop.catalog.codes import REASONS, UNIDENTIFIED, VERDICTS
-from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage, parse_time
+from gputop.model import Error, Gpu, MigSlice, Process, Snapshot, Unknown, Usage, parse_time
 from gputop.text import crop, printable
 from gputop.text.commands import short_command
 
+LOCKS_OUT = "locks out Nsight Compute and DCGM's profiling"
+
+_PROFILER_PREFIX = "profiler_"  # also of the codes that a later release may add
 _MAKER_AND_BRAND = re.compile(r"^(NVIDIA |Tesla |AMD |Intel(\(R\))? )?(GeForce |Radeon (?=RX))?")
 _IDLE_STEP_S = 10
 _LITTLE_FREE_SHARE = 0.05
@@ -191,3 +195,29 @@ def no_processes(gpus: Iterable[Gpu]) -> str:
     if unseen_bytes:
         return f"No process is visible from here, though {units.size(unseen_bytes)} is in use."
     return "No processes."
+
+
+# --- The profiler: that it could help, and why it doesn't work
+
+
+def could_be_profiled(snapshot: Snapshot, gpu: Gpu) -> bool:
+    lacks_counters = gpu.why_missing("activity.sm_pct") == Unknown.UNSUPPORTED.value
+    is_able = has_pm_sampling(gpu.compute_capability or "") and not gpu.mig and gpu.virtualization != "vgpu"
+    return lacks_counters and is_able and snapshot.host.os == "linux"
+
+
+def profiler_error(snapshot: Snapshot, gpu: Gpu) -> Error | None:
+    return next((error for error in _profiler_errors(snapshot) if error.gpu == gpu.index), None)
+
+
+def profiler_problems(snapshot: Snapshot) -> list[tuple[str, str]]:
+    """Each message once, after the GPUs that it is about: `GPU 0-7`."""
+    indexes: dict[str, set[int]] = {}
+    for error in _profiler_errors(snapshot):
+        if error.gpu is not None:
+            indexes.setdefault(error.message, set()).add(error.gpu)
+    return [(f"GPU {index_ranges(own)}", message) for message, own in indexes.items()]
+
+
+def _profiler_errors(snapshot: Snapshot) -> list[Error]:
+    return [error for error in snapshot.errors if error.code.startswith(_PROFILER_PREFIX)]

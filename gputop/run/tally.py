@@ -14,7 +14,7 @@ from msgspec.structs import asdict, replace
 from gputop.analysis import thresholds
 from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
 from gputop.analysis.timeline import Moment, steady_time
-from gputop.analysis.verdicts.case import STILL_VERDICTS
+from gputop.analysis.verdicts.evidence import STILL_VERDICTS
 from gputop.events.warnings import WarningEvents
 from gputop.jobs.figures import Totals, longest_first, side_by_side
 from gputop.jobs.record import Limit

@@ -9,7 +9,7 @@ from contextlib import suppress
 from gputop.errors import GputopError
 from gputop.host.clock import boot_clock
 from gputop.host.exit_status import fatal_signal, shell_exit_code
-from gputop.host.launch import Launch
+from gputop.host.launch import ForegroundJob
 from gputop.jobs.tracker import TrackedJob
 from gputop.masking import masked_command
 from gputop.model import Gpu, Snapshot, format_time
@@ -87,7 +87,7 @@ class JobWatch:
             if wanted_gpus and self._gpus:
                 choose_gpus(self._gpus, wanted_gpus)
 
-    def begin(self, job: Launch) -> None:
+    def begin(self, job: ForegroundJob) -> None:
         with self._changed:
             self._tally.begin(boot_clock(), job.owns)
 
@@ -107,7 +107,7 @@ class JobWatch:
     def busy_alone_s(self) -> float:
         return self._tally.busy_alone_s()
 
-    def report(self, command: list[str], job: Launch, status: int, traced_gpus: Collection[str]) -> RunReport:
+    def report(self, command: list[str], job: ForegroundJob, status: int, traced_gpus: Collection[str]) -> RunReport:
         """`status` is the job's exit code, or the negative number of the signal that killed it."""
         tally = self._tally
         notes: list[str] = []

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 from msgspec.structs import replace
 
-from gputop.analysis.analyst import Analyst
-from gputop.analysis.causes.probe import Probe
+from gputop.analysis.annotator import Annotator
+from gputop.analysis.causes.tracker import Probe
 from gputop.analysis.no_readings import errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import CudaView, cuda_view
@@ -28,7 +28,7 @@ class Assembler:
     def __init__(self, config: SamplerConfig, startup_errors: tuple[Error, ...], probe: Probe) -> None:
         self._config = config
         self._startup_errors = startup_errors
-        self._analyst = Analyst(config.first_window_s, probe)
+        self._annotator = Annotator(config.first_window_s, probe)
 
     def snapshot(
         self,
@@ -40,7 +40,7 @@ class Assembler:
         counters_errors: list[Error],
     ) -> Snapshot:
         """`now` and `timestamp` are when the GPUs were read, by the monotonic clock and by the wall clock."""
-        gpus = self._analyst.annotate(_with_cuda_indexes(gpus), now, rested_s)
+        gpus = self._annotator.annotate(_with_cuda_indexes(gpus), now, rested_s)
         return Snapshot(
             schema=SCHEMA,
             time=format_time(timestamp),
@@ -85,12 +85,12 @@ class MachineProbe(Probe):
         return self._ask(lambda: self._reader.read(pid, self._gpu_pids))
 
     def runs_an_event_loop(self, pid: int) -> bool:
-        from gputop.host.activity.threads import runs_an_event_loop
+        from gputop.host.activity.reader import runs_an_event_loop
 
         return bool(self._ask(lambda: runs_an_event_loop(pid)))
 
     def framework_of(self, pid: int) -> str | None:
-        from gputop.host.activity.frameworks import framework_of
+        from gputop.host.activity.reader import framework_of
 
         return self._ask(lambda: framework_of(pid))
 

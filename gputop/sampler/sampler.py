@@ -9,7 +9,7 @@ from gputop.backends.device import WantedCounters
 from gputop.backends.discovery import Discovery, NvidiaTimeouts, discover, timed_out
 from gputop.call_thread import CallThread
 from gputop.host.machine import HostReader
-from gputop.host.processes import ProcessTable
+from gputop.host.processes import ProcessReader
 from gputop.model import Error, Gpu, Snapshot, SnapshotWithPower
 from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
 from gputop.sampler.poller import DevicePoller
@@ -37,7 +37,7 @@ class Sampler:
         self._host = HostReader()
         devices, failures = _find_devices(config)
         self._pollers = [DevicePoller(device, config.timeout_s) for device in devices]
-        self._processes = ProcessTable()
+        self._processes = ProcessReader()
         ready_at = self._open_first_window()
 
         # The analysis is imported only now, inside the first window instead of before it.

@@ -53,7 +53,7 @@ class Live(Source):
         self._sampler.start_if_due(lambda: _start_sampler(config))
 
     def __iter__(self) -> Iterator[Snapshot]:
-        from gputop.analysis.peaks import Peaks
+        from gputop.analysis.usage import Peaks
         from gputop.analysis.warnings.stage import WarningStage
         from gputop.sources.filters import redacted
         from gputop.sources.known_gpus import KnownGpus

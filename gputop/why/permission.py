@@ -4,8 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from gputop.host.process_stat import read_stat
 from gputop.host.relatives import own_user
-from gputop.host.vitals import read_vitals
 from gputop.model import Process
 
 PTRACE_SCOPE = Path("/proc/sys/kernel/yama/ptrace_scope")
@@ -57,5 +57,5 @@ def how_to_get_stacks(process: Process, started_by_gputop: bool = False) -> str:
 def job_environment(reader_pid: int) -> dict[str, str]:
     """The variables with which each Python process of a job names its reader. Only ONLY_ANCESTORS calls for that."""
     folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    reader = f"{reader_pid} {read_vitals(reader_pid).start_id}"
+    reader = f"{reader_pid} {read_stat(reader_pid).start_id}"
     return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "GPUTOP_READER": reader}

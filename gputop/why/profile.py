@@ -9,7 +9,7 @@ from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
 from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_unlisted
 from gputop.catalog.codes import VERDICTS
-from gputop.host.vitals import ENDED_STATES
+from gputop.host.process_stat import ENDED_STATES
 from gputop.jobs.tracker import Member, Place, TrackedJob
 from gputop.model import Gpu, PowerSample, Process, Verdict
 from gputop.why.answer import JobAnswer, RankGroup

@@ -13,7 +13,7 @@ from gputop.analysis.timeline import Timeline
 from gputop.errors import GputopError
 from gputop.jobs.tracker import JobTracker, TrackedJob, members_of
 from gputop.model import Gpu, Process, Snapshot
-from gputop.outputs.counters import profiler_problems
+from gputop.outputs.phrases import profiler_problems
 from gputop.why.answer import ANSWER_SCHEMA, Answer
 from gputop.why.permission import is_ours, is_root
 from gputop.why.sampler import StackSampler

@@ -16,7 +16,7 @@ from gputop.analysis.timeline import steady_time
 from gputop.catalog.codes import UNIDENTIFIED
 from gputop.host.activity.model import JobReading, activity_between, lifetime_load, workers_among
 from gputop.host.activity.reader import JobReader
-from gputop.host.vitals import is_alive, read_vitals
+from gputop.host.process_stat import is_alive, read_stat
 from gputop.jobs.tracker import Member, TrackedJob
 from gputop.model import PowerSample, Process, Snapshot, SnapshotWithPower
 from gputop.why.answer import JobAnswer
@@ -215,7 +215,7 @@ def _worker_pids(first: JobReading, last: JobReading) -> list[int]:
 def _still_runs(process: Process) -> bool:
     """An ending process gives up its memory, which py-spy reads, while it still counts as alive."""
     try:
-        return is_alive(process.pid, process.start_id) and read_vitals(process.pid).memory_bytes != 0
+        return is_alive(process.pid, process.start_id) and read_stat(process.pid).memory_bytes != 0
     except OSError:
         return False
 

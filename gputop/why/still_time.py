@@ -7,8 +7,7 @@ from math import inf
 from typing import NamedTuple, TypeVar
 
 from gputop.analysis import thresholds
-from gputop.analysis.levels import levels_of
-from gputop.analysis.power import Swing, swing_of
+from gputop.analysis.levels import Swing, levels_of, swing_of
 from gputop.analysis.warnings.hang import spins
 from gputop.model import Gpu, PowerSample, Process
 from gputop.why.answer import Line, RankGroup

@@ -155,7 +155,7 @@ def test_workers_that_deliver_in_rare_bursts_keep_their_cause(every_s):
     assert changes(results) == [None, "input_wait"]
 
 
-def test_a_notebook_that_only_holds_memory_is_no_suspect():
+def test_a_notebook_that_only_holds_memory_is_left_out():
     card = waiting(12, processes=(process(1), process(2)))
     assert verdict_of(card, {1: job(0.1), 2: job(9, workers=[98])}).cause == "loader_workers"
 

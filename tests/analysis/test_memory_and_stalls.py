@@ -7,7 +7,7 @@ import random
 import pytest
 from msgspec.structs import replace
 
-from gputop.analysis.peaks import Peaks
+from gputop.analysis.usage import Peaks
 from gputop.analysis.warnings.growth import GrowthTracker
 from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.device import blank

@@ -9,7 +9,7 @@ from functools import cache
 import pytest
 from msgspec.structs import replace
 
-from gputop.analysis.analyst import Analyst
+from gputop.analysis.annotator import Annotator
 from gputop.model import Activity, Job, Memory, MigSlice, Pcie, Power
 from gputop.units import GIB, MIB
 from tests.conftest import ROOT
@@ -145,7 +145,7 @@ def test_a_checkpoint_is_not_holding_until_it_has_lasted_a_minute():
 def test_a_one_shot_knows_of_a_checkpoint_from_the_drivers_buffer():
     def code(run_time_s):
         paused = gpu(**STILL, processes=(process(run_time_s=run_time_s),))
-        return Analyst().annotate([paused], 0, rested_s={0: 6.0})[0].verdict.code
+        return Annotator().annotate([paused], 0, rested_s={0: 6.0})[0].verdict.code
 
     assert (code(500.0), code(3.0)) == ("waiting", "holding")  # the young one can't have done that work
 

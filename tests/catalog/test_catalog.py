@@ -37,7 +37,7 @@ def test_every_warning_that_the_code_gives_has_a_row_and_every_row_a_rule():
 
 
 def test_every_verdict_that_the_rules_give_has_a_row_and_every_row_a_rule():
-    assert codes_given_to({"Finding", "case.finding", "case.estimate"}, "analysis") == VERDICTS.keys()
+    assert codes_given_to({"Conclusion", "seen.conclude", "seen.estimate"}, "analysis") == VERDICTS.keys()
 
 
 def test_every_reason_has_a_row():

@@ -110,9 +110,9 @@ def test_without_any_gpu_there_is_one_line(desktop):
 
 def test_a_process_is_ended_but_not_a_later_one_with_its_pid(desktop, job):
     start_id = by_pid(desktop.once()["gpus"][0])[job.pid]["start_id"]
-    assert signals.send(signals.Target(job.pid, start_id - 1, ""), "KILL") == "had already ended"
+    assert signals.send(signals.SignalTarget(job.pid, start_id - 1, ""), "KILL") == "had already ended"
     assert job.poll() is None
-    assert signals.send(target := signals.Target(job.pid, start_id, ""), "KILL") is None
+    assert signals.send(target := signals.SignalTarget(job.pid, start_id, ""), "KILL") is None
     job.wait(30)
     assert signals.survival(target) is None
 

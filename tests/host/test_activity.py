@@ -9,23 +9,22 @@ import time
 import psutil
 import pytest
 
-from gputop.host.activity import quota, threads
-from gputop.host.activity.frameworks import framework_of
+from gputop.host.activity import reader
 from gputop.host.activity.model import Child, Quota, Task, activity_between
-from gputop.host.activity.reader import JobReader
+from gputop.host.activity.reader import JobReader, framework_of
 from tests.support import hosts
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="needs fork and /proc")
 counts_queueing = pytest.mark.skipif(
-    not threads.scheduler_times(os.getpid(), os.getpid()), reason="needs a kernel with scheduler statistics"
+    not reader.scheduler_times(os.getpid(), os.getpid()), reason="needs a kernel with scheduler statistics"
 )
 
 
 def activity_of(pid, others=()):
-    reader = JobReader()
-    first = reader.read(pid, others)
+    job_reader = JobReader()
+    first = job_reader.read(pid, others)
     time.sleep(1)
-    return activity_between(first, reader.read(pid, others))
+    return activity_between(first, job_reader.read(pid, others))
 
 
 @counts_queueing
@@ -47,7 +46,7 @@ def test_workers_that_queue_for_one_core(slow_job):
 @pytest.mark.parametrize("statistics", [True, False], ids=["as it is", "without scheduler statistics"])
 def test_the_main_thread_is_told_from_the_others(slow_job, monkeypatch, statistics):
     if not statistics:
-        monkeypatch.setattr(threads, "_read", lambda *_: b"0 0 0")
+        monkeypatch.setattr(reader, "_read_task_file", lambda *_: b"0 0 0")
     activity = activity_of(slow_job("loader_thread").pids[0])
     assert max(load.running_pct for load in activity.other_threads) > 3 * activity.main_thread.running_pct
     assert statistics or activity.main_thread.queued_pct is None
@@ -112,9 +111,9 @@ def test_quotas(tmp_path, monkeypatch, case):
     for name, text in (files | {"7/cgroup": cgroup}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    monkeypatch.setattr(quota, "PROC", tmp_path)
-    monkeypatch.setattr(quota, "CGROUPS", tmp_path)
-    assert quota.quotas_of(7) == [Quota(cores, 50, 40, used, str(tmp_path / name)) for cores, used, name in expected]
+    monkeypatch.setattr(reader, "PROC", tmp_path)
+    monkeypatch.setattr(reader, "CGROUPS", tmp_path)
+    assert reader.quotas_of(7) == [Quota(cores, 50, 40, used, str(tmp_path / name)) for cores, used, name in expected]
 
 
 def under_quotas(at, *quotas):

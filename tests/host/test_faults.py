@@ -12,8 +12,8 @@ import pytest
 from msgspec.structs import replace
 
 from gputop.host import namespace, processes, signals
-from gputop.host.processes import ProcessTable
-from gputop.host.vitals import read_vitals
+from gputop.host.process_stat import read_stat
+from gputop.host.processes import ProcessReader
 from gputop.model import Gpu, Process
 from tests.conftest import GPUTOP
 from tests.support.faults import Stream, is_running, leaves, names_processes, reason, sound, unused_pid
@@ -47,7 +47,7 @@ def test_a_zombie_and_a_pid_that_is_gone_keep_their_rows(machine):
     pid = machine().spawn(["trainer"])
     os.kill(pid, 9)
     wait_until(lambda: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE)
-    zombie, gone = described(ProcessTable(), pid, unused_pid())
+    zombie, gone = described(ProcessReader(), pid, unused_pid())
     assert (zombie.name, zombie.state, zombie.command) == ("trainer", "Z", None)
     assert (gone.unidentified, gone.name) == ("not_found", None)
 
@@ -66,7 +66,7 @@ def test_a_zombie_and_a_pid_that_is_gone_keep_their_rows(machine):
 def test_one_field_that_fails_leaves_the_others(machine, monkeypatch, call, field, error, why):
     pid = machine().spawn(["trainer", "--go"])
     monkeypatch.setattr(psutil.Process, call, failing(error))
-    (process,) = described(ProcessTable(), pid)
+    (process,) = described(ProcessReader(), pid)
     assert (getattr(process, field), process.missing[field]) == (None, why)
     assert all(getattr(process, other) for other in {"name", "user", "command", "start_id"} - {field})
 
@@ -74,9 +74,9 @@ def test_one_field_that_fails_leaves_the_others(machine, monkeypatch, call, fiel
 def test_hidepid_and_a_uid_without_a_name(machine, monkeypatch):
     pid = machine().spawn(["trainer"])
     monkeypatch.setattr("pwd.getpwuid", failing(KeyError()))
-    assert described(ProcessTable(), pid)[0].user == str(os.getuid())
-    monkeypatch.setattr(processes, "read_vitals", failing(PermissionError()))
-    (hidden,) = described(ProcessTable(), pid)
+    assert described(ProcessReader(), pid)[0].user == str(os.getuid())
+    monkeypatch.setattr(processes, "read_stat", failing(PermissionError()))
+    (hidden,) = described(ProcessReader(), pid)
     assert (hidden.unidentified, hidden.missing["name"]) == ("denied", "denied")
 
 
@@ -84,7 +84,7 @@ def test_command_lines_that_block_stall_neither_the_tick_nor_the_others(machine,
     rig, release, cmdline = machine(), threading.Event(), psutil.Process.cmdline
     stuck, fine = [rig.spawn(["stuck"], None) for _ in range(2)], rig.spawn(["fine"], None)
     monkeypatch.setattr(psutil.Process, "cmdline", lambda it: (it.pid in stuck and release.wait(), cmdline(it))[1])
-    table = ProcessTable()
+    table = ProcessReader()
 
     def commands():
         return [each.command or each.missing["command"] for each in described(table, *stuck, fine, budget_s=0.1)]
@@ -100,20 +100,20 @@ def test_command_lines_that_block_stall_neither_the_tick_nor_the_others(machine,
 
 
 def test_a_reused_pid_is_described_anew_and_never_signalled(machine, monkeypatch):
-    pid, table = machine().spawn(["second"]), ProcessTable()
+    pid, table = machine().spawn(["second"]), ProcessReader()
     with monkeypatch.context() as earlier:
-        earlier.setattr(processes, "read_vitals", lambda pid: read_vitals(pid)._replace(start_id=1))
+        earlier.setattr(processes, "read_stat", lambda pid: read_stat(pid)._replace(start_id=1))
         earlier.setattr(psutil.Process, "cmdline", lambda _: ["first"])
         (first,) = described(table, pid)
     (second,) = described(table, pid)
     assert (first.command, second.command, second.cpu_pct) == (("first",), ("second",), None)
-    assert signals.send(signals.Target(pid, first.start_id, ""), "KILL") == "had already ended"
+    assert signals.send(signals.SignalTarget(pid, first.start_id, ""), "KILL") == "had already ended"
     assert is_running(psutil.Process(pid))
 
 
 def test_a_signal_follows_its_process_when_the_list_is_sorted_anew(open_screen, machine):
     rig, screen = machine(), open_screen()
-    chosen, other = described(ProcessTable(), rig.spawn(["chosen"]), rig.spawn(["other"]))
+    chosen, other = described(ProcessReader(), rig.spawn(["chosen"]), rig.spawn(["other"]))
     victim, bystander = psutil.Process(chosen.pid), psutil.Process(other.pid)
     for key, sizes in (("down", (9, 1)), ("x", (1, 9)), ("y", (2, 30))):
         listed = tuple(replace(each, memory_bytes=size) for each, size in zip((chosen, other), sizes, strict=True))

@@ -54,16 +54,16 @@ def serving(rig, *words):
 def test_silent_connections_are_hung_up_on_and_scrapes_go_on(monkeypatch):
     from prometheus_client import CollectorRegistry
 
-    from gputop.outputs import scrape_server
+    from gputop.outputs import metrics
 
-    monkeypatch.setattr(scrape_server, "MOST_CONNECTIONS", 4)
-    monkeypatch.setattr(scrape_server, "_CHECK_EVERY_S", 0.05)
-    with scrape_server.ScrapeServer("127.0.0.1", 0, CollectorRegistry()) as server, ExitStack() as stack:
+    monkeypatch.setattr(metrics, "_MOST_CONNECTIONS", 4)
+    monkeypatch.setattr(metrics, "_CHECK_EVERY_S", 0.05)
+    with metrics._ScrapeServer("127.0.0.1", 0, CollectorRegistry()) as server, ExitStack() as stack:
         stack.callback(server.shutdown)
         silent = [stack.enter_context(socket.create_connection(server.server_address, 30)) for _ in range(12)]
         assert get(f"http://127.0.0.1:{server.server_port}/metrics") == ""
         assert [each.recv(1) for each in silent[:8]] == [b""] * 8
-        monkeypatch.setattr(scrape_server, "LONGEST_CONNECTION_S", 0)
+        monkeypatch.setattr(metrics, "_LONGEST_CONNECTION_S", 0)
         assert silent[-1].recv(1) == b""
 
 
@@ -75,11 +75,11 @@ def test_a_wrong_gpu_is_refused_before_any_address_is_told(machine):
 def exported(each, stale_s=60):
     from prometheus_client import generate_latest
 
-    from gputop.outputs.metrics import Collector
+    from gputop.outputs.metrics import Exporter
 
-    collector = Collector(stale_s)
-    collector.update(each)
-    return generate_latest(collector).decode()
+    exporter = Exporter(stale_s)
+    exporter.update(each)
+    return generate_latest(exporter).decode()
 
 
 def test_readings_in_base_units_and_scrapes_that_call_no_driver(machine):

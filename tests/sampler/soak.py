@@ -11,12 +11,12 @@ from contextlib import nullcontext
 
 import psutil
 
-from gputop.analysis.peaks import Peaks
+from gputop.analysis.usage import Peaks
 from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.nvml.counters import gpm
 from gputop.codec import decode, encode
 from gputop.host import namespace, processes
-from gputop.host.vitals import Vitals
+from gputop.host.process_stat import ProcessStat
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.sampler import Sampler
 from gputop.sources.known_gpus import KnownGpus
@@ -65,7 +65,7 @@ def main(interval_s):
     myself, monotonic, skipped_s = psutil.Process(), time.monotonic, 0.0
     time.monotonic = lambda: monotonic() + skipped_s
     psutil.Process, namespace.in_pid_namespace = MadeUpProcess, lambda: False
-    processes.read_vitals = lambda pid: Vitals(pid, 60.0, b"", "R", skipped_s, 2**30)
+    processes.read_stat = lambda pid: ProcessStat(pid, 60.0, b"", "R", skipped_s, 2**30)
     gpm.MIN_WINDOW_S = 0
     set_scenario(scenario(0))
     sampler = Sampler(SamplerConfig(interval_s, timeout_s=60))

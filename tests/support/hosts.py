@@ -2,7 +2,7 @@
 
 from collections import Counter
 
-from gputop.analysis.causes.probe import Probe
+from gputop.analysis.causes.tracker import Probe
 from gputop.host.activity.model import Child, JobReading, Quota, Task
 from gputop.model import PowerSample
 

@@ -1,6 +1,6 @@
 """Made-up GPUs and processes."""
 
-from gputop.analysis.analyst import Analyst
+from gputop.analysis.annotator import Annotator
 from gputop.analysis.usage import usage_of
 from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.device import blank
@@ -67,12 +67,12 @@ def snapshot(*gpus, host="node1", at=0, **fields):
 
 def follow(ticks, seconds=1.0, probe=None, rested_s=None):
     """What the analysis makes of a GPU, or a list of them, on each tick."""
-    analyst, stage, results = Analyst(probe=probe), WarningStage(), []
+    annotator, stage, results = Annotator(probe=probe), WarningStage(), []
     for number, tick in enumerate(ticks):
         if probe:
             probe.now = number * seconds
         gpus = tick if isinstance(tick, list) else [tick]
-        judged = analyst.annotate(gpus, number * seconds, {0: rested_s})
+        judged = annotator.annotate(gpus, number * seconds, {0: rested_s})
         annotated = list(stage.apply(snapshot(*judged, at=number * seconds, interval_s=seconds)).gpus)
         results.append(annotated if isinstance(tick, list) else annotated[0])
     return results

@@ -9,7 +9,7 @@ import pytest
 from msgspec.structs import replace
 
 from gputop.backends.device import blank
-from gputop.host.vitals import read_vitals
+from gputop.host.process_stat import read_stat
 from gputop.model import Job, Unknown
 from gputop.sources.filters import Filter
 from gputop.units import GIB
@@ -27,7 +27,7 @@ def start():
         child = subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         started.append(child)
         child.stdout.readline()
-        return child, process(child.pid, **{"start_id": read_vitals(child.pid).start_id} | fields)
+        return child, process(child.pid, **{"start_id": read_stat(child.pid).start_id} | fields)
 
     yield sleeper
     for child in started:

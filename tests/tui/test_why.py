@@ -8,8 +8,8 @@ import psutil
 import pytest
 from msgspec.structs import replace
 
+from gputop.host.process_stat import read_stat
 from gputop.host.relatives import label_of
-from gputop.host.vitals import read_vitals
 from gputop.text.document import CodeLine, Remark
 from gputop.tui.widgets.document import draw
 from tests.support.hosts import MadeUpHost, job
@@ -60,7 +60,7 @@ def test_a_desktops_process_is_no_job_to_ask_about(open_screen):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs fork")
 def test_a_processs_details_show_its_workers_and_its_cores(open_screen, slow_job):
     pid = slow_job("few_cores").pid
-    screen = open_screen(snapshot(gpu(processes=(process(pid, start_id=read_vitals(pid).start_id),))), size=(120, 50))
+    screen = open_screen(snapshot(gpu(processes=(process(pid, start_id=read_stat(pid).start_id),))), size=(120, 50))
     screen.press("down", "enter")
     text = screen.wait_for(" free")
     assert re.search(rf"Cores +1 \({max(os.sched_getaffinity(0))}\), 0\.\d free", text)

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 from gputop.backends.device import blank
-from gputop.host.vitals import read_vitals
+from gputop.host.process_stat import read_stat
 from gputop.model import Job, Unknown
 from gputop.why import permission, sampler
 from gputop.why.py_spy import find_py_spy
@@ -146,14 +146,14 @@ def test_py_spy_is_not_blamed_for_a_process_that_is_ending(machine, monkeypatch,
     from tests.support.scenes import gpu, process, snapshot
 
     pid = machine(procs=1).pids[0]
-    vitals = read_vitals(pid)
+    stat = read_stat(pid)
     py_spy_ran = tmp_path / "arguments"
-    ending = vitals._replace(memory_bytes=0)
-    monkeypatch.setattr(sampler, "read_vitals", lambda _: ending if py_spy_ran.exists() else vitals)
+    ending = stat._replace(memory_bytes=0)
+    monkeypatch.setattr(sampler, "read_stat", lambda _: ending if py_spy_ran.exists() else stat)
     monkeypatch.setenv("GPUTOP_PY_SPY", fake_py_spy(tmp_path, "Permission Denied: Try running again"))
 
     def snapshots():
-        working = gpu(processes=(process(pid, start_id=vitals.start_id),))
+        working = gpu(processes=(process(pid, start_id=stat.start_id),))
         yield snapshot(working)
         wait_until(py_spy_ran.exists)
         yield snapshot(working, at=600)
@@ -190,7 +190,7 @@ def test_a_job_whose_gpu_is_lost_meanwhile_has_not_left_it():
 
 def test_another_program_that_gets_the_jobs_pid_is_not_read(monkeypatch, tmp_path):
     monkeypatch.setenv("GPUTOP_PY_SPY", fake_py_spy(tmp_path, "Permission Denied"))
-    pid, start_id = os.getpid(), read_vitals(os.getpid()).start_id
+    pid, start_id = os.getpid(), read_stat(os.getpid()).start_id
     job, other = process(pid, start_id=start_id - 1), process(pid, start_id=start_id, command=("other",))
 
     def snapshots():

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from gputop import units
 from gputop.analysis import thresholds
-from gputop.analysis.levels import Levels
-from gputop.analysis.power import Swing
-from gputop.analysis.verdicts.cycles import Rhythm
-from gputop.host.activity.model import JobActivity, Load
+from gputop.analysis.levels import Levels, Swing
+from gputop.analysis.verdicts.pauses import Rhythm
+from gputop.host.activity.model import CpuLoad, JobActivity
 
 ASK_WHY = "`gputop why` finds the line"
 """The advice where only the job's stacks can say more."""
@@ -46,7 +45,7 @@ class Wait(NamedTuple):
         return self.levels.util_pct or 0
 
     @property
-    def workers(self) -> list[Load]:
+    def workers(self) -> list[CpuLoad]:
         return list(self.activity.workers.values())
 
     @property

@@ -8,19 +8,38 @@ from msgspec.structs import replace
 
 from gputop.analysis import thresholds
 from gputop.analysis.causes import rules
-from gputop.analysis.causes.probe import Probe
 from gputop.analysis.causes.rules import Cause, Wait
 from gputop.analysis.holders import is_job
-from gputop.analysis.levels import Levels, lasts, latest, mean
-from gputop.analysis.power import Swing, swing_of
+from gputop.analysis.levels import Levels, Swing, lasts, latest, mean, swing_of
 from gputop.analysis.verdicts.evidence import Evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
 from gputop.host.activity.model import JobActivity, JobReading, activity_between
-from gputop.model import Verdict
+from gputop.model import PowerSample, Verdict
 
 _SHORTEST_TICK_FOR_A_LOOK_S = 0.5  # a one-shot would only pay for a first reading, and never take a second
 _SHOWN_BY_A_BUSY_THREAD = ("main_thread", "launch_bound")
+
+
+class Probe:
+    """What the analysis may ask for beyond a GPU's readings. Each answer costs time, so it asks only when it must.
+
+    This one knows nothing. The sampler's subclass reads the machine, and may also have no answer in time.
+    """
+
+    def read_job(self, pid: int) -> JobReading | None:
+        return None
+
+    def runs_an_event_loop(self, pid: int) -> bool:
+        """Watches its main thread for some hundredths of a second, where `read_job` looks at it only once."""
+        return False
+
+    def framework_of(self, pid: int) -> str | None:
+        return None
+
+    def power_samples(self, gpu_index: int) -> Sequence[PowerSample]:
+        """Those of the last few seconds, oldest first."""
+        return ()
 
 
 class _WriteRate(NamedTuple):
@@ -34,9 +53,9 @@ class CauseTracker:
     def __init__(self, verdicts: VerdictTracker, probe: Probe) -> None:
         self._verdicts = verdicts
         self._probe = probe
-        self._start_afresh(None)
+        self._reset(None)
 
-    def _start_afresh(self, subject: object) -> None:
+    def _reset(self, subject: object) -> None:
         self._subject = subject
         """What the cause is about: the kind of verdict, and the processes."""
         self._readings: dict[int, list[JobReading]] = {}
@@ -58,9 +77,9 @@ class CauseTracker:
         verdict = self._verdicts.update(evidence)
         is_waiting = verdict.code == "waiting"
         works_well = VERDICTS[verdict.code].use == "good"
-        pids = _suspects(evidence)
+        pids = _job_pids(evidence)
         if self._subject != (subject := (is_waiting, works_well, pids)):
-            self._start_afresh(subject)
+            self._reset(subject)
         self._watched_s += evidence.levels.seconds
         self._since_look_s += evidence.levels.seconds
         if pids and is_waiting:
@@ -101,7 +120,7 @@ class CauseTracker:
             self._consider(None)
             return
         swing = self._swing(evidence)
-        causes = [self._judge(evidence, pid, each, swing) for pid, each in _without_bystanders(activities).items()]
+        causes = [self._judge(evidence, pid, each, swing) for pid, each in _active_on_the_host(activities).items()]
         agree = len({cause.code if cause else None for cause in causes}) == 1
         self._consider(causes[0] if agree else None)
 
@@ -161,10 +180,10 @@ class CauseTracker:
         self._candidate = code
 
 
-def _suspects(evidence: Evidence) -> tuple[int, ...]:
+def _job_pids(evidence: Evidence) -> tuple[int, ...]:
     """The processes whose work the GPU may be doing. There are none unless all of them can be looked at."""
     jobs = [process for process in evidence.processes if is_job(process)]
-    if len(jobs) > thresholds.MOST_SUSPECTS or any(process.start_id is None for process in jobs):
+    if len(jobs) > thresholds.MOST_PROCESSES_JUDGED or any(process.start_id is None for process in jobs):
         return ()
     return tuple(sorted(process.pid for process in jobs))
 
@@ -177,7 +196,7 @@ def _other_threads_do_the_work(activity: JobActivity) -> bool:
     return others_pct >= thresholds.SATURATED_PCT - thresholds.STEP_WORK_PCT
 
 
-def _without_bystanders(activities: dict[int, JobActivity]) -> dict[int, JobActivity]:
+def _active_on_the_host(activities: dict[int, JobActivity]) -> dict[int, JobActivity]:
     """A notebook that holds memory beside the job does nothing on the host, so it gives the GPU no work."""
-    active = {pid: each for pid, each in activities.items() if each.used_cores >= thresholds.BYSTANDER_CORES}
+    active = {pid: each for pid, each in activities.items() if each.used_cores >= thresholds.FEEDING_CORES}
     return active or activities

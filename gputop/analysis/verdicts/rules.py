@@ -8,111 +8,103 @@ from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import Holder
 from gputop.analysis.levels import highest
-from gputop.analysis.verdicts.case import STILL_VERDICTS, Case, Finding, Stillness, basis_of
-from gputop.analysis.verdicts.evidence import Evidence
+from gputop.analysis.verdicts.evidence import STILL_VERDICTS, Conclusion, Evidence, Observation, basis_of
+from gputop.analysis.verdicts.pauses import Stillness
 
 _NOT_WATCHED = Stillness()
 _WORTH_TELLING_S = 3.0
 
 
-def judge(evidence: Evidence, current: str = "unknown", stillness: Stillness = _NOT_WATCHED) -> Finding:
+def judge(evidence: Evidence, current: str = "unknown", stillness: Stillness = _NOT_WATCHED) -> Conclusion:
     """`current` is the verdict that is shown now, which wins close calls."""
     levels = evidence.levels
     if levels.util_pct is None:
-        return Finding("unknown", "Its utilization is not known, so there is nothing to judge by.", basis_of(levels))
-    case = Case(evidence, levels.util_pct, current, stillness)
+        return Conclusion("unknown", "Its utilization is not known, so there is nothing to judge by", basis_of(levels))
+    seen = Observation(evidence, levels.util_pct, current, stillness)
     for rule in _RULES:
-        if finding := rule(case):
-            return finding
-    return _no_single_limit(case)
-
-
-def judge_gap(evidence: Evidence) -> Finding:
-    """The verdict on a short still time that, in hindsight, lay between two bursts of this work."""
-    if evidence.workload.draws_frames:
-        return Finding("waiting", "The GPU stood still between frames.", basis_of(evidence.levels))
-    text = "The GPU stood still between bursts of work: feed it faster."
-    return Finding("waiting", text, basis_of(evidence.levels))
+        if conclusion := rule(seen):
+            return conclusion
+    return _no_single_limit(seen)
 
 
 # --- Little or nothing runs
 
 
-def _video_engine_works(case: Case) -> Finding | None:
-    video_pct = case.levels.video_pct or 0
-    has_kernels = case.util_pct >= thresholds.DESKTOP_PCT
+def _video_engine_works(seen: Observation) -> Conclusion | None:
+    video_pct = seen.levels.video_pct or 0
+    has_kernels = seen.util_pct >= thresholds.DESKTOP_PCT
     threshold = thresholds.VIDEO_BOUND_PCT if has_kernels else thresholds.VIDEO_PCT
-    if case.util_pct < thresholds.WAITING_PCT and video_pct >= threshold:
-        return case.finding("busy", f"Its video engine is {video_pct:.0f}% busy.")
+    if seen.util_pct < thresholds.WAITING_PCT and video_pct >= threshold:
+        return seen.conclude("busy", f"Its video engine is {video_pct:.0f}% busy")
     return None
 
 
-def _only_a_desktop(case: Case) -> Finding | None:
+def _only_a_desktop(seen: Observation) -> Conclusion | None:
     threshold = thresholds.DESKTOP_PCT
-    if case.current == "idle":
+    if seen.current == "idle":
         threshold += thresholds.MARGIN_PCT
-    if case.workload.holder is Holder.DESKTOP and case.levels.load_pct < threshold:
-        return case.finding("idle", "Only a desktop's light use.")
+    if seen.workload.holder is Holder.DESKTOP and seen.levels.load_pct < threshold:
+        return seen.conclude("idle", "Only a desktop's light use")
     return None
 
 
-def _nothing_runs(case: Case) -> Finding | None:
-    threshold = thresholds.STAYS_STILL_PCT if case.current in STILL_VERDICTS else thresholds.STILL_PCT
-    if case.util_pct >= threshold:
+def _nothing_runs(seen: Observation) -> Conclusion | None:
+    threshold = thresholds.STAYS_STILL_PCT if seen.current in STILL_VERDICTS else thresholds.STILL_PCT
+    if seen.util_pct >= threshold:
         return None
-    if case.workload.holder is Holder.NOBODY:
-        return case.finding("idle", "Nothing is running.")
-    held = "memory" if case.used_bytes is None else units.size(case.used_bytes)
+    if seen.workload.holder is Holder.NOBODY:
+        return seen.conclude("idle", "Nothing is running")
+    held = "memory" if seen.used_bytes is None else units.size(seen.used_bytes)
     nothing_runs = "nothing is running"
-    if case.stillness.seconds >= _WORTH_TELLING_S:
-        nothing_runs = f"nothing has run for {units.duration(case.stillness.seconds)}"
-    if case.stillness.is_a_pause:
-        return case.finding("waiting", f"The job has paused, perhaps for a checkpoint or for data: {nothing_runs}.")
-    if case.workload.holder is Holder.UNSEEN:
-        return case.finding("holding", f"A process that isn't visible from here holds {held}, and {nothing_runs}.")
-    return case.finding("holding", f"{held[0].upper()}{held[1:]} is held, and {nothing_runs}.")
+    if seen.stillness.seconds >= _WORTH_TELLING_S:
+        nothing_runs = f"nothing has run for {units.duration(seen.stillness.seconds)}"
+    if seen.stillness.is_a_pause:
+        return seen.conclude("waiting", f"The job has paused, perhaps for a checkpoint or for data: {nothing_runs}")
+    if seen.workload.holder is Holder.UNSEEN:
+        return seen.conclude("holding", f"A process that isn't visible from here holds {held}, and {nothing_runs}")
+    return seen.conclude("holding", f"{held[0].upper()}{held[1:]} is held, and {nothing_runs}")
 
 
-def _work_has_just_ended(case: Case) -> Finding | None:
+def _work_has_just_ended(seen: Observation) -> Conclusion | None:
     """Utilization looks further back than the counters and the list of processes do."""
-    if case.workload.holder is not Holder.NOBODY or case.used_bytes is None:
+    if seen.workload.holder is not Holder.NOBODY or seen.used_bytes is None:
         return None
-    kernel_pct = case.levels.kernel_pct
+    kernel_pct = seen.levels.kernel_pct
     counters_saw_nothing = kernel_pct is not None and kernel_pct < thresholds.STILL_PCT
-    if (counters_saw_nothing and not case.moves_data_over_pcie) or case.util_pct < thresholds.BLIP_PCT:
-        if case.util_pct >= thresholds.WAITING_PCT:
-            return case.finding("idle", f"It reads {case.util_pct:.0f}% busy, but no process or kernel is seen.")
-        return case.finding("idle", "Next to nothing is running.")
+    if (counters_saw_nothing and not seen.moves_data_over_pcie) or seen.util_pct < thresholds.BLIP_PCT:
+        if seen.util_pct >= thresholds.WAITING_PCT:
+            return seen.conclude("idle", f"It reads {seen.util_pct:.0f}% busy, but no process or kernel is seen")
+        return seen.conclude("idle", "Next to nothing is running")
     return None
 
 
-def _busy_for_nobody(case: Case) -> Finding | None:
+def _busy_for_nobody(seen: Observation) -> Conclusion | None:
     """A driver can go on reporting work after a crash. There is no job to give advice about."""
-    power_pct = case.levels.power_pct
-    if case.workload.holder is not Holder.NOBODY or (power_pct or 0) >= thresholds.COPY_POWER_PCT:
+    power_pct = seen.levels.power_pct
+    if seen.workload.holder is not Holder.NOBODY or (power_pct or 0) >= thresholds.COPY_POWER_PCT:
         return None
-    if case.used_bytes is not None:
-        return case.finding("unknown", f"{_busy(case)}, but no process is seen, and next to no memory is in use.")
-    if case.workload.is_unified_and_empty:
-        return case.finding("unknown", f"{_busy(case)}, but no process is seen.")
+    if seen.used_bytes is not None:
+        return seen.conclude("unknown", f"{_busy(seen)}, but no process is seen, and next to no memory is in use")
+    if seen.workload.is_unified_and_empty:
+        return seen.conclude("unknown", f"{_busy(seen)}, but no process is seen")
     return None
 
 
 # --- The time goes to something other than kernels
 
 
-def _copying(case: Case) -> Finding | None:
-    if not case.moves_data_over_pcie:
+def _copying(seen: Observation) -> Conclusion | None:
+    if not seen.moves_data_over_pcie:
         return None
-    levels = case.levels
-    margin = case.margin("copying")
+    levels = seen.levels
+    margin = seen.margin("copying")
     link_is_busy = (levels.pcie_pct or 0) >= thresholds.COPY_LINK_PCT - margin / 2
     # A copy from pageable memory spends most of its time on the host, so the GPU is seldom busy.
-    looks_pageable = case.util_pct < thresholds.COPYING_MIN_PCT - margin
+    looks_pageable = seen.util_pct < thresholds.COPYING_MIN_PCT - margin
     if looks_pageable and not link_is_busy:
         return None
     traffic = f"{units.rate(levels.pcie_bytes_per_s)} crosses PCIe"
-    if case.workload.has_peers:
+    if seen.workload.has_peers:
         advice = "probably to and from the job's other GPUs"
     elif looks_pageable:
         advice = "pin the host memory, or keep data on the GPU"
@@ -120,148 +112,150 @@ def _copying(case: Case) -> Finding | None:
         advice = "keep data on the GPU, or overlap copies with work"
 
     kernel_pct = levels.kernel_pct
-    few_kernels = kernel_pct is not None and case.of_busy_time(kernel_pct) < thresholds.COPY_KERNEL_PCT + margin
+    few_kernels = kernel_pct is not None and seen.of_busy_time(kernel_pct) < thresholds.COPY_KERNEL_PCT + margin
     if levels.sm_pct is not None:
-        few_sms = case.of_busy_time(levels.sm_pct) < thresholds.COPY_SM_PCT + margin
+        few_sms = seen.of_busy_time(levels.sm_pct) < thresholds.COPY_SM_PCT + margin
         if few_kernels or (link_is_busy and few_sms):
-            return case.finding("copying", f"{traffic} while {_share(levels.sm_pct)} of its SMs have work: {advice}.")
+            return seen.conclude("copying", f"{traffic} while {_share(levels.sm_pct)} of its SMs have work: {advice}")
         return None
     low_power = (levels.power_pct or 0) < thresholds.COPY_POWER_PCT + margin
     quiet_memory = (levels.memory_controller_pct or 0) < thresholds.MEMORY_QUIET_PCT
     if few_kernels or (link_is_busy and low_power and quiet_memory):
-        return case.estimate("copying", f"Probably copying, as {traffic} and little else stirs: {advice}.")
+        return seen.estimate("copying", f"Probably copying, as {traffic} and little else stirs: {advice}")
     return None
 
 
-def _waiting(case: Case) -> Finding | None:
-    margin = case.margin("waiting")
-    rhythm = case.stillness.rhythm
+def _waiting(seen: Observation) -> Conclusion | None:
+    margin = seen.margin("waiting")
+    rhythm = seen.stillness.rhythm
     stops_often = rhythm is not None and rhythm.paused_pct >= thresholds.PAUSED_PCT - margin
-    if case.util_pct >= thresholds.WAITING_PCT + margin and not stops_often:
+    if seen.util_pct >= thresholds.WAITING_PCT + margin and not stops_often:
         return None
-    busy = f"Busy only {case.util_pct:.0f}% of the time"
-    if case.workload.draws_frames:
-        return case.finding("waiting", f"{busy}, with pauses between frames.")
-    if case.workload.takes_turns:
-        return case.finding("waiting", f"{busy}: its job has several GPUs, and may use them in turn.")
-    if case.workload.has_peers:
-        return case.finding("waiting", f"{busy}: look at this rank's data loading and host work.")
-    sm_pct = case.levels.sm_pct
-    mostly_kernels = case.levels.kernel_pct is None or case.levels.kernel_pct > case.util_pct / 2
-    if sm_pct is not None and mostly_kernels and case.of_kernel_time(sm_pct) < thresholds.TINY_KERNEL_SM_PCT:
-        return case.finding("waiting", f"{busy}, on tiny kernels: batch more, or use CUDA graphs.")
-    return case.finding("waiting", f"{busy}, with pauses between bursts: feed it faster.")
+    busy = f"Busy only {seen.util_pct:.0f}% of the time"
+    if seen.workload.draws_frames:
+        return seen.conclude("waiting", f"{busy}, with pauses between frames")
+    if seen.workload.takes_turns:
+        return seen.conclude("waiting", f"{busy}: its job has several GPUs, and may use them in turn")
+    if seen.workload.has_peers:
+        return seen.conclude("waiting", f"{busy}: look at this rank's data loading and host work")
+    sm_pct = seen.levels.sm_pct
+    mostly_kernels = seen.levels.kernel_pct is None or seen.levels.kernel_pct > seen.util_pct / 2
+    if sm_pct is not None and mostly_kernels and seen.of_kernel_time(sm_pct) < thresholds.TINY_KERNEL_SM_PCT:
+        return seen.conclude("waiting", f"{busy}, on tiny kernels: batch more, or use CUDA graphs")
+    return seen.conclude("waiting", f"{busy}, with pauses between bursts: feed it faster")
 
 
-def _busy_without_kernels(case: Case) -> Finding | None:
-    levels = case.levels
+def _busy_without_kernels(seen: Observation) -> Conclusion | None:
+    levels = seen.levels
     if levels.kernel_pct is None or max(levels.kernel_pct, levels.sm_pct or 0) >= thresholds.BLIP_PCT:
         return None
-    if case.moves_data_over_nvlink:
-        return case.finding("busy", f"{_busy(case)}, moving {units.rate(levels.nvlink_bytes_per_s)} over NVLink.")
-    return case.finding("unknown", f"{_busy(case)}, but the counters saw next to no kernels in their window.")
+    if seen.moves_data_over_nvlink:
+        return seen.conclude("busy", f"{_busy(seen)}, moving {units.rate(levels.nvlink_bytes_per_s)} over NVLink")
+    return seen.conclude("unknown", f"{_busy(seen)}, but the counters saw next to no kernels in their window")
 
 
 # --- Kernels run most of the time
 
 
-def _unit_near_its_peak(case: Case) -> Finding | None:
+def _unit_near_its_peak(seen: Observation) -> Conclusion | None:
     """If both DRAM and a pipe are past their thresholds, the one that is further past is the limit."""
-    pipe = case.busiest_pipe
-    pipe_pct = case.pipes_pct[pipe]
-    dram_pct = case.levels.dram_pct
-    pipe_excess = case.of_kernel_time(pipe_pct) - thresholds.PIPE_PCT + case.margin("compute_bound")
-    dram_excess = case.of_kernel_time(dram_pct) - thresholds.DRAM_PCT + case.margin("bandwidth_bound")
+    pipe = seen.busiest_pipe
+    pipe_pct = seen.pipes_pct[pipe]
+    dram_pct = seen.levels.dram_pct
+    pipe_excess = seen.of_kernel_time(pipe_pct) - thresholds.PIPE_PCT + seen.margin("compute_bound")
+    dram_excess = seen.of_kernel_time(dram_pct) - thresholds.DRAM_PCT + seen.margin("bandwidth_bound")
     if dram_excess >= 0 and dram_excess >= pipe_excess:
-        text = f"DRAM runs at {dram_pct:.0f}% of its peak bandwidth: fuse kernels, or do more work on each byte."
-        return Finding("bandwidth_bound", text, "counters")
+        text = f"DRAM runs at {dram_pct:.0f}% of its peak bandwidth: fuse kernels, or do more work on each byte"
+        return Conclusion("bandwidth_bound", text, "counters")
     if pipe_excess >= 0:
-        return Finding("compute_bound", f"Its {pipe} pipes are {pipe_pct:.0f}% active, near their limit.", "counters")
+        return Conclusion("compute_bound", f"Its {pipe} pipes are {pipe_pct:.0f}% active, near their limit", "counters")
     return None
 
 
-def _geforce_tensor_near_its_peak(case: Case) -> Finding | None:
-    tensor_pct = case.levels.tensor_pct
-    threshold = thresholds.GEFORCE_TENSOR_PCT - case.margin("compute_bound")
-    if not case.workload.is_on_geforce or case.of_kernel_time(tensor_pct) < threshold:
+def _geforce_tensor_near_its_peak(seen: Observation) -> Conclusion | None:
+    tensor_pct = seen.levels.tensor_pct
+    threshold = thresholds.GEFORCE_TENSOR_PCT - seen.margin("compute_bound")
+    if not seen.workload.is_on_geforce or seen.of_kernel_time(tensor_pct) < threshold:
         return None
-    text = f"Its tensor pipes are {tensor_pct:.0f}% active, and on a GeForce FP32 accumulation fills them at 50%."
-    return Finding("compute_bound", text, "counters")
+    text = f"Its tensor pipes are {tensor_pct:.0f}% active, and on a GeForce FP32 accumulation fills them at 50%"
+    return Conclusion("compute_bound", text, "counters")
 
 
-def _issue_slots_near_their_peak(case: Case) -> Finding | None:
-    issue_pct = case.levels.issue_pct
-    if case.of_kernel_time(issue_pct) < thresholds.ISSUE_PCT - case.margin("compute_bound"):
+def _issue_slots_near_their_peak(seen: Observation) -> Conclusion | None:
+    issue_pct = seen.levels.issue_pct
+    if seen.of_kernel_time(issue_pct) < thresholds.ISSUE_PCT - seen.margin("compute_bound"):
         return None
-    return Finding("compute_bound", f"Its SMs use {issue_pct:.0f}% of their issue slots, near their limit.", "counters")
+    return Conclusion(
+        "compute_bound", f"Its SMs use {issue_pct:.0f}% of their issue slots, near their limit", "counters"
+    )
 
 
-def _probably_bandwidth_bound(case: Case) -> Finding | None:
-    memory_pct = case.levels.memory_controller_pct
-    if case.levels.dram_pct is not None or memory_pct is None:
+def _probably_bandwidth_bound(seen: Observation) -> Conclusion | None:
+    memory_pct = seen.levels.memory_controller_pct
+    if seen.levels.dram_pct is not None or memory_pct is None:
         return None
-    if memory_pct >= thresholds.MEMORY_BUSY_PCT - case.margin("bandwidth_bound"):
-        text = f"Probably limited by memory bandwidth: its memory is in use {memory_pct:.0f}% of the time."
-        return case.estimate("bandwidth_bound", text)
+    if memory_pct >= thresholds.MEMORY_BUSY_PCT - seen.margin("bandwidth_bound"):
+        text = f"Probably limited by memory bandwidth: its memory is in use {memory_pct:.0f}% of the time"
+        return seen.estimate("bandwidth_bound", text)
     return None
 
 
-def _clock_crawls(case: Case) -> Finding | None:
+def _clock_crawls(seen: Observation) -> Conclusion | None:
     """How full it is matters little then, and its power draw is no sign of that."""
-    levels = case.levels
+    levels = seen.levels
     if not levels.clock_crawls:
         return None
-    return case.finding("busy", f"{_busy(case)}, but at only {levels.sm_mhz:.0f} of {levels.sm_max_mhz:.0f} MHz.")
+    return seen.conclude("busy", f"{_busy(seen)}, but at only {levels.sm_mhz:.0f} of {levels.sm_max_mhz:.0f} MHz")
 
 
-def _few_sms(case: Case) -> Finding | None:
-    sm_pct = case.levels.sm_pct
-    if sm_pct is None or case.of_kernel_time(sm_pct) >= thresholds.FEW_SMS_PCT + case.margin("underfilled"):
+def _few_sms(seen: Observation) -> Conclusion | None:
+    sm_pct = seen.levels.sm_pct
+    if sm_pct is None or seen.of_kernel_time(sm_pct) >= thresholds.FEW_SMS_PCT + seen.margin("underfilled"):
         return None
     share = "under 1%" if sm_pct < 0.5 else f"only {sm_pct:.0f}%"
-    return _underfilled(case, f"{share} of its SMs have work", "batch more, or use streams", "counters")
+    return _underfilled(seen, f"{share} of its SMs have work", "batch more, or use streams", "counters")
 
 
-def _probably_underfilled(case: Case) -> Finding | None:
-    levels = case.levels
-    if not case.lacks_a_fill_counter or levels.power_pct is None or levels.clock_share < thresholds.LOW_CLOCK_SHARE:
+def _probably_underfilled(seen: Observation) -> Conclusion | None:
+    levels = seen.levels
+    if not seen.lacks_a_fill_counter or levels.power_pct is None or levels.clock_share < thresholds.LOW_CLOCK_SHARE:
         return None
-    if levels.sm_pct is not None and case.busiest_unit_pct >= thresholds.QUIET_UNIT_PCT:
+    if levels.sm_pct is not None and seen.busiest_unit_pct >= thresholds.QUIET_UNIT_PCT:
         return None  # the SMs have work, and however few their warps are, they keep a unit busy
     memory_pct = levels.memory_controller_pct or 0
     threshold = thresholds.LOW_POWER_PCT
-    if _is_a_small_card(case) and memory_pct < thresholds.MEMORY_SILENT_PCT:
+    if _is_a_small_card(seen) and memory_pct < thresholds.MEMORY_SILENT_PCT:
         threshold = thresholds.SMALL_CARD_LOW_POWER_PCT
-    if levels.power_pct >= threshold + case.margin("underfilled") or memory_pct >= thresholds.MEMORY_QUIET_PCT:
+    if levels.power_pct >= threshold + seen.margin("underfilled") or memory_pct >= thresholds.MEMORY_QUIET_PCT:
         return None
-    low_power = f"at only {_power_draw(case)}"
+    low_power = f"at only {_power_draw(seen)}"
     if levels.sm_pct is None:
-        return _underfilled(case, f"{low_power}, so probably on few SMs", "batch more, or use streams", "estimate")
-    return _underfilled(case, f"{low_power}, so probably with few warps", "launch more threads", "estimate")
+        return _underfilled(seen, f"{low_power}, so probably on few SMs", "batch more, or use streams", "estimate")
+    return _underfilled(seen, f"{low_power}, so probably with few warps", "launch more threads", "estimate")
 
 
-def _probably_compute_bound(case: Case) -> Finding | None:
-    power_pct = case.levels.power_pct
-    memory_pct = _first_known(case.levels.memory_controller_pct, case.levels.dram_pct)
-    if not case.lacks_a_pipe_counter or power_pct is None or memory_pct is None:
+def _probably_compute_bound(seen: Observation) -> Conclusion | None:
+    power_pct = seen.levels.power_pct
+    memory_pct = _first_known(seen.levels.memory_controller_pct, seen.levels.dram_pct)
+    if not seen.lacks_a_pipe_counter or power_pct is None or memory_pct is None:
         return None
-    busiest_pct = highest(case.pipes_pct[case.busiest_pipe], case.levels.issue_pct)
-    if case.of_kernel_time(busiest_pct) >= thresholds.QUIET_UNIT_PCT:
+    busiest_pct = highest(seen.pipes_pct[seen.busiest_pipe], seen.levels.issue_pct)
+    if seen.of_kernel_time(busiest_pct) >= thresholds.QUIET_UNIT_PCT:
         return None  # a unit that was read explains the power, and it is not near its peak
-    margin = case.margin("compute_bound")
+    margin = seen.margin("compute_bound")
     if power_pct >= thresholds.FULL_POWER_PCT - margin and memory_pct < thresholds.MEMORY_QUIET_PCT + margin:
-        text = f"Probably limited by arithmetic: {_power_draw(case)}, with memory {memory_pct:.0f}% busy."
-        return case.estimate("compute_bound", text)
+        text = f"Probably limited by arithmetic: {_power_draw(seen)}, with memory {memory_pct:.0f}% busy"
+        return seen.estimate("compute_bound", text)
     return None
 
 
-def _few_warps(case: Case) -> Finding | None:
-    levels = case.levels
+def _few_warps(seen: Observation) -> Conclusion | None:
+    levels = seen.levels
     if not levels.sm_pct or levels.occupancy_pct is None:
         return None
-    margin = case.margin("underfilled")
+    margin = seen.margin("underfilled")
     warps_of_an_active_sm_pct = levels.occupancy_pct / levels.sm_pct * 100
-    busiest_pct = case.busiest_unit_pct
+    busiest_pct = seen.busiest_unit_pct
     if levels.dram_pct is None:
         busiest_pct = max(busiest_pct, levels.memory_controller_pct or 0)
     if warps_of_an_active_sm_pct >= thresholds.FEW_WARPS_PCT + margin / 2:
@@ -269,23 +263,23 @@ def _few_warps(case: Case) -> Finding | None:
     if busiest_pct >= thresholds.QUIET_UNIT_PCT + margin:
         return None
     warps = f"its SMs hold {_share(levels.occupancy_pct)} of the warps they could"
-    if case.lacks_a_unit_counter:
-        return _underfilled(case, f"{warps}, and probably no unit is busy", "launch more threads", "estimate")
-    return _underfilled(case, f"{warps}, and no unit is busy", "launch more threads", "counters")
+    if seen.lacks_a_unit_counter:
+        return _underfilled(seen, f"{warps}, and probably no unit is busy", "launch more threads", "estimate")
+    return _underfilled(seen, f"{warps}, and no unit is busy", "launch more threads", "counters")
 
 
-def _no_single_limit(case: Case) -> Finding:
-    levels = case.levels
+def _no_single_limit(seen: Observation) -> Conclusion:
+    levels = seen.levels
     if levels.sm_pct is not None:
-        pipe = case.busiest_pipe
-        pipe_level = f"{pipe} {units.percent(case.pipes_pct[pipe])}"
+        pipe = seen.busiest_pipe
+        pipe_level = f"{pipe} {units.percent(seen.pipes_pct[pipe])}"
         figures = f"SMs {levels.sm_pct:.0f}%, {pipe_level}, DRAM {units.percent(levels.dram_pct)}"
-        if case.lacks_a_unit_counter or case.lacks_a_fill_counter:
-            return case.estimate("busy", f"Working, probably with no single limit: {figures}.")
-        return case.finding("busy", f"Working, with no single limit: {figures}.")
+        if seen.lacks_a_unit_counter or seen.lacks_a_fill_counter:
+            return seen.estimate("busy", f"Working, probably with no single limit: {figures}")
+        return seen.conclude("busy", f"Working, with no single limit: {figures}")
     if levels.power_pct is not None:
-        return case.estimate("busy", f"Working at {_power_draw(case)}, probably with no single limit.")
-    return case.estimate("busy", f"{_busy(case)}; this GPU gives too little to estimate how full it is.")
+        return seen.estimate("busy", f"Working at {_power_draw(seen)}, probably with no single limit")
+    return seen.estimate("busy", f"{_busy(seen)}; this GPU gives too little to estimate how full it is")
 
 
 _RULES = (
@@ -309,18 +303,18 @@ _RULES = (
 )
 
 
-def _underfilled(case: Case, sign: str, advice: str, basis: str) -> Finding:
-    if case.workload.only_draws:
-        return Finding("busy", f"{_busy(case)}, drawing.", basis)
-    if case.moves_data_over_nvlink:
-        advice = f"it is exchanging {units.rate(case.levels.nvlink_bytes_per_s)} with other GPUs"
-    elif case.workload.has_peers:
+def _underfilled(seen: Observation, sign: str, advice: str, basis: str) -> Conclusion:
+    if seen.workload.only_draws:
+        return Conclusion("busy", f"{_busy(seen)}, drawing", basis)
+    if seen.moves_data_over_nvlink:
+        advice = f"it is exchanging {units.rate(seen.levels.nvlink_bytes_per_s)} with other GPUs"
+    elif seen.workload.has_peers:
         advice = "it may be waiting for the job's other GPUs"
-    return Finding("underfilled", f"{_busy(case)}, but {sign}: {advice}.", basis)
+    return Conclusion("underfilled", f"{_busy(seen)}, but {sign}: {advice}", basis)
 
 
-def _is_a_small_card(case: Case) -> bool:
-    levels = case.levels
+def _is_a_small_card(seen: Observation) -> bool:
+    levels = seen.levels
     if not levels.power_pct:
         return False
     limit_w = (levels.power_w or 0) * 100 / levels.power_pct
@@ -331,12 +325,12 @@ def _first_known(preferred: float | None, other: float | None) -> float | None:
     return other if preferred is None else preferred
 
 
-def _busy(case: Case) -> str:
-    return f"Busy {case.util_pct:.0f}% of the time"
+def _busy(seen: Observation) -> str:
+    return f"Busy {seen.util_pct:.0f}% of the time"
 
 
-def _power_draw(case: Case) -> str:
-    return f"{case.levels.power_pct:.0f}% of its power limit"
+def _power_draw(seen: Observation) -> str:
+    return f"{seen.levels.power_pct:.0f}% of its power limit"
 
 
 def _share(percent: float) -> str:

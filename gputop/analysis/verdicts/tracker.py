@@ -2,18 +2,15 @@
 
 from collections.abc import Sequence
 
-from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import Holder, is_job
 from gputop.analysis.levels import Levels, lasts, latest, typical
-from gputop.analysis.verdicts.case import STILL_VERDICTS, Finding, Stillness, basis_of
-from gputop.analysis.verdicts.cycles import Rhythm, rhythm_of, while_working, whole_cycles
-from gputop.analysis.verdicts.evidence import Evidence
-from gputop.analysis.verdicts.pauses import PauseTracker
+from gputop.analysis.verdicts.evidence import STILL_VERDICTS, Conclusion, Evidence, basis_of
+from gputop.analysis.verdicts.pauses import PauseTracker, Rhythm, Stillness, rhythm_of, while_working, whole_cycles
 from gputop.analysis.verdicts.rules import judge
 from gputop.model import Verdict
 
-_JUST_STARTED = "Work has just started."
+_JUST_STARTED = "Work has just started"
 _MOST_TICKS_KEPT = 200  # so that a short interval doesn't make each tick expensive
 
 
@@ -28,7 +25,7 @@ class VerdictTracker:
         """The history from before a fresh start counts only towards cycles."""
         self._pids: frozenset[int] | None = None
         self._same_pids_s = 0.0
-        self._shown = Finding("unknown", _JUST_STARTED, "estimate")
+        self._shown = Conclusion("unknown", _JUST_STARTED, "estimate")
         self._shown_s = 0.0
         self._candidate: str | None = None
         """The verdict that will replace the one shown, if it lasts."""
@@ -97,7 +94,7 @@ class VerdictTracker:
 
     def _judge(
         self, evidence: Evidence, stretch: Sequence[Levels], current: str = "unknown", rhythm: Rhythm | None = None
-    ) -> Finding:
+    ) -> Conclusion:
         stillness = self._pauses.stillness(evidence.processes, rhythm)
         return judge(evidence._replace(levels=typical(stretch)), current, stillness)
 
@@ -124,7 +121,7 @@ class VerdictTracker:
     def _wait_for_a_whole_tick(self, levels: Levels, has_a_new_job: bool) -> None:
         """The tick in which work begins is part old and part new, so it decides nothing."""
         if has_a_new_job or self._shown.code in STILL_VERDICTS:
-            self._show(Finding("unknown", _JUST_STARTED, basis_of(levels)), levels.seconds)
+            self._show(Conclusion("unknown", _JUST_STARTED, basis_of(levels)), levels.seconds)
         else:
             self._show(self._shown, levels.seconds)
 
@@ -139,8 +136,7 @@ class VerdictTracker:
 
         if cycles:
             overall = self._judge(evidence, cycles, current, self._rhythm)
-            length = units.duration(sum(levels.seconds for levels in cycles))
-            overall = overall._replace(text=f"{overall.text.removesuffix('.')} (over {length}).")
+            overall = overall._replace(cycles_s=sum(levels.seconds for levels in cycles))
             recent = overall
         else:
             overall = self._judge(evidence, self._window(thresholds.WINDOW_S, tick), current)
@@ -156,7 +152,7 @@ class VerdictTracker:
         else:
             self._consider_a_change(overall, recent, tick.seconds)
 
-    def _consider_a_change(self, overall: Finding, recent: Finding, seconds: float) -> None:
+    def _consider_a_change(self, overall: Conclusion, recent: Conclusion, seconds: float) -> None:
         if recent.code != self._candidate:
             self._candidate = recent.code
             self._candidate_s = 0.0
@@ -166,9 +162,9 @@ class VerdictTracker:
         else:
             self._shown_s += seconds
 
-    def _show(self, finding: Finding, seconds: float) -> None:
-        if finding.code != self._shown.code:
+    def _show(self, conclusion: Conclusion, seconds: float) -> None:
+        if conclusion.code != self._shown.code:
             self._shown_s = 0.0
         self._shown_s += seconds
-        self._shown = finding
+        self._shown = conclusion
         self._candidate = None

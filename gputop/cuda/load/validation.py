@@ -17,7 +17,7 @@ from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, Chip, Load
 from gputop.cuda.load.targets import LoadTarget
 from gputop.errors import GputopError
 from gputop.model import Gpu, Snapshot
-from gputop.outputs.counters import profiler_error
+from gputop.outputs.phrases import profiler_error
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.live import Live
 from gputop.text import printable

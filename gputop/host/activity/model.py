@@ -75,7 +75,7 @@ class JobReading(NamedTuple):
         return [self.quota, *self.looser_quotas] if self.quota else []
 
 
-class Load(NamedTuple):
+class CpuLoad(NamedTuple):
     """Of a thread or a process, in percent of one core."""
 
     running_pct: float
@@ -89,10 +89,10 @@ class Load(NamedTuple):
 
 class JobActivity(NamedTuple):
     seconds: float
-    main_thread: Load
-    other_threads: Sequence[Load] = ()
+    main_thread: CpuLoad
+    other_threads: Sequence[CpuLoad] = ()
     """Those that ran at all, as most of a job's many threads don't."""
-    children: Mapping[int, Load] = {}
+    children: Mapping[int, CpuLoad] = {}
     """By PID."""
     ended_children_pct: float = 0.0
     written_bytes_per_s: float | None = None
@@ -110,7 +110,7 @@ class JobActivity(NamedTuple):
     """Most of them were seen waiting for the main thread."""
 
     @property
-    def workers(self) -> dict[int, Load]:
+    def workers(self) -> dict[int, CpuLoad]:
         return workers_among(self.children)
 
     @property
@@ -129,14 +129,14 @@ _NOT_YET_STARTED = Task(0.0, 0.0)
 _SHORTEST_LIFE_S = 0.05  # a start is timed only to a hundredth of a second
 
 
-def workers_among(children: Mapping[int, Load]) -> dict[int, Load]:
+def workers_among(children: Mapping[int, CpuLoad]) -> dict[int, CpuLoad]:
     """They are told by what they do, since only some frameworks name them."""
     busiest_pct = max((load.awake_pct for load in children.values()), default=0)
     least_pct = max(_LEAST_WORKER_PCT, busiest_pct * _LEAST_WORKER_SHARE)
     return {pid: load for pid, load in children.items() if load.awake_pct >= least_pct}
 
 
-def lifetime_load(child: Child) -> Load:
+def lifetime_load(child: Child) -> CpuLoad:
     return _load(_NOT_YET_STARTED, child.task, max(child.run_time_s, _SHORTEST_LIFE_S))
 
 
@@ -175,14 +175,14 @@ def activity_between(first: JobReading, last: JobReading) -> JobActivity:
     )
 
 
-def _load(first: Task, last: Task, seconds: float) -> Load:
+def _load(first: Task, last: Task, seconds: float) -> CpuLoad:
     queued_pct = None
     if first.queued_s is not None and last.queued_s is not None:
         queued_pct = max(last.queued_s - first.queued_s, 0) / seconds * 100
-    return Load(max(last.running_s - first.running_s, 0) / seconds * 100, queued_pct, last.name)
+    return CpuLoad(max(last.running_s - first.running_s, 0) / seconds * 100, queued_pct, last.name)
 
 
-def _child_load(first: Child | None, last: Child, seconds: float) -> Load:
+def _child_load(first: Child | None, last: Child, seconds: float) -> CpuLoad:
     """Loaders start new workers for each epoch. Such a worker is measured over its own life."""
     if first and first.start_id == last.start_id:
         return _load(first.task, last.task, seconds)

@@ -1,29 +1,55 @@
-"""Takes a reading of a job. Of another user's, it can't see what it writes or sleeps on. It may block."""
+"""Reads what a job does on the host. Any of it may block.
+
+Of another user's job, it can't see what it writes, sleeps on or has loaded.
+"""
 
 import logging
 import os
+import re
 import sys
 import time
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from contextlib import suppress
+from functools import lru_cache
+from pathlib import Path, PurePosixPath
 
 import psutil
 
-from gputop.host.activity.children import ChildFinder
-from gputop.host.activity.model import Child, JobReading, Sleep, Task
-from gputop.host.activity.quota import quotas_of
-from gputop.host.activity.threads import read_threads, scheduler_times, sleeps_on, written_bytes
-from gputop.host.vitals import read_vitals
+from gputop.host.activity.model import Child, JobReading, Quota, Sleep, Task
+from gputop.host.process_stat import read_stat
+from gputop.text import storable
 
 logger = logging.getLogger(__name__)
 
+PROC = Path("/proc")
+CGROUPS = Path("/sys/fs/cgroup")
+
 _MOST_CHILDREN = 512
 _SAME_IDLE_TIMES_S = 0.02
+_SAME_SCAN_S = 0.5  # the jobs that are read in one tick share a scan
+_PID_REUSE_S = 30.0  # after a longer gap, a PID that is still there may be another process's
+
+_WORTH_NAMING_S = 0.2  # a job can have hundreds of threads that never run
+_NS_PER_S = 1e9
+_GLIMPSES = 10
+_BETWEEN_GLIMPSES_S = 0.003
+_QUEUE_FUNCTIONS = re.compile(rb"futex|pipe|poll|unix_stream")
+_WRITTEN = re.compile(rb"wchar: (\d+)")
+
+_LIBRARIES = {
+    "PyTorch": r"(lib)?torch_(cuda|hip|cpu|python)",
+    "TensorFlow": r"(lib|_pywrap_)tensorflow",
+    "JAX": r"xla_(cuda_plugin|extension)|libjax_common",
+    "ONNX Runtime": r"(lib)?onnxruntime",
+    "TensorRT": r"(lib)?nvinfer",
+    "PaddlePaddle": r"libpaddle",
+}
 
 
 class JobReader:
     def __init__(self) -> None:
-        self._finder = ChildFinder()
+        self._finder = _ChildFinder()
         self._idle_s_by_core: Sequence[float] = ()
         self._idle_read_at = -_SAME_IDLE_TIMES_S
 
@@ -32,24 +58,24 @@ class JobReader:
         try:
             process = psutil.Process(pid)
             children = self._descendants(pid, others)
-            main_thread, other_threads = read_threads(process)
+            main_thread, other_threads = _read_threads(process)
             times = process.cpu_times()
-            main_sleeps_on = sleeps_on(pid)
+            main_sleeps_on = _sleeps_on(pid)
             may_be_ahead = children if main_sleeps_on is Sleep.OTHER else ()
             quotas = quotas_of(pid)
             return JobReading(
                 at=time.monotonic(),
-                start_id=read_vitals(pid).start_id,
+                start_id=read_stat(pid).start_id,
                 main_thread=main_thread,
                 other_threads=other_threads,
                 children=children,
                 ended_children_s=times.children_user + times.children_system,
-                written_bytes=written_bytes(process),
+                written_bytes=_written_bytes(process),
                 cores=_cores_of(pid),
                 idle_s_by_core=self._idle_times(),
                 quota=quotas[0] if quotas else None,
                 main_sleeps_on=main_sleeps_on,
-                children_ahead=frozenset(child for child in may_be_ahead if sleeps_on(child) is Sleep.QUEUE),
+                children_ahead=frozenset(child for child in may_be_ahead if _sleeps_on(child) is Sleep.QUEUE),
                 looser_quotas=quotas[1:],
             )
         except Exception as error:  # psutil lets bare OSErrors and parsing errors through
@@ -79,18 +105,203 @@ class JobReader:
 
 def _read_child(pid: int, parent_pid: int) -> Child | None:
     try:
-        vitals = read_vitals(pid)
+        stat = read_stat(pid)
         cores = _cores_of(pid)
     except (psutil.Error, OSError):
         return None
-    if vitals.cpu_s is None:
+    if stat.cpu_s is None:
         return None
     main_thread = scheduler_times(pid, pid)
-    task = Task(vitals.cpu_s, main_thread.queued_s if main_thread else None)
-    return Child(parent_pid, vitals.start_id, vitals.run_time_s, task, cores)
+    task = Task(stat.cpu_s, main_thread.queued_s if main_thread else None)
+    return Child(parent_pid, stat.start_id, stat.run_time_s, task, cores)
 
 
 def _cores_of(pid: int) -> frozenset[int]:
     if sys.platform == "linux":
         return frozenset(os.sched_getaffinity(pid))  # psutil would first read the process's files again
     return frozenset(psutil.Process(pid).cpu_affinity())
+
+
+# --- Children
+
+
+class _ChildFinder:
+    """Linux lists only each process's parent. This remembers those, so that a scan reads only new processes."""
+
+    def __init__(self) -> None:
+        self._parents: dict[int, int] = {}
+        self._children: dict[int, list[int]] = {}
+        self._scanned_at = -_PID_REUSE_S
+
+    def children_of(self, pid: int) -> list[int]:
+        if sys.platform == "win32":  # there one call lists every parent, and psutil makes it
+            return [child.pid for child in psutil.Process(pid).children()]
+        if time.monotonic() - self._scanned_at > _SAME_SCAN_S:
+            self._scan()
+        return self._children.get(pid, [])
+
+    def _scan(self) -> None:
+        known = self._parents if time.monotonic() - self._scanned_at < _PID_REUSE_S else {}
+        pids = set(psutil.pids())
+        self._parents = {pid: parent for pid, parent in known.items() if pid in pids and parent in pids}
+        for pid in pids - self._parents.keys():
+            with suppress(psutil.Error, OSError):
+                self._parents[pid] = psutil.Process(pid).ppid()
+        self._children = defaultdict(list)
+        for pid, parent in sorted(self._parents.items()):
+            self._children[parent].append(pid)
+        self._scanned_at = time.monotonic()
+
+
+# --- Threads
+
+
+def _read_threads(process: psutil.Process) -> tuple[Task, dict[int, Task]]:
+    """The main thread, and the others by their IDs."""
+    if main := scheduler_times(process.pid, process.pid):
+        return main, _other_threads(process.pid)
+    # This kernel keeps no scheduler statistics. Windows lists the oldest thread first.
+    tasks = {thread.id: Task(thread.user_time + thread.system_time, None) for thread in process.threads()}
+    if not tasks:
+        raise psutil.NoSuchProcess(process.pid)
+    main_id = process.pid if process.pid in tasks else next(iter(tasks))
+    return tasks.pop(main_id), tasks
+
+
+def _other_threads(pid: int) -> dict[int, Task]:
+    tasks = {}
+    for thread_id in map(int, os.listdir(f"/proc/{pid}/task")):
+        if thread_id != pid and (task := scheduler_times(pid, thread_id)):
+            if task.running_s >= _WORTH_NAMING_S:
+                task = task._replace(name=storable(_read_task_file(pid, thread_id, "comm").strip()))
+            tasks[thread_id] = task
+    return tasks
+
+
+def scheduler_times(pid: int, thread_id: int) -> Task | None:
+    """None for a thread that has ended, and on a kernel that doesn't count them."""
+    match _read_task_file(pid, thread_id, "schedstat").split():
+        case [running_ns, queued_ns, turns] if int(turns):
+            return Task(int(running_ns) / _NS_PER_S, int(queued_ns) / _NS_PER_S)
+    return None
+
+
+def _sleeps_on(pid: int) -> Sleep | None:
+    """Of the main thread, at this moment. None if it runs, or the system doesn't say."""
+    function = _read_task_file(pid, pid, "wchan")
+    if function in (b"", b"0"):
+        return None
+    if b"ep_poll" in function or b"epoll" in function:
+        return Sleep.EVENT_LOOP
+    return Sleep.QUEUE if _QUEUE_FUNCTIONS.search(function) else Sleep.OTHER
+
+
+def runs_an_event_loop(pid: int) -> bool:
+    """It looks several times, since one look may find the main thread at work, or in a 5 ms wait for the GIL."""
+    for _ in range(_GLIMPSES):
+        if _sleeps_on(pid) is Sleep.EVENT_LOOP:
+            return True
+        time.sleep(_BETWEEN_GLIMPSES_S)
+    return False
+
+
+def _written_bytes(process: psutil.Process) -> int | None:
+    if sys.platform == "linux":
+        # The whole process's count would take in all that its ended workers had sent through their pipes.
+        # Characters, unlike bytes, include the file systems that are in memory.
+        found = _WRITTEN.search(_read_task_file(process.pid, process.pid, "io"))
+        return int(found[1]) if found else None
+    try:
+        return int(process.io_counters().write_bytes)
+    except (psutil.Error, OSError):
+        return None
+
+
+def _read_task_file(pid: int, thread_id: int, name: str) -> bytes:
+    if sys.platform != "linux":
+        return b""
+    try:
+        file = os.open(f"/proc/{pid}/task/{thread_id}/{name}", os.O_RDONLY)  # cheaper than `open`, for each of many
+        try:
+            return os.read(file, 256)
+        finally:
+            os.close(file)
+    except OSError:
+        return b""
+
+
+# --- The CPU quotas of cgroups (v1 or v2). Containers and batch jobs have one, and affinity hides it.
+
+
+def quotas_of(pid: int) -> list[Quota]:
+    """Those of its cgroup and of the ones above it, which bind it too. The tightest comes first."""
+    quotas = []
+    with suppress(OSError, ValueError):
+        for folder, is_v2 in _folders_of(_read_text(PROC, f"{pid}/cgroup"), CGROUPS):
+            with suppress(OSError, ValueError, KeyError):
+                if quota := _read_quota(folder, is_v2):
+                    quotas.append(quota)
+    return sorted(quotas, key=lambda quota: quota.cores)
+
+
+@lru_cache(maxsize=64)
+def _folders_of(cgroups: str, root: Path) -> list[tuple[Path, bool]]:
+    """In a container only the outermost may exist, as the container's own cgroup is mounted there."""
+    folders = []
+    for line in cgroups.splitlines():
+        _number, controllers, name = line.split(":", 2)
+        is_v2 = not controllers
+        path = PurePosixPath(name.lstrip("/"))
+        if (is_v2 or "cpu" in controllers.split(",")) and ".." not in path.parts:
+            # A mount of v1 is named after its controllers, such as cpu,cpuacct. Most systems also link `cpu` to it.
+            mount = root / controllers if (root / controllers).is_dir() else root / "cpu"
+            folders += [(mount / level, is_v2) for level in (path, *path.parents)]
+    return folders
+
+
+def _read_text(folder: Path, name: str) -> str:
+    with open(f"{folder}/{name}", "rb", buffering=0) as file:  # cheaper than `read_text`
+        return os.fsdecode(file.read())
+
+
+def _read_quota(folder: Path, is_v2: bool) -> Quota | None:
+    if is_v2:
+        quota_us, period_us = _read_text(folder, "cpu.max").split()
+    else:
+        quota_us = _read_text(folder, "cpu.cfs_quota_us").strip()
+        period_us = _read_text(folder, "cpu.cfs_period_us")
+    if quota_us in ("max", "-1"):
+        return None
+    counts = dict(line.split() for line in _read_text(folder, "cpu.stat").splitlines())
+    used_s = int(counts["usage_usec"]) / 1e6 if is_v2 else _used_s_in_v1(folder)
+    cores = int(quota_us) / int(period_us)
+    return Quota(cores, int(counts["nr_periods"]), int(counts["nr_throttled"]), used_s, str(folder))
+
+
+def _used_s_in_v1(folder: Path) -> float | None:
+    try:
+        return int(_read_text(folder, "cpuacct.usage")) / 1e9
+    except FileNotFoundError:  # cpuacct is mounted apart from cpu, and may group processes in another way
+        return None
+
+
+# --- Machine-learning frameworks
+
+
+def framework_of(pid: int) -> str | None:
+    """None if it has loaded none, or if that can't be read."""
+    try:
+        paths = _mapped_files(pid)
+    except (psutil.Error, OSError) as error:
+        logger.debug("libraries of PID %s: %r", pid, error)
+        return None
+    for name, library in _LIBRARIES.items():
+        if re.search(rf"[/\\](?:{library})[^/\\\n]*\.(so|dll|pyd)\b", paths):
+            return name
+    return None
+
+
+def _mapped_files(pid: int) -> str:
+    if sys.platform == "linux":  # psutil reads smaps, for which the kernel walks all of the job's pages
+        return Path(f"/proc/{pid}/maps").read_text(errors="replace")
+    return "\n".join(mapping.path for mapping in psutil.Process(pid).memory_maps())

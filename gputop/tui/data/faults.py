@@ -8,7 +8,7 @@ from gputop.analysis.no_readings import why_silent
 from gputop.catalog.codes import WARNINGS
 from gputop.model import Gpu, Snapshot
 from gputop.outputs import phrases
-from gputop.outputs.counters import profiler_problems
+from gputop.outputs.phrases import profiler_problems
 from gputop.tui.data.store import GpuCard, Store
 
 _GRAVITY = {code: position for position, code in enumerate(WARNINGS)}

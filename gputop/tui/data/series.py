@@ -6,8 +6,7 @@ from typing import Any
 
 from gputop.analysis import thresholds
 from gputop.catalog.codes import PIPES, VERDICTS
-from gputop.catalog.columns import Reading
-from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
+from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS, Reading
 from gputop.model import Gpu
 from gputop.text.styles import BLUE, CYAN, GREEN, MAGENTA, RED, YELLOW
 

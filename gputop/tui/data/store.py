@@ -11,9 +11,9 @@ from msgspec.structs import replace
 from gputop.analysis.timeline import steady_time
 from gputop.events.event import HostEvent
 from gputop.host.clock import boot_clock
-from gputop.host.vitals import is_alive
+from gputop.host.process_stat import is_alive
 from gputop.model import Gpu, Process, Snapshot
-from gputop.outputs.counters import could_be_profiled
+from gputop.outputs.phrases import could_be_profiled
 from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import Filter
 from gputop.sources.source import Playback, Source

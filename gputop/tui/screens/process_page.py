@@ -9,7 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
-from gputop.host.activity.model import JobActivity, JobReading, Load, activity_between
+from gputop.host.activity.model import CpuLoad, JobActivity, JobReading, activity_between
 from gputop.host.activity.reader import JobReader
 from gputop.host.relatives import Relative, Relatives, label_of, relatives_of
 from gputop.model import Process
@@ -182,7 +182,7 @@ def _tree(reading: JobReading, activity: JobActivity | None, labels: Mapping[int
     return branches([pid for pid, child in reading.children.items() if child.parent_pid not in reading.children], "")
 
 
-def _cpu(load: Load | None) -> str:
+def _cpu(load: CpuLoad | None) -> str:
     running = f"{units.percent(load.running_pct if load else None):>4} CPU"
     if load and load.queued_pct is not None:
         return f"{running}, {load.queued_pct:2.0f}% queued"

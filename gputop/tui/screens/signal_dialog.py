@@ -11,7 +11,7 @@ from textual.reactive import var
 from gputop import units
 from gputop.analysis.usage import memory_of
 from gputop.host import signals
-from gputop.host.signals import SIGNALS, Target
+from gputop.host.signals import SIGNALS, SignalTarget
 from gputop.model import Process
 from gputop.outputs import phrases
 from gputop.text import crop
@@ -52,7 +52,7 @@ class _SignalRequest:
             job = entry.process.job
             if job and job.launcher_pid and entry.job_key in keys:
                 label = f"{job.name}  (the launcher)"
-                launchers[job.launcher_pid] = Target(job.launcher_pid, job.launcher_start_id, label)
+                launchers[job.launcher_pid] = SignalTarget(job.launcher_pid, job.launcher_start_id, label)
         processes = {entry.process.pid: entry.process for entry in chosen}
         self.unreachable = [process for process in processes.values() if process.start_id is None]
         others = {pid: self._target(process) for pid, process in processes.items() if process.start_id is not None}
@@ -61,13 +61,13 @@ class _SignalRequest:
         self._refusals: dict[int, str | None] = {}
         self._sent_at: float | None = None
 
-    def _target(self, process: Process) -> Target:
+    def _target(self, process: Process) -> SignalTarget:
         own = [entry for entry in self._entries if entry.process.pid == process.pid]
         held = units.size(memory_of(entry.process for entry in own))
         gpus = phrases.index_ranges({entry.gpu.index for entry in own})
         command = crop(phrases.command(process), _COMMAND_CELLS)
         label = f"{phrases.rank(process)}{command}  ({phrases.who(process)}, {held} on GPU {gpus})"
-        return Target(process.pid, process.start_id, label)
+        return SignalTarget(process.pid, process.start_id, label)
 
     def send(self) -> None:
         self._refusals = {target.pid: signals.send(target, self.signal) for target in self.targets}
@@ -92,11 +92,11 @@ class _SignalRequest:
         has_waited = self._sent_at is not None and self._store.clock() - self._sent_at >= _GRACE_S
         return has_waited and self.signal != "KILL" and bool(self._survivors())
 
-    def trouble(self, target: Target) -> str | None:
+    def trouble(self, target: SignalTarget) -> str | None:
         """Once it is sent: why this process has not ended, or None if it has."""
         return self._refusals[target.pid] or signals.survival(target)
 
-    def _survivors(self) -> list[Target]:
+    def _survivors(self) -> list[SignalTarget]:
         return [target for target in self.targets if not self._refusals[target.pid] and signals.survival(target)]
 
     def freed_bytes(self) -> int | None:
@@ -179,7 +179,7 @@ class SignalDialog(Dialog[bool]):
             heading.append((f"  {units.size(freed_bytes)} freed.", bold(GREEN)))
         return heading
 
-    def _row(self, target: Target) -> list[Span]:
+    def _row(self, target: SignalTarget) -> list[Span]:
         row = [(f"{target.pid:>7}  ", BOLD)]
         if self._request.is_sent:
             trouble = self._request.trouble(target)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from gputop import units
 from gputop.outputs import phrases
-from gputop.outputs.counters import LOCKS_OUT
+from gputop.outputs.phrases import LOCKS_OUT
 from gputop.text.styles import ACCENT, ALARM, BADGE, BOLD, DIM, RED, SELECTED, YELLOW, Span, bold
 from gputop.tui.data.faults import Fault
 from gputop.tui.data.store import Store

@@ -8,7 +8,7 @@ import os
 import time
 from pathlib import Path
 
-from gputop.analysis.peaks import Peaks
+from gputop.analysis.usage import Peaks
 from gputop.backends.nvml.counters import choice
 from gputop.backends.nvml.counters.source import CounterSource
 from gputop.codec import encode

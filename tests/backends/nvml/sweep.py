@@ -9,9 +9,9 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from gputop.analysis.analyst import Analyst
+from gputop.analysis.annotator import Annotator
 from gputop.analysis.no_readings import errors_of
-from gputop.analysis.peaks import Peaks
+from gputop.analysis.usage import Peaks
 from gputop.analysis.warnings.stage import WarningStage
 from gputop.backends.nvml import device
 from gputop.backends.nvml.counters import gpm
@@ -42,7 +42,7 @@ def sample(scenario):
     set_scenario(scenario)
     try:
         devices = device.discover(device.WantedCounters(), lambda: None)
-        gpus = tuple(Analyst().annotate([_read(gpu) for gpu in devices], 0))
+        gpus = tuple(Annotator().annotate([_read(gpu) for gpu in devices], 0))
         errors = tuple(errors_of(gpus))
     except GputopError as error:
         gpus = ()

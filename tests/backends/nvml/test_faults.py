@@ -234,7 +234,7 @@ def test_a_suspended_gpu_is_asleep_and_left_so(machine):
     (power / "control").write_text("auto\n")
     program = f"""
 from pathlib import Path
-from gputop.analysis.peaks import Peaks
+from gputop.analysis.usage import Peaks
 from gputop.backends.nvml import sysfs
 from gputop.codec import encode
 from gputop.sampler import config, sampler

@@ -8,7 +8,7 @@ from typing import NamedTuple
 ENDED_STATES = ("Z", "X")  # zombie and dead
 
 
-class Vitals(NamedTuple):
+class ProcessStat(NamedTuple):
     start_id: int
     """Fixed for the life of a process, whatever the wall clock does."""
     run_time_s: float
@@ -31,7 +31,7 @@ if sys.platform == "linux":
     _START_TICKS = 19
     _RESIDENT_PAGES = 21
 
-    def read_vitals(pid: int) -> Vitals:
+    def read_stat(pid: int) -> ProcessStat:
         """Raises OSError, in particular FileNotFoundError or ProcessLookupError for a process that is gone."""
         file = os.open(f"/proc/{pid}/stat", os.O_RDONLY)
         try:
@@ -49,7 +49,7 @@ if sys.platform == "linux":
         run_time_s = max(time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / _TICKS_PER_S, 0)
         state = fields[_STATE].decode()
         memory_bytes = int(fields[_RESIDENT_PAGES]) * _PAGE_BYTES
-        return Vitals(start_ticks, run_time_s, title, state=state, cpu_s=cpu_s, memory_bytes=memory_bytes)
+        return ProcessStat(start_ticks, run_time_s, title, state=state, cpu_s=cpu_s, memory_bytes=memory_bytes)
 
     def _cpu_clock_of(pid: int) -> int:
         """What C's clock_getcpuclockid gives, which Python lacks."""
@@ -58,7 +58,7 @@ if sys.platform == "linux":
 else:
     import psutil
 
-    def read_vitals(pid: int) -> Vitals:
+    def read_stat(pid: int) -> ProcessStat:
         try:
             process = psutil.Process(pid)
             create_time = process.create_time()
@@ -75,13 +75,13 @@ else:
             memory_bytes = None
         run_time_s = max(time.time() - create_time, 0)
         start_ms = int(create_time * 1000)
-        return Vitals(start_ms, run_time_s, title=b"", state=None, cpu_s=cpu_s, memory_bytes=memory_bytes)
+        return ProcessStat(start_ms, run_time_s, title=b"", state=None, cpu_s=cpu_s, memory_bytes=memory_bytes)
 
 
 def is_alive(pid: int, start_id: int | None) -> bool:
     """Whether this very process, and not a later one under its PID, still runs."""
     try:
-        vitals = read_vitals(pid)
+        stat = read_stat(pid)
     except OSError:
         return False
-    return vitals.start_id == start_id and vitals.state not in ENDED_STATES
+    return stat.start_id == start_id and stat.state not in ENDED_STATES

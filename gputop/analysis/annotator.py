@@ -4,9 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gputop.analysis.causes.probe import Probe
-from gputop.analysis.causes.tracker import CauseTracker
-from gputop.analysis.departures import Departures
+from gputop.analysis.causes.tracker import CauseTracker, Probe
+from gputop.analysis.holders import ExitTracker
 from gputop.analysis.idleness import IdleTracker, WorkerTracker
 from gputop.analysis.levels import is_warm
 from gputop.analysis.no_readings import silent_verdict
@@ -20,12 +19,12 @@ from gputop.model import Gpu, MigSlice, Verdict
 _SHORTEST_FIRST_WINDOW_S = 0.1
 
 
-class Analyst:
+class Annotator:
     def __init__(self, first_window_s: float = 0.0, probe: Probe | None = None) -> None:
         """`first_window_s` is the time that the first readings cover, for GPUs whose counters don't say."""
         self._first_window_s = max(first_window_s, _SHORTEST_FIRST_WINDOW_S)
         self._probe = probe or Probe()
-        self._by_index: dict[int, _GpuAnalyst] = {}
+        self._by_index: dict[int, _GpuAnnotator] = {}
 
     def annotate(
         self, gpus: Sequence[Gpu], now: float, rested_s: Mapping[int, float | None] | None = None
@@ -36,41 +35,41 @@ class Analyst:
         for gpu in gpus:
             if gpu.index not in self._by_index:
                 own_rested_s = rested_s.get(gpu.index) if rested_s else None
-                self._by_index[gpu.index] = _GpuAnalyst(own_rested_s, self._first_window_s, self._probe)
+                self._by_index[gpu.index] = _GpuAnnotator(own_rested_s, self._first_window_s, self._probe)
             annotated.append(self._by_index[gpu.index].annotate(gpu, teams, now))
         return annotated
 
 
-class _GpuAnalyst:
+class _GpuAnnotator:
     def __init__(self, rested_s: float | None, first_window_s: float, probe: Probe) -> None:
         self._probe = probe
         self._first_window_s = first_window_s
         self._slice_verdicts: dict[str, CauseTracker] = {}
         self._last: Gpu | None = None
-        self._start_afresh(rested_s)
+        self._reset(rested_s)
 
-    def _start_afresh(self, rested_s: float | None = None) -> None:
+    def _reset(self, rested_s: float | None = None) -> None:
         self._verdicts = CauseTracker(VerdictTracker(rested_s), self._probe)
         self._idleness = IdleTracker()
         self._workers = WorkerTracker(self._probe)
-        self._departures = Departures()
+        self._exits = ExitTracker()
         self._last_read_at: float | None = None
 
     def annotate(self, gpu: Gpu, teams: Sequence[Team], now: float) -> Gpu:
         read_at = now - gpu.age_s
         if gpu.status != "ok":
-            self._start_afresh()
+            self._reset()
             gpu = replace(gpu, verdict=silent_verdict(gpu), processes=None)
         elif self._last and self._last_read_at is not None and read_at < self._last_read_at + SAME_READING_S:
             return replace(self._last, age_s=gpu.age_s)  # the same reading again is no new evidence
         else:
             seconds = self._seconds_covered(gpu, read_at)
-            evidence = gather_evidence(gpu, seconds, teams, self._departures.update(gpu, seconds))
+            evidence = gather_evidence(gpu, seconds, teams, self._exits.update(gpu, seconds))
             work_is_not_the_jobs = evidence.levels.util_pct != gpu.util_pct
             if self._last_read_at is None and work_is_not_the_jobs:  # nor is the work that the driver remembers
                 self._verdicts = CauseTracker(VerdictTracker(rested_s=None), self._probe)
             self._last_read_at = read_at
-            gpu = self._with_findings(gpu, evidence)
+            gpu = self._annotated(gpu, evidence)
         self._last = gpu
         return gpu
 
@@ -79,7 +78,7 @@ class _GpuAnalyst:
             return gpu.activity.window_s or self._first_window_s
         return read_at - self._last_read_at
 
-    def _with_findings(self, gpu: Gpu, evidence: Evidence) -> Gpu:
+    def _annotated(self, gpu: Gpu, evidence: Evidence) -> Gpu:
         seconds = evidence.levels.seconds
         gpu = _without_false_heat(gpu, evidence)
         verdict = self._verdicts.update(evidence)
