@@ -11,7 +11,7 @@ import psutil
 import pytest
 
 from gputop.backends.device import blank
-from gputop.collector import _Gathering
+from gputop.collector import _Accumulator
 from gputop.model import Activity, Error, MigSlice, Unknown
 from gputop.units import GIB
 from tests.conftest import ROOT
@@ -42,23 +42,23 @@ def program(text):
 
 
 def gathered(*snapshots, own_gpus=False):
-    gathering = _Gathering(own_gpus)
-    gathering.follow(snapshots)
-    return gathering
+    accumulator = _Accumulator(own_gpus)
+    accumulator.follow(snapshots)
+    return accumulator
 
 
 def test_means_are_weighted_by_time_and_start_anew_with_each_call():
     def tick(at, util, gib):
         return snapshot(holding(process(1, gib * GIB), util=util, sm=None), at=at)
 
-    gathering = gathered(tick(0, 0.0, 1), tick(1, 10.0, 9), tick(4, 50.0, 5))
-    figures = gathering.take()
+    accumulator = gathered(tick(0, 0.0, 1), tick(1, 10.0, 9), tick(4, 50.0, 5))
+    figures = accumulator.take()
     assert figures["gpu0/util_pct"] == pytest.approx(40, abs=0.02)
     assert figures["gpu0/memory.used_bytes"] == pytest.approx(6 * GIB, rel=0.001)
     assert figures["gpu0/memory.peak_bytes"] == 9 * GIB
     assert "gpu0/activity.sm_pct" not in figures
     assert {type(value) for value in figures.values()} == {float}
-    assert gathering.take() == {}
+    assert accumulator.take() == {}
 
 
 def test_slices_have_keys_of_their_own():

@@ -12,7 +12,7 @@ from tests.conftest import GPUTOP
 from tests.support import streams
 from tests.support.faults import names_processes
 from tests.support.scenes import holding, process, snapshot
-from tests.why.test_case import source_of
+from tests.why.test_profile import source_of
 
 cli = streams.cli
 COMMAND = ("python", "train.py", "--hf-token", "hunter2", "--db=postgres://al:hunter2@db/x", "--max-tokens", "512")
