@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from msgspec.structs import replace
 
 from gputop.analysis.causes.tracker import CauseTracker, Probe
-from gputop.analysis.holders import ExitTracker
-from gputop.analysis.idleness import IdleTracker, WorkerTracker
+from gputop.analysis.holders import ExitTracker, IdleTracker
 from gputop.analysis.levels import is_warm
 from gputop.analysis.no_readings import silent_verdict
 from gputop.analysis.teams import Team, find_teams
@@ -51,7 +50,6 @@ class _GpuAnnotator:
     def _reset(self, rested_s: float | None = None) -> None:
         self._verdicts = CauseTracker(VerdictTracker(rested_s), self._probe)
         self._idleness = IdleTracker()
-        self._workers = WorkerTracker(self._probe)
         self._exits = ExitTracker()
         self._last_read_at: float | None = None
 
@@ -79,7 +77,6 @@ class _GpuAnnotator:
         return read_at - self._last_read_at
 
     def _annotated(self, gpu: Gpu, evidence: Evidence) -> Gpu:
-        seconds = evidence.levels.seconds
         gpu = _without_false_heat(gpu, evidence)
         verdict = self._verdicts.update(evidence)
         slices = self._judge_slices(gpu, evidence)
@@ -87,7 +84,7 @@ class _GpuAnnotator:
             listed = ", ".join(f"{judged.index} {VERDICTS[judged.verdict.code].label}" for judged in slices)
             text = f"Split by MIG, and judged by slice: {listed}."
             verdict = Verdict("unknown", verdict.basis, verdict.observed_s, text)
-        processes = self._workers.update(self._idleness.update(gpu, seconds), seconds)
+        processes = self._idleness.update(gpu, evidence.levels.seconds)
         return replace(gpu, verdict=verdict, mig=slices, processes=processes)
 
     def _judge_slices(self, gpu: Gpu, evidence: Evidence) -> tuple[MigSlice, ...]:

@@ -1,13 +1,15 @@
-"""Who holds a GPU's memory: nobody, a desktop, a job, a job that has just left, or a process that can't be seen."""
+"""Who holds a GPU's memory, who has just left it, and who works on it."""
 
 from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from gputop.analysis import thresholds
-from gputop.analysis.levels import Levels
+from gputop.analysis.levels import Levels, busiest_engine_pct
 from gputop.analysis.usage import memory_of
-from gputop.model import Gpu, Memory, Process
+from gputop.model import Gpu, Memory, Process, Unknown
 
 _COMPOSITORS = ("dwm.exe", "csrss.exe")  # they count every window's memory as theirs too
 _MPS_SERVER = "nvidia-cuda-mps"  # Linux cuts its name after this
@@ -140,3 +142,63 @@ def _bytes_that_stay(before: _Occupied, now: Memory, remaining: Sequence[Process
     jobs_bytes = memory_of(filter(is_job, before.processes))
     is_freed = jobs_bytes and (before.memory.used_bytes or 0) - used_bytes >= jobs_bytes
     return used_bytes if is_freed else memory_of(remaining) or 0
+
+
+# --- Who works, and who only holds memory
+
+
+class _IdleTime(NamedTuple):
+    seconds: float
+    is_lower_bound: bool
+    """Nobody saw when it began."""
+
+
+_WORKING = _IdleTime(0.0, is_lower_bound=False)
+_NOT_KNOWN = _IdleTime(0.0, is_lower_bound=True)
+
+
+def who_works(util_pct: float | None, processes: Sequence[Process]) -> list[bool | None]:
+    """For each process of a GPU whose busiest engine has this load, whether it works, or None if nobody can tell."""
+    if util_pct is not None and util_pct < thresholds.STILL_PCT:
+        return [False] * len(processes)
+    shares = [process.util_pct for process in processes]
+    # The driver's shares miss light work, so a share of 0 counts only where others explain the GPU's work.
+    others_work = any(shares)
+    return [None if share is None else share > 0 or not others_work for share in shares]
+
+
+class IdleTracker:
+    """Follows how long each process on a GPU has held memory without working."""
+
+    def __init__(self) -> None:
+        self._by_process: dict[tuple[int, int | None], _IdleTime] | None = None
+        """As of the last tick, by PID and start. It is None if that tick had no list of processes."""
+
+    def update(self, gpu: Gpu, seconds: float) -> tuple[Process, ...] | None:
+        """The GPU's processes, with their idle times."""
+        previous = self._by_process
+        if gpu.processes is None:
+            self._by_process = None
+            return None
+        self._by_process = {}
+        processes = []
+        for process, works in zip(gpu.processes, who_works(busiest_engine_pct(gpu), gpu.processes), strict=True):
+            key = (process.pid, process.start_id)
+            if works is None:
+                self._by_process[key] = _NOT_KNOWN
+                processes.append(_with_unknown_idle_time(process))
+                continue
+            if works:
+                idle = _WORKING
+            elif previous is not None and key in previous:
+                idle = _IdleTime(previous[key].seconds + seconds, previous[key].is_lower_bound)
+            else:
+                idle = _IdleTime(0.0, is_lower_bound=previous is None)
+            self._by_process[key] = idle
+            processes.append(replace(process, idle_s=round(idle.seconds, 1), idle_is_lower_bound=idle.is_lower_bound))
+        return tuple(processes)
+
+
+def _with_unknown_idle_time(process: Process) -> Process:
+    reason = process.missing.get("util_pct", Unknown.UNSUPPORTED.value)
+    return replace(process, missing={**process.missing, "idle_s": reason})

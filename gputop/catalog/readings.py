@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gputop import units
@@ -47,7 +46,7 @@ class Reading(NamedTuple):
     unit: Unit
     help: str
     metric: str | None = None
-    """Its name in Prometheus, after `gputop_gpu_`. A name that ends in `_total` is a counter."""
+    """Its name in Prometheus, after `gputop_gpu_` or `gputop_process_`. One that ends in `_total` is a counter."""
     graphed: bool = False
     """Whether the screen keeps its history, draws that in the details, and explains it in the help."""
     share_of: str | None = None
@@ -68,8 +67,10 @@ class Reading(NamedTuple):
         return self.column or self.label.upper()
 
     def value(self, subject: object) -> Any:
-        """Its value in a GPU, a MIG slice or a process."""
-        return attrgetter(self.path)(subject)
+        """Its value in a GPU, a MIG slice or a process. It is None too where its whole group is."""
+        for name in self.path.split("."):
+            subject = None if subject is None else getattr(subject, name)
+        return subject
 
     def text(self, subject: object) -> str:
         return self.unit.show(self.value(subject))
@@ -227,6 +228,7 @@ SLICE_READINGS = _by_path(
     Reading("sm_count", "SM count", COUNT, "The number of SMs in the slice.", bounds=(1, 10_000)),
 )
 
+# The process's page shows each row that has a value. A `metric` gives a series for each PID, so few rows deserve one.
 PROCESS_READINGS = _by_path(
     Reading("util_pct", "GPU", PERCENT, "The driver's estimate of a process's share, on its busiest engine.",
             graphed=True, column="GPU%", in_doctor="utilization by process"),

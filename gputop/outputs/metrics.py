@@ -17,9 +17,9 @@ from prometheus_client.metrics_core import Metric
 from gputop import __version__
 from gputop.catalog.codes import CAUSES, CLOCK_LIMITS, STATUSES, VERDICTS, WARNINGS
 from gputop.catalog.fields import meaning
-from gputop.catalog.readings import GPU_READINGS, Reading
+from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS, Reading
 from gputop.errors import GputopError
-from gputop.model import Gpu, MigSlice, Snapshot
+from gputop.model import Gpu, MigSlice, Process, Snapshot
 from gputop.text import printable, storable
 
 logger = logging.getLogger(__name__)
@@ -127,6 +127,8 @@ def _of_a_gpu(gpu: Gpu) -> Iterator[_Series]:
 def _of_a_gpu_that_answers(gpu: Gpu) -> Iterator[_Series]:
     if gpu.processes is not None:
         yield _Series("gpu_processes", "Processes on the GPU.", len(gpu.processes))
+        for process in gpu.processes:
+            yield from _of_a_process(process)
     for code in VERDICTS:
         yield _Series("gpu_verdict", "1 for what limits the GPU.", gpu.verdict.code == code, {"verdict": code})
     yield _Series("gpu_verdict_observed_seconds", "For how long the verdict was seen to hold.", gpu.verdict.observed_s)
@@ -147,6 +149,13 @@ def _of_a_gpu_that_answers(gpu: Gpu) -> Iterator[_Series]:
             yield series.with_labels(mig=str(mig_slice.index))
 
 
+def _of_a_process(process: Process) -> Iterator[_Series]:
+    labels = {"pid": str(process.pid), "mig": None if process.mig_index is None else str(process.mig_index)}
+    for reading in PROCESS_READINGS.values():
+        if reading.metric:
+            yield _Series(f"process_{reading.metric}", reading.help, _in_base_unit(reading, process), labels)
+
+
 def _has_warning(gpu: Gpu, code: str) -> bool | None:
     """None where nobody can say that it doesn't apply."""
     if any(warning.code == code for warning in gpu.warnings):
@@ -157,7 +166,7 @@ def _has_warning(gpu: Gpu, code: str) -> bool | None:
     return False
 
 
-def _in_base_unit(reading: Reading, subject: Gpu | MigSlice) -> float | None:
+def _in_base_unit(reading: Reading, subject: Gpu | MigSlice | Process) -> float | None:
     value: float | None = reading.value(subject)
     return None if value is None else value * reading.unit.base_factor
 

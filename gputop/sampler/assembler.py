@@ -17,7 +17,11 @@ from gputop.call_thread import Call, CallThread
 from gputop.host.activity.model import JobReading
 from gputop.model import SCHEMA, Error, Gpu, Host, PowerSample, Snapshot, format_time
 from gputop.sampler.config import SamplerConfig
+from gputop.sampler.facts import FactReader
 from gputop.sampler.poller import DevicePoller
+
+if TYPE_CHECKING:
+    from gputop.host.activity.reader import JobReader
 
 T = TypeVar("T")
 
@@ -29,6 +33,7 @@ class Assembler:
         self._config = config
         self._startup_errors = startup_errors
         self._annotator = Annotator(config.first_window_s, probe)
+        self._facts = FactReader()
 
     def snapshot(
         self,
@@ -41,6 +46,7 @@ class Assembler:
     ) -> Snapshot:
         """`now` and `timestamp` are when the GPUs were read, by the monotonic clock and by the wall clock."""
         gpus = self._annotator.annotate(_with_cuda_indexes(gpus), now, rested_s)
+        gpus = self._facts.complete(gpus, now)
         return Snapshot(
             schema=SCHEMA,
             time=format_time(timestamp),
@@ -59,10 +65,6 @@ def _with_cuda_indexes(gpus: list[Gpu]) -> list[Gpu]:
         own = view.get(gpu.uuid, CudaView())
         marked.append(replace(gpu, cuda_visible=own.visible, cuda_index=own.cuda_index))
     return marked
-
-
-if TYPE_CHECKING:
-    from gputop.host.activity.reader import JobReader
 
 
 class MachineProbe(Probe):

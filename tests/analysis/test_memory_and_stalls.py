@@ -14,8 +14,7 @@ from gputop.backends.device import blank
 from gputop.codec import decode
 from gputop.model import Activity, GpuWarning, Job, Memory, MigSlice, Unknown
 from gputop.units import GIB, MIB
-from tests.support.hosts import MadeUpHost, job
-from tests.support.scenes import NIGHT, OUT_OF_MEMORY, follow, gpu, holding, process, snapshot
+from tests.support.scenes import NIGHT, OUT_OF_MEMORY, gpu, holding, process, snapshot
 
 
 def detected(ticks, interval_s=1):
@@ -243,13 +242,6 @@ def test_a_job_that_spins_on_the_host_has_stalled_after_an_hour():
 def test_a_logger_that_wakes_now_and_then_hides_no_stall():
     ticks = [at_work(True)] * 60 + [at_work(False, cpu_pct=100.0 * (t % 30 == 0)) for t in range(100)]
     assert warned_at(detected(ticks), "job_stalled")[0] == 149
-
-
-def test_the_workers_of_a_job_are_looked_at_only_once_it_has_been_idle_for_long():
-    host = MadeUpHost(job(main=0, workers=[100, 100]))
-    results = follow([at_work(True)] * 60 + [at_work(False)] * 100, probe=host)
-    loads = [result.processes[0].workers_cpu_pct for result in results]
-    assert (set(loads[:120]), set(loads[130:])) == ({None}, {200})
 
 
 def test_a_blip_does_not_end_a_stall_but_light_work_does():

@@ -6,8 +6,7 @@ from collections.abc import Iterator, Sequence
 
 from gputop import units
 from gputop.analysis import thresholds
-from gputop.analysis.holders import is_job
-from gputop.analysis.idleness import who_works
+from gputop.analysis.holders import is_job, who_works
 from gputop.analysis.levels import busiest_engine_pct
 from gputop.analysis.usage import memory_of
 from gputop.analysis.warnings.detector import Detector, HostTick, Warnings, named

@@ -9,6 +9,7 @@ from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
+from gputop.catalog.readings import PROCESS_READINGS
 from gputop.host.activity.model import CpuLoad, JobActivity, JobReading, activity_between
 from gputop.host.activity.reader import JobReader
 from gputop.host.relatives import Relative, Relatives, label_of, relatives_of
@@ -27,6 +28,8 @@ from gputop.tui.widgets.graph import Chart, Graph
 
 _ENDED = ("State", "It has ended, or its GPU no longer lists it.")
 _UNREADABLE = f"{units.UNKNOWN} can't be read"
+# These have words of their own here, or a column in the table of processes.
+_SHOWN_APART = ("peak_memory_bytes", "run_time_s", "idle_s", "workers_cpu_pct", "shared_memory_bytes")
 _MOST_RELATIVES = 9
 _FIRST_WORKERS_S = 0.5
 _WORKERS_EVERY_S = 2.0
@@ -132,6 +135,9 @@ def _facts(entry: ProcessEntry, store: Store) -> list[Field]:
         bound = "at least " if process.idle_is_lower_bound else ""
         gap = ", not counting a gap in which gputop did not watch" if store.has_idle_gap(entry) else ""
         facts.append(("Idle for", f"{bound}{units.duration(process.idle_s)}{gap}"))
+    for reading in PROCESS_READINGS.values():
+        if not reading.graphed and reading.path not in _SHOWN_APART and reading.value(process) is not None:
+            facts.append((reading.label, reading.text(process)))
     return facts
 
 

@@ -1,0 +1,87 @@
+"""Sources of facts about a process, with made-up ones."""
+
+import threading
+
+import pytest
+
+from gputop.model import Unknown
+from gputop.sampler import facts
+from gputop.sampler.facts import FactReader, FactSource
+from tests.support.hosts import job
+from tests.support.scenes import follow, gpu, process
+from tests.support.streams import wait_until
+
+
+def reader_of(monkeypatch, read):
+    class MadeUp(FactSource):
+        field, every_s = "workers_cpu_pct", 10
+
+        def __init__(self):
+            self.reads = 0
+
+        def read(self, process, gpu_pids):
+            self.reads += 1
+            return read(self.reads)
+
+    monkeypatch.setattr(facts, "FACT_SOURCES", [MadeUp])
+    return FactReader()
+
+
+def seen(reader, now, card=None, waits=True):
+    """The value, or the reason. The reads that this tick starts are over when it returns."""
+    (card,) = reader.complete([card or gpu()], now)
+    if waits:
+        wait_until(lambda: all(not each._round or each._round.ended_at for each in reader._pollers))
+    (own,) = card.processes
+    return own.missing.get("workers_cpu_pct") or own.workers_cpu_pct
+
+
+def test_a_source_is_asked_at_its_own_pace_and_anew_for_a_pid_that_is_reused(monkeypatch):
+    reader = reader_of(monkeypatch, float)
+    assert [seen(reader, now) for now in (0, 1, 5, 10, 11)] == ["warming_up", 1, 1, 1, 2]
+    successor = gpu(processes=(process(start_id=2),))
+    assert [seen(reader, now, successor) for now in (12, 13)] == ["warming_up", 1]
+
+
+def test_a_source_that_hangs_holds_up_no_tick_and_its_value_is_withdrawn(monkeypatch):
+    may_go_on = threading.Event()
+    reader = reader_of(monkeypatch, lambda reads: float(reads) if reads == 1 or may_go_on.wait() else None)
+    seen(reader, 0)
+    assert [seen(reader, now, waits=False) for now in (10, 11, 16, 40)] == [1, 1, "timeout", "timeout"]
+    may_go_on.set()
+    wait_until(lambda: seen(reader, 41) == 3)  # the ticks in between have queued no reads
+
+
+def raising(error):
+    def read(_):
+        raise error
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("read", "expected"),
+    [(lambda _: None, None), (lambda _: Unknown.UNSUPPORTED, "unsupported"), (lambda _: -1.0, "invalid"),
+     (raising(PermissionError()), "denied"), (raising(ValueError()), "error")],
+)  # fmt: skip
+def test_why_there_is_no_value(monkeypatch, read, expected):
+    reader = reader_of(monkeypatch, read)
+    assert [seen(reader, now) for now in (0, 1)] == ["warming_up", expected]
+
+
+@pytest.mark.parametrize("fields", [{"start_id": None}, {"kinds": ("graphics",)}])
+def test_an_unidentified_process_and_a_window_are_not_asked_about(monkeypatch, fields):
+    reader = reader_of(monkeypatch, float)
+    assert [seen(reader, now, gpu(processes=(process(**fields),))) for now in (0, 1)] == [None, None]
+
+
+def test_the_workers_of_a_job_are_looked_at_only_once_it_has_been_idle_for_long(monkeypatch):
+    class MadeUpReader:
+        def read(self, pid, others):
+            return job(main=0, workers=[100, 100])(len(loads))
+
+    monkeypatch.setattr(facts, "_job_reader", MadeUpReader)
+    reader, loads = FactReader(), []
+    for now, card in enumerate(follow([gpu()] * 60 + [gpu(util=0.0, processes=(process(util_pct=0.0),))] * 100)):
+        loads.append(seen(reader, now, card))
+    assert (set(loads[:104]), set(loads[105:120]), set(loads[130:])) == ({None}, {"warming_up"}, {200})
