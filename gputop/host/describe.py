@@ -122,7 +122,7 @@ class Description:
             logger.debug("environment of PID %s: %r", self.pid, error)
             self._variables = {}
             self._set_unknown(_reason_for(error), "rank", "local_rank")
-        own = read_program(process, self._arguments, self._variables)
+        own = read_program(process, self._arguments, self.fields.get("command", ()), self._variables)
         self._arguments = []  # they may be megabytes
         ancestors = lineages.ancestors_of(process, own)
         identity = jobs.identify(own, ancestors, owner_of(self.pid, self.fields.get("user")))

@@ -4,7 +4,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 import psutil
@@ -70,12 +69,15 @@ def command_fingerprint(pid: int) -> int | None:
     return hash(start) if start else None
 
 
-def read_program(process: psutil.Process, arguments: Sequence[str], variables: Mapping[str, int]) -> Program:
+def read_program(
+    process: psutil.Process, arguments: Sequence[str], command: tuple[str, ...], variables: Mapping[str, int]
+) -> Program:
+    """`command` is the masked form of the arguments."""
     executable = None
     with suppress(psutil.Error, OSError):
         executable = process.exe() or None
     hides_python = bool(arguments) and _names_python(executable or "") and not _names_python(arguments[0])
-    return Program(process.pid, command_of(arguments), executable, _is_padded(arguments) or hides_python, variables)
+    return Program(process.pid, command, executable, _is_padded(arguments) or hides_python, variables)
 
 
 def _is_padded(arguments: Sequence[str]) -> bool:
@@ -107,10 +109,10 @@ def count_shared_queues(child: Program, parent: Program) -> int:
 def _pipes_of(pid: int) -> dict[str, set[int]]:
     """By name, the ends that the process holds, apart from its standard streams. A link's mode tells its end."""
     pipes: dict[str, set[int]] = {}
-    for link in Path(f"/proc/{pid}/fd").iterdir():
+    for link in list(os.scandir(f"/proc/{pid}/fd")):
         with suppress(FileNotFoundError):  # it was closed meanwhile
             if link.name not in _STANDARD_STREAMS and (name := os.readlink(link)).startswith("pipe:"):
-                pipes.setdefault(name, set()).add(link.lstat().st_mode)
+                pipes.setdefault(name, set()).add(os.lstat(link).st_mode)
     return pipes
 
 
@@ -124,7 +126,8 @@ def count_shared_semaphores(first: Program, second: Program) -> int:
 
 def _semaphores_of(pid: int) -> set[bytes]:
     """Their inodes."""
-    return set(re.findall(rb" (\d+) +/dev/shm/sem\.", Path(f"/proc/{pid}/maps").read_bytes()))
+    with open(f"/proc/{pid}/maps", "rb") as maps:
+        return set(re.findall(rb" (\d+) +/dev/shm/sem\.", maps.read()))
 
 
 class Lineages:
@@ -169,5 +172,6 @@ def _read_ancestor(pid: int) -> Ancestor:
     variables: Mapping[str, int] = {}
     with suppress(psutil.Error, OSError):
         variables = job_variables(process.environ())
-    program = read_program(process, process.cmdline(), variables)
+    arguments = process.cmdline()
+    program = read_program(process, arguments, command_of(arguments), variables)
     return Ancestor(program, read_stat(pid).start_id, _parent_pid(process))

@@ -52,7 +52,8 @@ def with_masks(text: str, spans: Iterable[Span]) -> str:
 
 def without_shapes(text: str) -> str:
     for shape in _SHAPES:
-        text = with_masks(text, [found.span("secret") for found in shape.finditer(text)])
+        if shape.search(text):  # nearly all text has none, and a start masks every argument of every process
+            text = with_masks(text, [found.span("secret") for found in shape.finditer(text)])
     return text
 
 

@@ -1,7 +1,6 @@
 """Turns the counters' shares into TFLOP/s and bytes a second, whichever source they came from."""
 
 from collections.abc import Callable
-from math import prod
 
 from gputop.backends.nvml.calls import FOREVER, Caller
 from gputop.backends.nvml.library import nv
@@ -64,10 +63,12 @@ def _constant(caller: Caller, key: str, function: Callable[[], int], most: int) 
 
 
 def _product(*factors: float | Unknown) -> float | Unknown:
+    product = 1.0
     for factor in factors:
         if isinstance(factor, Unknown):
             return factor
-    return prod(factor for factor in factors if not isinstance(factor, Unknown))
+        product *= factor
+    return product
 
 
 def _rounded(value: float | Unknown, digits: int | None = None) -> float | Unknown:
