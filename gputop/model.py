@@ -16,12 +16,11 @@ from gputop import units
 from gputop.text import printable
 
 SCHEMA = 1
-LARGEST_COUNT = 2**63 - 1
 
 # Files and other hosts are decoded against these bounds, so no output meets a number that it can't draw.
 Percent = Annotated[float, Meta(ge=0, le=100)]
 Amount = Annotated[float, Meta(ge=0, le=1e15)]
-Count = Annotated[int, Meta(ge=0, le=LARGEST_COUNT)]
+Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Celsius = Annotated[float, Meta(ge=-273, le=1000)]
 Time = Annotated[str, Meta(description="RFC 3339, in UTC")]
 Missing = Annotated[

@@ -15,7 +15,7 @@ from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
 from gputop.model import Gpu, MigSlice, Verdict
 
-_SHORTEST_FIRST_WINDOW_S = 0.1
+_SHORTEST_FIRST_WINDOW_S = 0.1  # as for the counters, and so that no reading covers no time
 
 
 class Annotator:

@@ -147,14 +147,14 @@ def _bytes_that_stay(before: _Occupied, now: Memory, remaining: Sequence[Process
 # --- Who works, and who only holds memory
 
 
-class _IdleTime(NamedTuple):
+class _Idleness(NamedTuple):
     seconds: float
     is_lower_bound: bool
     """Nobody saw when it began."""
 
 
-_WORKING = _IdleTime(0.0, is_lower_bound=False)
-_NOT_KNOWN = _IdleTime(0.0, is_lower_bound=True)
+_WORKING = _Idleness(0.0, is_lower_bound=False)
+_NOT_KNOWN = _Idleness(0.0, is_lower_bound=True)
 
 
 def who_works(util_pct: float | None, processes: Sequence[Process]) -> list[bool | None]:
@@ -171,7 +171,7 @@ class IdleTracker:
     """Follows how long each process on a GPU has held memory without working."""
 
     def __init__(self) -> None:
-        self._by_process: dict[tuple[int, int | None], _IdleTime] | None = None
+        self._by_process: dict[tuple[int, int | None], _Idleness] | None = None
         """As of the last tick, by PID and start. It is None if that tick had no list of processes."""
 
     def update(self, gpu: Gpu, seconds: float) -> tuple[Process, ...] | None:
@@ -191,9 +191,9 @@ class IdleTracker:
             if works:
                 idle = _WORKING
             elif previous is not None and key in previous:
-                idle = _IdleTime(previous[key].seconds + seconds, previous[key].is_lower_bound)
+                idle = _Idleness(previous[key].seconds + seconds, previous[key].is_lower_bound)
             else:
-                idle = _IdleTime(0.0, is_lower_bound=previous is None)
+                idle = _Idleness(0.0, is_lower_bound=previous is None)
             self._by_process[key] = idle
             processes.append(replace(process, idle_s=round(idle.seconds, 1), idle_is_lower_bound=idle.is_lower_bound))
         return tuple(processes)

@@ -9,12 +9,12 @@ WINDOW_S = 4.0  # several steps of a typical job, yet a change shows within a fe
 SHORT_WINDOW_S = 2.0  # halfway through a change the window's mean fits neither side, so its end must agree
 DWELL_S = 3.0  # a new verdict must hold this long before it replaces the old one
 WARM_UP_S = 6.0  # in a workload's first seconds, a jump in utilization is the work getting going, not a burst
-WARM_UP_JUMP_PCT = 25.0
+WARM_UP_JUMP_PCT = 25.0  # above every earlier reading, which is more than a steady job's noise
 POINT_SAMPLES = 3  # an estimate rests on point samples, so it needs this many ticks
 POINT_SAMPLES_S = 30.0  # but it looks no further back for them than this
 CYCLE_MEMORY_S = 75.0  # a job that stops twice within this time is judged over whole cycles
-CYCLE_HIGH_PCT = 55.0  # these two are far enough apart that noise makes no cycle
-CYCLE_LOW_PCT = 35.0
+CYCLE_HIGH_PCT = 55.0  # a job works above this and rests below the next,
+CYCLE_LOW_PCT = 35.0  # which is far enough from it that noise makes no cycle
 MARGIN_PCT = 5.0  # the hysteresis of a threshold, which favours the current verdict
 
 # --- Nothing runs
@@ -51,14 +51,14 @@ COPY_SM_PCT = 25.0  # transfers that hide behind this much computing are not the
 COPY_KERNEL_PCT = 50.0  # with less of the busy time in kernels, most of it goes to copies
 DRAM_PCT = 65.0  # a plain copy peaks at 88; mixed training reads 42
 PIPE_PCT = 60.0  # cuBLAS reaches 76 (FP32) to 93 (tensor); mixed training reads 33
-GEFORCE_TENSOR_PCT = 40.0  # with FP32 accumulation, which training uses, their tensor pipes are full at 50
+GEFORCE_TENSOR_PCT = 40.0  # with training's FP32 accumulation, their tensor pipes are reported to be full at 50
 ISSUE_PCT = 80.0  # stands in for pipes that the profiler can't read; cuBLAS reaches 87 in FP32, and FP32 training 75
 VISIBLE_WORK_PCT = 15.0  # with every unit that was read below this, one that was not read may be the limit
 FEW_SMS_PCT = 65.0  # healthy training reads 91, half the SMs 50
 FEW_WARPS_PCT = 10.0  # of an active SM; the fastest matrix kernels sit at 12 to 14
 QUIET_UNIT_PCT = 30.0  # few warps are no fault while they keep some unit this busy
 
-# --- Where a counter is missing, the memory controller or the power draw stands in for it.
+# --- Where a counter is missing, the memory controller or the power draw stands in for it. Checked only on an H200.
 
 MEMORY_BUSY_PCT = 80.0  # the memory controller reads 100 in a copy and 54 in training
 MEMORY_QUIET_PCT = 35.0  # matrix products read 6 to 22
@@ -73,7 +73,7 @@ FULL_POWER_PCT = 88.0  # matrix products draw 98
 # --- Why it waits. Threads and workers are in percent of one core, and the figures are from an H100 with 16 cores.
 
 FIRST_LOOK_S = 2.0  # from the first look at the host to the second, which gives the first cause
-LOOK_EVERY_S = 3.0
+LOOK_EVERY_S = 3.0  # a wrong first cause is soon replaced, as that takes two looks
 STEADY_LOOK_EVERY_S = 9.0  # once two looks in a row have agreed; a look is the dearest part of a tick
 FRAMEWORK_RECHECK_S = 30.0  # for a process that had loaded none
 MOST_PROCESSES_JUDGED = 4  # where more processes share a GPU, its pauses are nobody's in particular
@@ -82,7 +82,7 @@ SATURATED_PCT = 75.0  # a worker that is the limit reads 98, and 12 that only ju
 ONE_CORE_PCT = 125.0  # threads that take turns, or share Python's lock, overlap only a little
 MOSTLY_ASLEEP_PCT = 50.0  # workers with slow storage read 26
 STEP_WORK_PCT = 20.0  # a main thread that only launches the steps and waits for data reads 7 to 9
-NEVER_RUNS_PCT = 0.5
+NEVER_RUNS_PCT = 0.5  # a main thread below this launches nothing, so another thread feeds the GPU
 QUEUED_PCT = 30.0  # of the time awake: 8 workers on 2 cores read 70
 THROTTLED_PCT = 50.0  # of the quota's periods; a job that fits its quota still runs out in a few
 FREE_CORE = 0.5  # with less than this free, another worker would only take time from the others
@@ -91,14 +91,14 @@ LAUNCH_BOUND_SM_PCT = 35.0  # of the time in kernels: a tiny transformer reads 6
 LARGE_KERNEL_SM_PCT = 50.0  # starved training reads 85 to 90
 LAUNCHING_PCT = 4.0  # a core that does nothing but launch keeps the GPU this busy (a tiny model reads 4.6 to 13),
 HARDLY_LAUNCHING_PCT = 3.0  # so below this its time goes to something else
-LEAST_POWER_SAMPLES = 8
+LEAST_POWER_SAMPLES = 8  # fewer may all fall within one burst, and look flat
 FLAT_RATIO = 1.15  # of the highest power sample to the lowest: launch-bound jobs read 1.02 and 1.07
 BURST_RATIO = 1.4  # a job that copies its gradients out at each step reads 5.4
 STILL_POWER_SHARE = 0.25  # of the way from the lowest sample to the highest
 NO_STILL_MOMENT_PCT = 90.0  # above this utilization, a dip in power is a lighter kernel
 PAUSED_PCT = 15.0  # a job that stops for this share of each cycle is waiting, however well it works in between
 SHORTEST_PAUSE_S = 1.0  # a shorter one can't be timed with a reading every second
-LONG_CYCLE_S = 10.0
+LONG_CYCLE_S = 10.0  # longer than the time between two looks, so that a look sees only a part of the cycle
 CHECKPOINT_BYTES_PER_S = 10 * MIB  # logs stay far below this, and a checkpoint every 20 steps read 330 MiB
 FP32_PCT = 30.0  # of the time in kernels: a transformer reads 61 in FP32, and 3 in BF16
 TENSOR_UNUSED_PCT = 10.0  # it reads 3.5 in FP32, and 33 in BF16
@@ -114,17 +114,17 @@ LINK_LOAD_PCT = 20.0  # a job that is this busy has its link at full speed, even
 WORKING_MEMORY_CLOCK_SHARE = 0.7  # of the highest: in the states that slow the link, it is at half or less
 SLOW_LINK_S = 8.0  # a link speeds up as a load starts, and is read only every 5 s
 LOW_LIMIT_SHARE = 0.6  # of the default: people who save power on purpose keep 65 to 85%
-XID_WARNING_S = 600.0
+XID_WARNING_S = 600.0  # an Xid has no end, so it stands for long enough to be seen and scraped
 HUNG_S = 60.0  # longer than any collective or kernel of a healthy job
 HUNG_TICKS = 3  # with a long interval, one or two readings prove nothing
-HUNG_UTIL_PCT = 90.0
+HUNG_UTIL_PCT = 90.0  # a kernel that spins never leaves the GPU
 HUNG_POWER_SWING = 0.08  # a spinning GPU drifts by 1% as it warms; the steps of a real job swing more
 HUNG_UNIT_PCT = 2.0  # tensor, DRAM or memory controller; an FP32 matrix product still reads 5
 HUNG_POWER_PCT = 60.0  # of the limit: kernels that spin draw 18 to 38, and one that hashes 63
 HUNG_PIPE_PCT = 20.0  # kernels that spin keep the integer pipe at 2 to 12, and one that hashes at 100
 HUNG_ISSUE_PCT = 50.0  # stands in for the pipes that the profiler can't read
 HUNG_BYTES_PER_S = 100 * MIB  # polling a peer's flag moves a little
-OUTLIER_WINDOW_S = 10.0
+OUTLIER_WINDOW_S = 10.0  # several steps, since within one the ranks may be at different points
 OUTLIER_CLOCK_SHARE = 0.85  # equal cards under one load stay within 10%
 OUTLIER_PCT = 20.0  # healthy ranks differ by a few points
 STRAY_SHARE = 0.25  # of the most that a job holds on one GPU: less than this is a stray context,
@@ -133,7 +133,7 @@ STRAY_BYTES = 0.9 * JOB_BYTES  # if it is less than this too
 # --- Memory that runs out
 
 NEAR_FULL_SHARE = 0.02  # of the memory is free; a server's pool leaves 5 to 10%
-STAYS_NEAR_FULL_SHARE = 0.03
+STAYS_NEAR_FULL_SHARE = 0.03  # takes its place while the warning stands, so that it doesn't flicker
 CARVE_OUT_BYTES = GIB  # so little is set aside for an integrated GPU, which fills it and goes on in system RAM
 SPILLING_FREE_SHARE = 0.1  # Windows starts to move memory out before a card is quite full
 SPILLED_BYTES = 512 * MIB  # a desktop keeps a few hundred MiB of staging buffers in RAM
@@ -155,11 +155,11 @@ FALSE_ALARM_FACTOR = 1.5  # after growth that was given back, the next must last
 
 STALL_S = 90.0  # longer than most checkpoints
 STALL_PAUSES = 4  # and this many times the job's own longest pause
-STEADY_WORK_S = 30.0
+STEADY_WORK_S = 30.0  # a job that has worked for less has shown no habit to fall out of
 STEADY_WORK_SHARE = 0.6  # of its time so far; a notebook works for less of it than it waits
 SET_UP_S = 10.0  # of work: making a context and moving a model to the GPU take less
 HOST_WORK_PCT = 25.0  # of a core: an evaluation on the CPU takes more, and a job's loggers and watchdogs far less
 LONGEST_HOST_WORK_S = 3600.0  # a wait at a barrier spins on a core too, and must not hide for good
 HOST_WORK_WINDOW_S = 20.0  # so that one busy tick, as for a logger's upload, is no work
 LOOK_AT_WORKERS_AFTER_S = 45.0  # of idleness, which leaves time for two looks before a stall is told
-LOOK_AT_WORKERS_EVERY_S = 20.0
+LOOK_AT_WORKERS_EVERY_S = 20.0  # seldom, since an idle job may be looked at for days

@@ -7,9 +7,8 @@ from gputop.analysis import thresholds
 from gputop.model import Event, Snapshot
 
 SAME_READING_S = 0.06  # ages are rounded, so the time of one reading can seem to move by this much
-_GAP_INTERVALS = 3
+_GAP_INTERVALS = 3  # a tick or two may be late on a busy machine
 _GAP_SLACK_S = 1.0  # with a short interval, a slow tick is no gap
-_LONGEST_INTERVAL_S = 86400.0  # a file may claim any
 
 
 def steady_time(snapshot: Snapshot) -> float:
@@ -22,7 +21,7 @@ def seconds_between(earlier: Snapshot, later: Snapshot) -> float:
     """By the monotonic clock if they share one. Else by the wall clock, whose step back counts as one interval."""
     before, after = earlier.host, later.host
     is_one_clock = before.name == after.name and before.boot_id == after.boot_id
-    wall_s, interval_s = later.timestamp - earlier.timestamp, _interval_s(later)
+    wall_s, interval_s = later.timestamp - earlier.timestamp, later.interval_s
     # After one interval the wall clock was not set. It counts then, since another program may have rewritten `time`.
     is_as_usual = abs(wall_s - interval_s) <= interval_s * thresholds.TICK_JITTER
     if not is_as_usual and is_one_clock and before.monotonic_s is not None and after.monotonic_s is not None:
@@ -30,10 +29,6 @@ def seconds_between(earlier: Snapshot, later: Snapshot) -> float:
         if step_s > 0:  # else the machine has rebooted, or snapshots were copied or joined
             return step_s
     return wall_s if wall_s >= 0 else interval_s
-
-
-def _interval_s(snapshot: Snapshot) -> float:
-    return min(snapshot.interval_s, _LONGEST_INTERVAL_S)
 
 
 class Moment(NamedTuple):
@@ -56,7 +51,7 @@ class Timeline:
 
     def advance(self, snapshot: Snapshot) -> Moment:
         last, self._last = self._last, snapshot
-        interval_s = _interval_s(snapshot)
+        interval_s = snapshot.interval_s
         if last is None:
             return Moment(snapshot.timestamp, elapsed_s=0.0, covered_s=interval_s, gap_s=0.0)
         step_s = seconds_between(last, snapshot)

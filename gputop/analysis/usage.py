@@ -6,7 +6,7 @@ from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
-from gputop.model import LARGEST_COUNT, Gpu, MigSlice, Process, Snapshot, Unknown, Usage
+from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage
 
 _Place = TypeVar("_Place", Gpu, MigSlice)
 
@@ -14,7 +14,7 @@ _Place = TypeVar("_Place", Gpu, MigSlice)
 def memory_of(processes: Iterable[Process]) -> int | None:
     """The sum of what is known, or None where nothing is."""
     known = [process.memory_bytes for process in processes if process.memory_bytes is not None]
-    return min(sum(known), LARGEST_COUNT) if known else None
+    return sum(known) if known else None
 
 
 def usage_of(gpus: Iterable[Gpu]) -> tuple[Usage, ...]:

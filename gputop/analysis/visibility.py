@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 from gputop.model import Gpu
 
-_MOST_INDEX_DIGITS = 8
 _UUID_PREFIX = "GPU-"
 
 
@@ -27,7 +26,7 @@ def cuda_view(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> dict[str, 
     uses_indexes = False
     for entry in setting.split(","):
         entry = entry.strip()
-        is_index = entry.isdecimal() and len(entry) <= _MOST_INDEX_DIGITS
+        is_index = entry.isdecimal()
         card = _by_index(cards, int(entry)) if is_index else _by_uuid(cards, entry)
         if card is None:
             break  # CUDA stops at the first entry that it can't use

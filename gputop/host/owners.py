@@ -30,7 +30,7 @@ _CGROUP_PATTERNS = {
 }
 _POD_ID_LENGTH = 8
 _CONTAINER_ID_LENGTH = 12  # as `docker ps` shows it
-_MAX_JSON_BYTES = 2**24
+_MAX_JSON_BYTES = 2**24  # rootless Podman's file is another user's, who may make it endless
 _DAEMON_TIMEOUT_S = 0.2
 
 

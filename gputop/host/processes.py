@@ -32,8 +32,8 @@ _FROM_THE_HOST = (
     "run_time_s",
     "state",
 )
-_MIN_CPU_WINDOW_S = 0.04
-_STUCK_S = 0.3
+_MIN_CPU_WINDOW_S = 0.04  # over less time, a thread's share of a core is mostly chance
+_STUCK_S = 0.3  # a description that isn't blocked takes milliseconds
 _CHECK_EVERY_S = _STUCK_S / 3
 _MAX_THREADS = 8  # stuck threads must not pile up
 
@@ -162,9 +162,6 @@ def _nothing_known(reason: Unknown, unidentified: str | None = None) -> _Details
     fields = {"unidentified": unidentified} if unidentified else {}
     return _Details(fields, dict.fromkeys(_FROM_THE_HOST, reason.value))
 
-
-if TYPE_CHECKING:
-    from gputop.host.describe import Description
 
 # --- Descriptions are filled in on another thread, which is left behind where it gets stuck
 

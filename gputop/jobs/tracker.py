@@ -11,7 +11,7 @@ from gputop.analysis.holders import is_job
 from gputop.analysis.timeline import Moment
 from gputop.jobs.figures import Meter, Totals, side_by_side
 from gputop.jobs.record import JobRecord
-from gputop.model import LARGEST_COUNT, Gpu, MigSlice, Process, Snapshot, Unknown, format_time
+from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, format_time
 from gputop.text import storable
 
 _MOST_PIDS = 4096  # a job may start new workers for as long as it runs
@@ -145,7 +145,7 @@ class TrackedJob:
             wall_s=round(self._last_listed.elapsed_s + self._last_tick_s - self._first_listed.elapsed_s, 3),
             util_pct=totals.mean("util_pct"),
             activity=totals.activity(),
-            peak_memory_bytes=self.peak_bytes and min(self.peak_bytes, LARGEST_COUNT),
+            peak_memory_bytes=self.peak_bytes,
             energy_j=_energy_j(by_place),
             verdicts_s=totals.verdicts_s(),
             main_limit=totals.limit(totals.main_verdict()),

@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from gputop.codec import encode
 from gputop.errors import GputopError
-from gputop.host.private_files import open_privately
 from gputop.model import Snapshot, SnapshotWithPower
 from gputop.recording import GZIP_WBITS
 
@@ -29,7 +28,7 @@ class RecordingWriter:
     def __init__(self, path: str) -> None:
         self.path = path
         try:
-            self._file = open(path, "xb", buffering=0, opener=open_privately)  # noqa: SIM115 - open until `close`
+            self._file = open(path, "xb", buffering=0, opener=_open_privately)  # noqa: SIM115 - open until `close`
         except FileExistsError:
             raise GputopError(f"{path} exists, and --record never overwrites: choose another name", "exists") from None
         except OSError as error:
@@ -88,3 +87,8 @@ class RecordingWriter:
         with suppress(OSError):
             self._file.truncate(self._size + len(self._trailer))
             self._write_at_end(self._trailer)
+
+
+def _open_privately(path: str, flags: int) -> int:
+    """Only its owner may read it, since the command lines in it can hold secrets."""
+    return os.open(path, flags, 0o600)

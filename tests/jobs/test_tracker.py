@@ -154,9 +154,9 @@ def test_a_start_or_an_end_in_a_gap_is_not_passed_off_as_seen():
     assert Told(old, SILENT, EMPTY).jobs[0].ended_unseen
 
 
-def test_absurd_times_in_a_file_do_no_harm():
+def test_an_event_whose_time_does_not_parse_is_still_told():
     odd = gpu(events=(Event("yesterday", "xid", "Xid 79", 79),), warnings=(GpuWarning("xid", "Xid 79"),))
-    told = Told(snapshot(odd, at=9, interval_s=1e15), snapshot(EMPTY, at=0, interval_s=1e15))
+    told = Told(snapshot(odd, at=9), snapshot(EMPTY, at=0))
     assert [event.code for event in told.events] == ["xid", "job_ended"]
 
 

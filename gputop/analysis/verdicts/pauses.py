@@ -7,7 +7,7 @@ from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels, mean
 from gputop.model import Process
 
-_CYCLES_JUDGED = 3
+_CYCLES_JUDGED = 3  # enough to even out one odd cycle, and few enough to follow a change
 _USUAL_VARIATION = 1.25  # a phase may be this much longer than the longest of its kind so far
 
 

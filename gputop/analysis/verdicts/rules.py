@@ -2,6 +2,8 @@
 
 Each `_probably_` rule estimates from the memory controller or the power draw what a counter would have measured. It
 applies only if that counter is missing, so the verdict falls back reading by reading.
+
+Low occupancy, a full CPU and a GPU at its power limit are all normal in a healthy job, so none decides by itself.
 """
 
 from gputop import units
@@ -12,7 +14,7 @@ from gputop.analysis.verdicts.evidence import STILL_VERDICTS, Conclusion, Eviden
 from gputop.analysis.verdicts.pauses import Stillness
 
 _NOT_WATCHED = Stillness()
-_WORTH_TELLING_S = 3.0
+_WORTH_TELLING_S = 3.0  # a shorter stillness is timed too roughly to be named
 
 
 def judge(evidence: Evidence, current: str = "unknown", stillness: Stillness = _NOT_WATCHED) -> Conclusion:
@@ -31,6 +33,7 @@ def judge(evidence: Evidence, current: str = "unknown", stillness: Stillness = _
 
 
 def _video_engine_works(seen: Observation) -> Conclusion | None:
+    """The JPEG and optical-flow engines are not read, so a job that uses nothing else reads `holding`."""
     video_pct = seen.levels.video_pct or 0
     has_kernels = seen.util_pct >= thresholds.DESKTOP_PCT
     threshold = thresholds.VIDEO_BOUND_PCT if has_kernels else thresholds.VIDEO_PCT
@@ -304,6 +307,7 @@ _RULES = (
 
 
 def _underfilled(seen: Observation, sign: str, advice: str, basis: str) -> Conclusion:
+    """A rank that waits for the others looks the same, so it gets no advice about its kernels."""
     if seen.workload.only_draws:
         return Conclusion("busy", f"{_busy(seen)}, drawing", basis)
     if seen.moves_data_over_nvlink:

@@ -3,11 +3,11 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from functools import cached_property
-from typing import ClassVar, NamedTuple
+from typing import ClassVar
 
-from gputop.analysis.timeline import Moment
+from gputop.analysis.timeline import SAME_READING_S, Moment
 from gputop.analysis.verdicts.evidence import Evidence, gather_evidence
-from gputop.model import Gpu, GpuWarning, Process
+from gputop.model import Gpu, GpuWarning, Process, Snapshot
 from gputop.text import crop
 from gputop.text.commands import without_arguments
 
@@ -33,12 +33,26 @@ class GpuTick:
         return gather_evidence(self.gpu, self.seconds)
 
 
-class HostTick(NamedTuple):
-    moment: Moment
-    os: str | None
-    gpus: list[Gpu]
-    """All of the host's, with what the detectors before this one have added."""
-    answering: Sequence[GpuTick]
+class HostTick:
+    """One snapshot of a host."""
+
+    def __init__(self, snapshot: Snapshot, moment: Moment, last_gpus: Sequence[Gpu]) -> None:
+        self.moment = moment
+        self.os = snapshot.host.os
+        self.gpus = list(snapshot.gpus)
+        """With what the detectors before this one have added."""
+        self._last_gpus = () if moment.gap_s else last_gpus
+
+    @cached_property
+    def answering(self) -> list[GpuTick]:
+        last_ages_s = {gpu.index: gpu.age_s for gpu in self._last_gpus if gpu.status == "ok"}
+        return [self._tick_of(gpu, last_ages_s.get(gpu.index)) for gpu in self.gpus if gpu.status == "ok"]
+
+    def _tick_of(self, gpu: Gpu, last_age_s: float | None) -> GpuTick:
+        if last_age_s is None:
+            return GpuTick(gpu, gpu.activity.window_s or self.moment.covered_s, is_first=True)
+        seconds = self.moment.covered_s + last_age_s - gpu.age_s
+        return GpuTick(gpu, seconds if seconds >= SAME_READING_S else 0.0, is_first=False)
 
     def amend(self, gpu: Gpu) -> None:
         """Put it in the place of the GPU with its index, as a detector does that adds a figure or an event."""

@@ -2,6 +2,9 @@
 
 It looks only at the floor: the amounts that the memory has reached and never again fallen below. Memory that comes and
 goes leaves the floor flat. A leak makes it rise along a straight line, steadily or in stairs, for however long.
+
+A warm-up that grows evenly for as long looks the same, and its warning ends soon after it. A leak inside a pool that
+was reserved at the start, as JAX and TensorFlow reserve theirs, can't be seen from the driver.
 """
 
 from bisect import bisect_left
@@ -11,11 +14,11 @@ from typing import NamedTuple
 
 from gputop.analysis import thresholds
 
-_MOST_RISES_KEPT = 128
-_MOST_FALLS_KEPT = 16
+_MOST_RISES_KEPT = 128  # beyond this they are thinned, so that each look stays cheap
+_MOST_FALLS_KEPT = 16  # enough to see that a peak recurs
 _THINNING = 8  # rises are kept about an eighth of their age apart, so that a month of them fits
 _SHORTEST_PART_SHARE = 0.5  # of the length that the parts would have if they were equal
-_LOOK_EVERY_S = 3.0
+_LOOK_EVERY_S = 3.0  # a look searches the whole floor, which is too dear for each tick
 
 
 class _Rise(NamedTuple):

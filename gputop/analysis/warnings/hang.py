@@ -1,4 +1,7 @@
-"""A GPU that is always busy, but moves no data and computes nothing, which is what a deadlock looks like."""
+"""A GPU that is always busy, but moves no data and computes nothing, which is what a deadlock looks like.
+
+It is only a suspicion: without counters, a long kernel that computes in registers at little power looks the same.
+"""
 
 from gputop import units
 from gputop.analysis import thresholds

@@ -12,9 +12,6 @@ from gputop.analysis.warnings.detector import Detector, HostTick, Warnings, name
 from gputop.analysis.warnings.growth import Growth, GrowthTracker
 from gputop.model import Gpu, GpuWarning, Memory, MigSlice, Process
 
-_LONGEST_FORECAST_S = 1e9  # for absurd figures in a file
-
-
 _Place = TypeVar("_Place", Gpu, MigSlice)
 
 
@@ -100,7 +97,7 @@ class _MemoryTracker:
         if not leaks:
             return _Forecast(warnings)
         room_bytes = max(free_bytes - max(leak.growth.swing_bytes for leak in leaks), 0)
-        full_in_s = min(room_bytes / sum(leak.growth.bytes_per_s for leak in leaks), _LONGEST_FORECAST_S)
+        full_in_s = room_bytes / sum(leak.growth.bytes_per_s for leak in leaks)
         warnings.append(_growing(max(leaks, key=lambda leak: leak.growth.bytes_per_s), where, full_in_s))
         return _Forecast(warnings, round(full_in_s, 1))
 

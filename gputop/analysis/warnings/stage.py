@@ -3,12 +3,10 @@
 It runs outside the sampler, so that what a detector remembers outlasts a pause or a crash of that.
 """
 
-from collections.abc import Iterator
-
 from msgspec.structs import replace
 
-from gputop.analysis.timeline import SAME_READING_S, Moment, Timeline
-from gputop.analysis.warnings.detector import Detector, GpuTick, HostTick
+from gputop.analysis.timeline import Timeline
+from gputop.analysis.warnings.detector import Detector, HostTick
 from gputop.analysis.warnings.hang import HangDetector
 from gputop.analysis.warnings.links import NvLinkDetector
 from gputop.analysis.warnings.memory import MemoryDetector, SpillDetector
@@ -41,35 +39,18 @@ class WarningStage:
         self._backfill = backfill
         self._detectors = [detector() for detector in DETECTORS if detector.backfills or not backfill]
         self._timeline = Timeline()
-        self._read_at: dict[int, float] = {}
-        """By index, for the GPUs that answered on the last tick."""
+        self._last_gpus: tuple[Gpu, ...] = ()
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with what the detectors find. What it has of that already stays as it is."""
         if self._backfill and _has_just_passed_a_stage(snapshot):
             return snapshot
-        moment = self._timeline.advance(snapshot)
-        tick = HostTick(moment, snapshot.host.os, list(snapshot.gpus), list(self._answering(snapshot.gpus, moment)))
+        tick = HostTick(snapshot, self._timeline.advance(snapshot), self._last_gpus)
+        self._last_gpus = snapshot.gpus
         for detector in self._detectors:
             if found := list(detector.update(tick)):
                 tick.gpus[:] = [_with_warnings(gpu, found) for gpu in tick.gpus]
         return replace(snapshot, gpus=tuple(tick.gpus))
-
-    def _answering(self, gpus: tuple[Gpu, ...], moment: Moment) -> Iterator[GpuTick]:
-        earlier = {} if moment.gap_s else self._read_at
-        self._read_at = {}
-        for gpu in gpus:
-            if gpu.status != "ok":
-                continue
-            read_at, last_read_at = moment.elapsed_s - gpu.age_s, earlier.get(gpu.index)
-            if last_read_at is None:
-                seconds = gpu.activity.window_s or moment.covered_s
-            elif read_at < last_read_at + SAME_READING_S:
-                read_at, seconds = last_read_at, 0.0
-            else:
-                seconds = read_at - last_read_at
-            self._read_at[gpu.index] = read_at
-            yield GpuTick(gpu, seconds, is_first=last_read_at is None)
 
 
 def _has_just_passed_a_stage(snapshot: Snapshot) -> bool:

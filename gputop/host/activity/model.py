@@ -130,7 +130,7 @@ _SHORTEST_LIFE_S = 0.05  # a start is timed only to a hundredth of a second
 
 
 def workers_among(children: Mapping[int, CpuLoad]) -> dict[int, CpuLoad]:
-    """They are told by what they do, since only some frameworks name them."""
+    """They are told by what they do, since only some frameworks name them. So a busy evaluator counts too."""
     busiest_pct = max((load.awake_pct for load in children.values()), default=0)
     least_pct = max(_LEAST_WORKER_PCT, busiest_pct * _LEAST_WORKER_SHARE)
     return {pid: load for pid, load in children.items() if load.awake_pct >= least_pct}

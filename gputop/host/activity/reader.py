@@ -25,7 +25,7 @@ logger = logging.getLogger(__name__)
 PROC = Path("/proc")
 CGROUPS = Path("/sys/fs/cgroup")
 
-_MOST_CHILDREN = 512
+_MOST_CHILDREN = 512  # each costs several reads at every look
 _SAME_IDLE_TIMES_S = 0.02
 _SAME_SCAN_S = 0.5  # the jobs that are read in one tick share a scan
 _PID_REUSE_S = 30.0  # after a longer gap, a PID that is still there may be another process's
