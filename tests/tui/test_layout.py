@@ -14,7 +14,7 @@ from gputop.tui.data.view import LAYOUTS
 from gputop.tui.drawing import cells
 from gputop.tui.widgets.gpu_list import LineOptions, gpu_lines
 from gputop.tui.widgets.gpu_panel import draw_panel
-from gputop.tui.widgets.process_list import ProcessList
+from gputop.tui.widgets.process_list import ProcessListView
 from gputop.tui.widgets.top_bar import top_lines
 from gputop.units import GIB, MIB
 from tests.support.scenes import cluster, follow, gpu, motley, process, snapshot
@@ -194,7 +194,7 @@ def test_no_number_is_ever_cut(open_screen):
     (card,) = screen.store.cards()
     for width in range(12, 131):
         drawn = top_lines(screen.store, (), width, 24, wants_header=True)
-        drawn += screen.app.screen.query_one(ProcessList).draw(width, 3)
+        drawn += screen.app.screen.query_one(ProcessListView).draw(width, 3)
         drawn += gpu_lines([card], LineOptions(width, 120, has_heading=True, selected=None, extra_rows=1))
         drawn += [row for height in (6, 10, 24) for row in draw_panel(card, 120, False, width, height, 1).lines]
         text = re.sub(r"\d\d:\d\d:\d\d|last \d+ s", "", "\n".join(text for text, _ in drawn))

@@ -27,7 +27,7 @@ from gputop.tui.widgets.base import Selectable
 from gputop.tui.widgets.bottom_bars import FilterBar, LastEnd
 from gputop.tui.widgets.gpu_list import GpuList, HostLine, Item, host_line
 from gputop.tui.widgets.gpu_panel import GpuGrid, shows_every_fault
-from gputop.tui.widgets.process_list import ProcessList
+from gputop.tui.widgets.process_list import ProcessListView
 from gputop.tui.widgets.top_bar import top_lines
 
 _PAGE_ROWS = 10
@@ -43,7 +43,7 @@ _PATIENCE_S = 3
 class Overview(Page):
     DEFAULT_CSS = """
     Overview { overflow: hidden; }
-    Overview > GpuGrid, Overview > GpuList, Overview > ProcessList { display: none; }
+    Overview > GpuGrid, Overview > GpuList, Overview > ProcessListView { display: none; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         key("enter,tab", "keep_filter"),
@@ -83,7 +83,7 @@ class Overview(Page):
         self._welcome = Welcome()
         self._grid = GpuGrid(view)
         self._list = GpuList(view)
-        self._table = ProcessList(store, view)
+        self._table = ProcessListView(store, view)
         self._last_end = LastEnd()
         self._filter_bar = FilterBar()
         self._gpus: Selectable = self._list
@@ -288,7 +288,7 @@ class Overview(Page):
             self._table.tagged ^= {row.key}
             self.action_move(1)
 
-    def on_process_list_tagged_ended(self) -> None:
+    def on_process_list_view_tagged_ended(self) -> None:
         self.tell("The tagged processes have ended.")
 
     async def action_signal(self) -> None:
@@ -343,7 +343,7 @@ class Overview(Page):
     def action_reverse(self) -> None:
         self.view.reverse = not self.view.reverse
 
-    def on_process_list_heading_clicked(self, event: ProcessList.HeadingClicked) -> None:
+    def on_process_list_view_heading_clicked(self, event: ProcessListView.HeadingClicked) -> None:
         """A second click reverses the order."""
         self.view.reverse = event.column == self.view.sort and not self.view.reverse
         self.view.sort = event.column

@@ -43,8 +43,8 @@ _BRANCHES = {"job": "▾ ", "folded job": "▸ ", "member": "├ ", "last member
 _FOLDERS = re.compile(r"(?<=[ =])[^ =]{2,}/(?=[^ /]+)")
 
 
-class ProcessList(ScrollView, LineWidget, Selectable, inherit_bindings=False):
-    DEFAULT_CSS = "ProcessList { height: 1fr; overflow-x: hidden; scrollbar-size: 0 0; }"
+class ProcessListView(ScrollView, LineWidget, Selectable, inherit_bindings=False):
+    DEFAULT_CSS = "ProcessListView { height: 1fr; overflow-x: hidden; scrollbar-size: 0 0; }"
 
     class HeadingClicked(Message):
         def __init__(self, column: str) -> None:
