@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from enum import Enum, auto
 from typing import NamedTuple
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gputop.analysis import thresholds
@@ -24,10 +25,11 @@ class Holder(Enum):
 
 def is_job(process: Process) -> bool:
     """Whether it is there to compute, as opposed to being part of a desktop or of the driver."""
+    if "graphics" not in process.kinds and (process.memory_bytes or 0) > thresholds.HELD_BYTES:
+        return True  # even an MPS server: before Volta it stands for its clients, and holds their memory
     name = (process.name or "").lower()
     if "graphics" not in process.kinds:
-        # Before Volta, the server stands for its clients and holds their memory.
-        return not name.startswith(_MPS_SERVER) or (process.memory_bytes or 0) > thresholds.HELD_BYTES
+        return not name.startswith(_MPS_SERVER)
     if "compute" not in process.kinds:
         return False
     # A job that also renders is listed as both kinds, but on Windows so is every window.
@@ -147,7 +149,7 @@ def _bytes_that_stay(before: _Occupied, now: Memory, remaining: Sequence[Process
 # --- Who works, and who only holds memory
 
 
-class _Idleness(NamedTuple):
+class _Idleness(Struct, frozen=True):
     seconds: float
     is_lower_bound: bool
     """Nobody saw when it began."""

@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
+from msgspec import Struct
+
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
 from gputop.model import Gpu, JobKey, Process
@@ -16,7 +18,7 @@ class Team(NamedTuple):
     """Each GPU has a rank of its own. A model that one process has split, or a server, may use its GPUs in turn."""
 
 
-class _Member(NamedTuple):
+class _Member(Struct, frozen=True):
     gpu_uuid: str
     process: Process
 
@@ -25,11 +27,12 @@ def find_teams(gpus: Iterable[Gpu]) -> list[Team]:
     by_job: defaultdict[JobKey, list[_Member]] = defaultdict(list)
     for gpu in gpus:
         for process in gpu.processes or ():
-            if process.job or is_job(process):
-                by_job[process.job_key].append(_Member(gpu.uuid, process))
+            by_job[process.job_key].append(_Member(gpu.uuid, process))
     teams: list[Team] = []
-    for members in by_job.values():
-        if len(members) > 1:
+    for listed in by_job.values():
+        if len(listed) == 1:
+            continue
+        if members := [each for each in listed if each.process.job or is_job(each.process)]:
             team = _team_of(_without_stray_contexts(members))
             if len(team.uuids) > 1 and team not in teams:
                 teams.append(team)

@@ -2,8 +2,9 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, Usage
@@ -42,7 +43,7 @@ def _accounts(process: Process) -> Iterator[tuple[str, str]]:
         yield process.owner.kind, process.owner.name or process.owner.id
 
 
-class _Peak(NamedTuple):
+class _Peak(Struct, frozen=True):
     size_bytes: int
     start_id: int | None
 

@@ -1,7 +1,9 @@
 """Checks a driver's values against the catalog, and builds a Gpu, a MIG slice or a Process from them."""
 
 import logging
-from collections.abc import Mapping, Sequence
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from msgspec import Struct
@@ -73,10 +75,6 @@ class Readings:
         else:
             logger.debug("%s: dropped the implausible value %s", path, value)
             self.reasons[path] = Unknown.INVALID
-
-    def update(self, checked: "Readings") -> None:
-        self.values.update(checked.values)
-        self.reasons.update(checked.reasons)
 
     def get(self, path: str) -> Any:
         """The value that was set, or else the Unknown that says why there is none."""
@@ -195,6 +193,27 @@ class Readings:
             attributed += process.memory_bytes
         # Processes that share memory each count it, so their sum may pass the GPU's figure.
         return max(used - attributed, 0)
+
+
+class KeptReadings:
+    """Readings that seldom change, and so are taken anew only every `keep_s`."""
+
+    def __init__(self, read: Callable[[Readings], None], keep_s: float) -> None:
+        self._read = read
+        self._keep_s = keep_s
+        self._latest = Readings()
+        self._read_at = -math.inf
+
+    def expire(self) -> None:
+        self._read_at = -math.inf
+
+    def add_to(self, readings: Readings) -> None:
+        if time.monotonic() - self._read_at >= self._keep_s:
+            self._read_at = time.monotonic()
+            self._latest = Readings()
+            self._read(self._latest)
+        readings.values.update(self._latest.values)
+        readings.reasons.update(self._latest.reasons)
 
 
 def _within_memory(process: Process, total_bytes: int | None) -> Process:

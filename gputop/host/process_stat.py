@@ -3,12 +3,13 @@
 import os
 import sys
 import time
-from typing import NamedTuple
+
+from msgspec import Struct
 
 ENDED_STATES = ("Z", "X")  # zombie and dead
 
 
-class ProcessStat(NamedTuple):
+class ProcessStat(Struct, frozen=True):
     start_id: int
     """Fixed for the life of a process, whatever the wall clock does."""
     run_time_s: float

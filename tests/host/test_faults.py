@@ -102,7 +102,7 @@ def test_command_lines_that_block_stall_neither_the_tick_nor_the_others(machine,
 def test_a_reused_pid_is_described_anew_and_never_signalled(machine, monkeypatch):
     pid, table = machine().spawn(["second"]), ProcessReader()
     with monkeypatch.context() as earlier:
-        earlier.setattr(processes, "read_stat", lambda pid: read_stat(pid)._replace(start_id=1))
+        earlier.setattr(processes, "read_stat", lambda pid: replace(read_stat(pid), start_id=1))
         earlier.setattr(psutil.Process, "cmdline", lambda _: ["first"])
         (first,) = described(table, pid)
     (second,) = described(table, pid)

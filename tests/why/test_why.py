@@ -10,6 +10,7 @@ import time
 
 import psutil
 import pytest
+from msgspec.structs import replace
 
 from gputop.backends.device import blank
 from gputop.host.process_stat import read_stat
@@ -148,7 +149,7 @@ def test_py_spy_is_not_blamed_for_a_process_that_is_ending(machine, monkeypatch,
     pid = machine(procs=1).pids[0]
     stat = read_stat(pid)
     py_spy_ran = tmp_path / "arguments"
-    ending = stat._replace(memory_bytes=0)
+    ending = replace(stat, memory_bytes=0)
     monkeypatch.setattr(sampler, "read_stat", lambda _: ending if py_spy_ran.exists() else stat)
     monkeypatch.setenv("GPUTOP_PY_SPY", fake_py_spy(tmp_path, "Permission Denied: Try running again"))
 

@@ -9,7 +9,9 @@ import math
 import struct
 import time
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
+
+from msgspec import Struct
 
 from gputop.backends.nvml.library import Status, binding, describe, nv, status_of
 from gputop.model import Unknown
@@ -54,7 +56,7 @@ def reason_for(code: int | None) -> Unknown:
     return _REASONS.get(code, Unknown.ERROR)
 
 
-class _Cached(NamedTuple):
+class _Cached(Struct, frozen=True):
     answer: Any
     expires_at: float
 
@@ -184,7 +186,7 @@ class RecordBuffer:
         raise nv.NVMLError(Status.INSUFFICIENT_SIZE)
 
 
-class DriverSample(NamedTuple):
+class DriverSample(Struct, frozen=True):
     time_us: int
     """By the wall clock."""
     value: int
@@ -208,4 +210,4 @@ def fetch_samples(handle: object, kind: int, since_us: int = 0) -> list[DriverSa
     if code == Status.NOT_FOUND:
         return []
     records = _SAMPLE_RECORD.iter_unpack(memoryview(buffer)[: count.value * _SAMPLE_RECORD.size])
-    return sorted(DriverSample(time_us, value) for time_us, value in records if time_us > since_us)
+    return [DriverSample(time_us, value) for time_us, value in sorted(records) if time_us > since_us]

@@ -11,7 +11,7 @@ from gputop.backends.nvml import early_start, library, sysfs
 from gputop.backends.nvml.calls import FOREVER, POWER_MILLIWATTS, Caller, fetch_samples, reason_for
 from gputop.backends.nvml.counters import choice
 from gputop.backends.nvml.counters.source import CounterSource, CounterTarget
-from gputop.backends.nvml.health import Health, Xids
+from gputop.backends.nvml.health import Xids, read_health
 from gputop.backends.nvml.library import nv, status_of
 from gputop.backends.nvml.links import Links
 from gputop.backends.nvml.mig import Slices
@@ -20,12 +20,16 @@ from gputop.backends.nvml.rates import add_rates
 from gputop.backends.nvml.sensors import read_constants, read_host_memory, read_joules, read_memory, read_sensors
 from gputop.backends.nvml.shares import Shares
 from gputop.backends.nvml.utilization import Utilization
-from gputop.backends.readings import Readings
+from gputop.backends.readings import KeptReadings, Readings
 from gputop.catalog.readings import GPU_READINGS
 from gputop.errors import SYSTEM_LOG, GputopError
 from gputop.model import Error, Event, Gpu, GpuWarning, MigSlice, PowerSample, Unknown
 from gputop.text import storable
 from gputop.units import MIB
+
+# Just under whole seconds, so that they fall on a tick.
+_KEEP_CONSTANTS_S = 9.5
+_KEEP_HEALTH_S = 29.5
 
 # A first window of the counters is taken again if it is short, and saw few kernels on a busy GPU that isn't copying.
 _SECOND_WINDOW_S = 0.3
@@ -57,7 +61,8 @@ class NvidiaGpu(Device):
         self._counters: CounterSource | None = None
         self._utilization = Utilization(self._caller)
         self._links = Links(self._caller)
-        self._health = Health(self._caller)
+        self._constants = KeptReadings(self._ask_for_constants, _KEEP_CONSTANTS_S)
+        self._health = KeptReadings(self._ask_for_health, _KEEP_HEALTH_S)
         self._slices = Slices(self._caller, index, wanted_counters)
         self._lister = PidLister(self._caller)
         self._shares = Shares(self._caller)
@@ -81,8 +86,8 @@ class NvidiaGpu(Device):
 
     def settle(self) -> None:
         if self._handle is not None:
-            read_constants(self._caller, self._handle, Readings())  # to have them in the cache
-            self._health.read(self._handle, self.identity.pci_bus_id, Readings())
+            self._constants.add_to(Readings())
+            self._health.add_to(Readings())
             self._xids.read(self._handle)
 
     def collect(self) -> None:
@@ -130,6 +135,7 @@ class NvidiaGpu(Device):
     def _connect(self) -> bool:
         if self._handle is None:
             self._caller.clear_cache()
+            self._constants.expire()
             self._health.expire()
             handle = self._caller.call("handle", lambda: nv.nvmlDeviceGetHandleByIndex(self.identity.index))
             if not isinstance(handle, Unknown):
@@ -152,7 +158,7 @@ class NvidiaGpu(Device):
 
     def _read_responsive(self, readings: Readings) -> Gpu:
         """The remaining calls, which are worth making only of a GPU that answers."""
-        read_constants(self._caller, self._handle, readings)
+        self._constants.add_to(readings)
         self._slices.refresh(self._handle)
         slices, listings = self._slices.read(self._handle)
         self._read_load(readings, has_slices=bool(slices))
@@ -171,8 +177,16 @@ class NvidiaGpu(Device):
         earlier, self._xid_events = self._xid_events, self._xids.read(self._handle)
         if self._xid_events != earlier:
             self._health.expire()
-        self._health.read(self._handle, self.identity.pci_bus_id, readings)
+        self._health.add_to(readings)
+        if self._caller.is_told_to_reset and readings.values.get("recovery_action", "none") == "none":
+            readings.set("recovery_action", "reset")
         return self._xid_events
+
+    def _ask_for_constants(self, readings: Readings) -> None:
+        read_constants(self._caller, self._handle, readings)
+
+    def _ask_for_health(self, readings: Readings) -> None:
+        read_health(self._caller, self._handle, self.identity.pci_bus_id, readings)
 
     def _read_load(self, readings: Readings, has_slices: bool) -> None:
         if has_slices:  # each slice has counters of its own

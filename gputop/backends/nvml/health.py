@@ -12,8 +12,6 @@ from gputop.backends.readings import Readings
 from gputop.catalog.xids import xid_of
 from gputop.model import Event, Unknown, format_time
 
-_KEEP_S = 29.5
-
 # The NVML_FI_DEV_* numbers. The two about resets are what drivers had before the recovery action.
 _REMAP_PENDING_FIELD = 144
 _REMAP_FAILED_FIELD = 145
@@ -41,71 +39,59 @@ _EVENTS_KEPT = 10
 _MAX_EVENTS_A_TICK = 100  # a storm must not hold up the tick
 
 
-class Health:
-    def __init__(self, caller: Caller) -> None:
-        self._caller = caller
-        self._latest = Readings()
-        self._read_at = -_KEEP_S
+def read_health(caller: Caller, handle: object, pci_bus_id: str | None, readings: Readings) -> None:
+    """All of this seldom changes."""
+    call = caller.call
+    virtualization = read_virtualization(caller, handle)
+    max_width = call("pcie max width", lambda: nv.nvmlDeviceGetMaxPcieLinkWidth(handle), FOREVER)
+    values = {
+        "recovery_action": _recovery_action(caller, handle),
+        "ecc.repair_pending": _any(
+            caller,
+            remap_pending=lambda: read_fields(handle, _REMAP_PENDING_FIELD)[0],
+            retirement_pending=lambda: nv.nvmlDeviceGetRetiredPagesPendingStatus(handle),
+            repair_pending=lambda: max(nv.nvmlDeviceGetRepairStatus(handle)),  # of a memory channel, or of SMs
+        ),
+        "ecc.repair_failed": _any(
+            caller,
+            remap_failed=lambda: read_fields(handle, _REMAP_FAILED_FIELD)[0],
+            unrepairable=lambda: nv.nvmlDeviceGetUnrepairableMemoryFlag_v1(handle),
+        ),
+        "power.default_limit_w": call(
+            "default limit", lambda: watts(nv.nvmlDeviceGetPowerManagementDefaultLimit(handle)), FOREVER
+        ),
+        "power.on_battery": call("power source", lambda: nv.nvmlDeviceGetPowerSource(handle) == _BATTERY),
+        "pcie.max_generation": call("pcie max gen", lambda: nv.nvmlDeviceGetMaxPcieLinkGeneration(handle), FOREVER),
+        "pcie.max_width": _within_the_slot(max_width, pci_bus_id, virtualization),
+        "virtualization": virtualization,
+    }
+    for path, value in values.items():
+        readings.set(path, value)
 
-    def expire(self) -> None:
-        """Have it read anew at the next tick, as is worth it after a fault."""
-        self._read_at = -_KEEP_S
 
-    def read(self, handle: object, pci_bus_id: str | None, readings: Readings) -> None:
-        if time.monotonic() - self._read_at >= _KEEP_S:
-            self._read_at = time.monotonic()
-            self._latest = Readings()
-            for path, value in self._ask(handle, pci_bus_id).items():
-                self._latest.set(path, value)
-        readings.update(self._latest)
-        if self._caller.is_told_to_reset and readings.values.get("recovery_action", "none") == "none":
-            readings.set("recovery_action", "reset")
+def _recovery_action(caller: Caller, handle: object) -> str | Unknown:
+    number = caller.call("recovery action", lambda: int(read_fields(handle, _RECOVERY_ACTION_FIELD)[0]))
+    if not isinstance(number, Unknown):
+        return _RECOVERY_ACTIONS.get(number, "other") if number <= _HIGHEST_RECOVERY_ACTION else Unknown.INVALID
+    needs_a_reset = _any(
+        caller,
+        reset_status=lambda: read_fields(handle, _RESET_FIELD)[0],
+        drain_status=lambda: read_fields(handle, _DRAIN_AND_RESET_FIELD)[0],
+    )
+    if isinstance(needs_a_reset, Unknown):
+        return needs_a_reset if number is Unknown.UNSUPPORTED else number
+    return "reset" if needs_a_reset else "none"
 
-    def _ask(self, handle: object, pci_bus_id: str | None) -> dict[str, object]:
-        call = self._caller.call
-        virtualization = read_virtualization(self._caller, handle)
-        max_width = call("pcie max width", lambda: nv.nvmlDeviceGetMaxPcieLinkWidth(handle), FOREVER)
-        return {
-            "recovery_action": self._recovery_action(handle),
-            "ecc.repair_pending": self._any(
-                remap_pending=lambda: read_fields(handle, _REMAP_PENDING_FIELD)[0],
-                retirement_pending=lambda: nv.nvmlDeviceGetRetiredPagesPendingStatus(handle),
-                repair_pending=lambda: max(nv.nvmlDeviceGetRepairStatus(handle)),  # of a memory channel, or of SMs
-            ),
-            "ecc.repair_failed": self._any(
-                remap_failed=lambda: read_fields(handle, _REMAP_FAILED_FIELD)[0],
-                unrepairable=lambda: nv.nvmlDeviceGetUnrepairableMemoryFlag_v1(handle),
-            ),
-            "power.default_limit_w": call(
-                "default limit", lambda: watts(nv.nvmlDeviceGetPowerManagementDefaultLimit(handle)), FOREVER
-            ),
-            "power.on_battery": call("power source", lambda: nv.nvmlDeviceGetPowerSource(handle) == _BATTERY),
-            "pcie.max_generation": call("pcie max gen", lambda: nv.nvmlDeviceGetMaxPcieLinkGeneration(handle), FOREVER),
-            "pcie.max_width": _within_the_slot(max_width, pci_bus_id, virtualization),
-            "virtualization": virtualization,
-        }
 
-    def _recovery_action(self, handle: object) -> str | Unknown:
-        number = self._caller.call("recovery action", lambda: int(read_fields(handle, _RECOVERY_ACTION_FIELD)[0]))
-        if not isinstance(number, Unknown):
-            return _RECOVERY_ACTIONS.get(number, "other") if number <= _HIGHEST_RECOVERY_ACTION else Unknown.INVALID
-        needs_a_reset = self._any(
-            reset_status=lambda: read_fields(handle, _RESET_FIELD)[0],
-            drain_status=lambda: read_fields(handle, _DRAIN_AND_RESET_FIELD)[0],
-        )
-        if isinstance(needs_a_reset, Unknown):
-            return needs_a_reset if number is Unknown.UNSUPPORTED else number
-        return "reset" if needs_a_reset else "none"
-
-    def _any(self, **flags: Callable[[], float]) -> bool | Unknown:
-        """Whether any of these is set. Each generation of cards has only some, but one that fails may be the one."""
-        answers = [self._caller.call(key, function) for key, function in flags.items()]
-        if 1 in answers:
-            return True
-        for answer in answers:
-            if answer not in (0, Unknown.UNSUPPORTED):
-                return answer if isinstance(answer, Unknown) else Unknown.INVALID
-        return False if 0 in answers else Unknown.UNSUPPORTED
+def _any(caller: Caller, **flags: Callable[[], float]) -> bool | Unknown:
+    """Whether any of these is set. Each generation of cards has only some, but one that fails may be the one."""
+    answers = [caller.call(key, function) for key, function in flags.items()]
+    if 1 in answers:
+        return True
+    for answer in answers:
+        if answer not in (0, Unknown.UNSUPPORTED):
+            return answer if isinstance(answer, Unknown) else Unknown.INVALID
+    return False if 0 in answers else Unknown.UNSUPPORTED
 
 
 def _within_the_slot(lanes: int | Unknown, pci_bus_id: str | None, virtualization: str | Unknown) -> int | Unknown:

@@ -18,8 +18,6 @@ _CORRECTED = 0
 _UNCORRECTED = 1
 _SINCE_DRIVER_LOAD = 0
 
-_KEEP_SLOW_READINGS_S = 9.5
-
 _COMPUTE_MODES = {0: "default", 1: "exclusive", 2: "prohibited", 3: "exclusive"}  # to one thread, or to one process
 
 # The bits of NVML's clock events. 0x8 is also set beside its two named causes, 0x40 and 0x80.
@@ -61,10 +59,11 @@ def read_sensors(caller: Caller, handle: object, readings: Readings) -> None:
         readings.set(path, caller.call(path, function))
     readings.set("temperature.gpu_c", _temperature(caller, handle))
     readings.set("clocks.limited_by", _clock_limits(caller, handle))
+    readings.highest_power_limit_w = caller.call("power limits", lambda: _highest_power_limit_w(handle), FOREVER)
 
 
 def read_constants(caller: Caller, handle: object, readings: Readings) -> None:
-    """What never or seldom changes, and so mostly comes from the caller's cache."""
+    """What never or seldom changes."""
     constants: _Calls = {
         "clocks.sm_max_mhz": lambda: nv.nvmlDeviceGetMaxClockInfo(handle, _SM_CLOCK),
         "clocks.memory_max_mhz": lambda: nv.nvmlDeviceGetMaxClockInfo(handle, _MEMORY_CLOCK),
@@ -73,7 +72,6 @@ def read_constants(caller: Caller, handle: object, readings: Readings) -> None:
     }
     for path, function in constants.items():
         readings.set(path, caller.call(path, function, FOREVER))
-    readings.highest_power_limit_w = caller.call("power limits", lambda: _highest_power_limit_w(handle), FOREVER)
     readings.set("cuda_version", _cuda_version(caller))
     readings.set("compute_capability", read_capability(caller, handle))
     slow_readings: _Calls = {
@@ -82,7 +80,7 @@ def read_constants(caller: Caller, handle: object, readings: Readings) -> None:
         "ecc.uncorrected_errors": lambda: nv.nvmlDeviceGetTotalEccErrors(handle, _UNCORRECTED, _SINCE_DRIVER_LOAD),
     }
     for path, function in slow_readings.items():
-        readings.set(path, caller.call(path, function, _KEEP_SLOW_READINGS_S))
+        readings.set(path, caller.call(path, function))
 
 
 def read_capability(caller: Caller, handle: object) -> str | Unknown:
