@@ -45,6 +45,7 @@ def test_schema_1_replays_for_good(cli):
 SPELLINGS = {
     "plain": THREE,
     "crlf": THREE.replace(b"\n", b"\r\n"),
+    "cr": THREE.replace(b"\n", b"\r"),
     "bom": codecs.BOM_UTF8 + THREE,
     "blank lines": b"\n \n" + THREE.replace(b"\n", b"\n\r\n"),
     "powershell": THREE.decode().replace("\n", "\r\n").encode("utf-16"),
