@@ -49,7 +49,7 @@ class TrackedJob:
 
     def __init__(self, host: str, first: Process, start: Start, moment: Moment, meters: Mapping[Place, Meter]) -> None:
         self.first = first
-        """The first of its processes, as it was first seen with a name."""
+        """The first of its processes that was seen with a command, if any was."""
         self.start = start
         self.members: list[Member] = []
         """Those that the latest snapshot lists."""
@@ -58,7 +58,7 @@ class TrackedJob:
         self.peak_bytes: int | None = None
         self.peak_bytes_on: dict[int, int] = {}
         """By the index of the GPU."""
-        self._host = host
+        self._host = storable(host)
         self._meters = meters
         self._first_listed = self._last_listed = moment
         self._last_tick_s = moment.covered_s
@@ -82,19 +82,23 @@ class TrackedJob:
     def gpus(self) -> list[int]:
         return sorted({index for index, _mig_index in self._totals})
 
-    def update(self, members: list[Member], moment: Moment, listed: Collection[int], watched: Collection[int]) -> None:
-        """Call this before the meters take the snapshot's readings.
-
-        `listed` are the GPUs whose processes it has, and `watched` those whose processes were known a moment ago.
-        """
+    def update(self, members: list[Member], moment: Moment) -> None:
         self.members = members
         self._last_tick_s = moment.covered_s
         if members:
             self._last_listed = moment
-            self._note_processes(members)
-        places = {member.place for member in members}
-        if places == self._on_arrival.keys():
-            return
+            self._note_memory(members)
+            if self.first.command is None and members[0].process.command:
+                self.first = members[0].process
+
+    def update_places(self, listed: Collection[int], watched: Collection[int]) -> None:
+        """Call this when processes have come or gone, before the meters take the snapshot's readings.
+
+        `listed` are the GPUs whose processes it has, and `watched` those whose processes were known a moment ago.
+        """
+        if len(self.pids) < _MOST_PIDS:
+            self.pids.update(member.process.pid for member in self.members)
+        places = {member.place for member in self.members}
         for place in places - self._on_arrival.keys():
             self._on_arrival[place] = self._meters[place].read()
             self._totals.setdefault(place, Totals())
@@ -102,17 +106,14 @@ class TrackedJob:
             if place[0] in listed:  # a job on a GPU that can't be read has not been seen to leave
                 self._leave(place, was_seen=place[0] in watched)
 
-    def _note_processes(self, members: Iterable[Member]) -> None:
+    def _note_memory(self, members: Iterable[Member]) -> None:
         held: dict[int, int] = {}
         for gpu, process in members:
-            if len(self.pids) < _MOST_PIDS:
-                self.pids.add(process.pid)
-            if self.first.command is None and process.command and process.pid == self.first.pid:
-                self.first = process
             if process.memory_bytes is not None:
                 held[gpu.index] = held.get(gpu.index, 0) + process.memory_bytes
         for index, size_bytes in held.items():
-            self.peak_bytes_on[index] = max(size_bytes, self.peak_bytes_on.get(index, 0))
+            if size_bytes > self.peak_bytes_on.get(index, -1):
+                self.peak_bytes_on[index] = size_bytes
         if held:
             self.peak_bytes = max(sum(held.values()), self.peak_bytes or 0)
 
@@ -198,6 +199,7 @@ class JobTracker:
         self._group_of = group_of
         self._known: dict[int, _KnownProcess] = {}
         self._new: dict[int, _NewProcess] = {}
+        self._listing: list[tuple[int, int, int | None]] = []
         self._ever_listed: set[int] = set()
         """The GPUs whose processes have been known at some time."""
         self._watched: set[int] = set()
@@ -216,13 +218,24 @@ class JobTracker:
                 members[known.job].append(member)
             else:
                 strangers.append(member)
-        started = self._admit(strangers, members, storable(snapshot.host.name), moment)
+        started = self._admit(strangers, members, snapshot.host.name, moment)
 
         for job, own in members.items():
-            job.update(own, moment, listed, self._watched)
-        self.running = [job for job in members if not job.has_ended]
-        self._forget_processes_that_left(listed)
-        self._mark_shared(unfiltered if unfiltered and unfiltered.gpus is not snapshot.gpus else None)
+            job.update(own, moment)
+
+        # In most ticks no process comes or goes, and those must be cheap.
+        listing = [(each.pid, gpu.index, each.mig_index) for gpu in snapshot.gpus for each in gpu.processes or ()]
+        if unfiltered and unfiltered.gpus is snapshot.gpus:
+            unfiltered = None
+        ended = []
+        if strangers or unfiltered or listing != self._listing or listed != self._watched:
+            for job in members:
+                job.update_places(listed, self._watched)
+            self.running = [job for job in members if not job.has_ended]
+            ended = sorted((job for job in members if job.has_ended), key=lambda job: job.first.pid)
+            self._forget_processes_that_left(listed)
+            self._mark_shared(unfiltered)
+        self._listing = listing
         self._ever_listed |= listed
         self._watched = listed
 
@@ -231,7 +244,7 @@ class JobTracker:
                 self.meters[gpu.index, None].add(gpu, moment)
                 for mig_slice in gpu.mig:
                     self.meters[gpu.index, mig_slice.index].add(mig_slice, moment)
-        return JobChanges(sorted((job for job in members if job.has_ended), key=lambda job: job.first.pid), started)
+        return JobChanges(ended, started)
 
     @property
     def unassigned_pids(self) -> Collection[int]:
