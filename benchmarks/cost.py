@@ -125,12 +125,16 @@ def compare_starting(rig, monitors, repeats, job_name):
 
 @contextmanager
 def real_job(load):
-    """The block begins after its first step. The pipe holds the lines of 5,000 more, which take 5 minutes or longer."""
+    """The block begins after the job's first step, and gets the name of its script."""
     script, name = REAL_JOBS[load]
-    with subprocess.Popen([sys.executable, script, name], cwd=ROOT / "tests" / "gpu_jobs", stdout=PIPE) as job:
+    command, folder = [sys.executable, script, name], ROOT / "tests" / "gpu_jobs"
+    with tempfile.TemporaryFile() as steps, subprocess.Popen(command, cwd=folder, stdout=steps) as job:
         try:
-            assert job.stdout.readline(), "the job has failed"
+            while job.poll() is None and not os.fstat(steps.fileno()).st_size:
+                time.sleep(0.1)
+            assert job.poll() is None, "the job could not start"
             yield script
+            assert job.poll() is None, "the job ended during the measurement"
         finally:
             job.terminate()
 
