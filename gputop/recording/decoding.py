@@ -189,7 +189,8 @@ def _lines(blocks: Iterable[bytes], start: Location) -> Iterator[tuple[int, int,
     begun = bytearray()  # of a line that goes on in the next block
     zeros = 0  # that came before it, and are not kept
     for block in blocks:
-        *lines, rest = block.split(b"\n" if b"\n" in block else b"\r")  # some files have only carriage returns
+        has_only_carriage_returns = b"\n" not in block and b"\r" in block[:-1]
+        *lines, rest = block.split(b"\r" if has_only_carriage_returns else b"\n")
         for line in lines:
             if begun:
                 line = bytes(begun + line)
