@@ -4,6 +4,7 @@ import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -50,7 +51,7 @@ def identify(own: Program, ancestors: Sequence[Ancestor], owner: Owner | None) -
     identity = Identity(_with_job_number(owner, own, ancestors), None, rank, local_rank, inherited_from)
 
     for ancestor in ancestors:
-        if _LAUNCHER.fullmatch(_name_of(ancestor.program)):
+        if _LAUNCHER.fullmatch(_name_of(ancestor.program.command)):
             return identity._replace(job=_job_of(ancestor))
     if script := _script_that_started(own, ancestors):
         is_a_trial = rank is None and _is_in_a_pool(own, script.program)
@@ -122,14 +123,15 @@ def _has_a_pytorch_rank(program: Program) -> bool:
 # --- Launchers, and scripts that start their own ranks
 
 
-def _name_of(program: Program) -> str:
-    name, _, _arguments = short_command(program.command).partition(" ")
+@lru_cache(maxsize=16)  # a batch of new processes mostly has the same ancestors
+def _name_of(command: tuple[str, ...]) -> str:
+    name, _, _arguments = short_command(command).partition(" ")
     return storable(name.removesuffix(".exe"))
 
 
 def _job_of(launcher: Ancestor) -> Job:
     pid = launcher.program.pid
-    return Job(f"launcher:{pid}", "launcher", _name_of(launcher.program), pid, launcher.start_id)
+    return Job(f"launcher:{pid}", "launcher", _name_of(launcher.program.command), pid, launcher.start_id)
 
 
 def _script_that_started(own: Program, ancestors: Sequence[Ancestor]) -> Ancestor | None:

@@ -59,10 +59,13 @@ class ProcessReader:
         self._cpu_times: dict[int, _CpuTime] = {}
         self._details: dict[int, _Details] = {}
         self._pool = _DescriptionPool()
+        self.ready_at = 0.0
+        """From when, on the monotonic clock, the next refresh can tell their CPU use."""
 
     def refresh(self, pids: Iterable[int], budget_s: float) -> None:
         """Read these processes and forget all others. New ones may take `budget_s`; the rest of them comes later."""
         now = time.monotonic()
+        self.ready_at = now + _MIN_CPU_WINDOW_S + 0.001  # against rounding
         self._details = {}
         readable: dict[int, ProcessStat] = {}
         for pid in set(pids):

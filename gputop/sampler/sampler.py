@@ -14,7 +14,6 @@ from gputop.model import Error, Gpu, Snapshot, SnapshotWithPower
 from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
 from gputop.sampler.poller import DevicePoller
 
-MIN_FIRST_WINDOW_S = 0.045  # for rates and CPU use; the counters see to their own, longer one
 COLLECT_EVERY_S = 8.0  # NVML remembers about 14 s
 _START_BESIDE_OTHERS_S = 5.0  # without persistence mode, NVML takes a second or two for each GPU
 _PREPARE_WAIT_S = 0.5
@@ -50,18 +49,20 @@ class Sampler:
             self._collect_until(ready_at)
 
     def _open_first_window(self) -> float:
-        """Take the readings that the first rates start from. Returns when the window may close."""
+        """Take the readings that the first rates start from. Returns when the window may close.
+
+        The counters see to their own, longer one.
+        """
         began = time.monotonic()
         pids: list[int] = []
         for poller in self._pollers:
             poller.wait_until_prepared(began + _PREPARE_WAIT_S)
         if self._config.profiler_wait_s and self._config.counters == "profiler":
             began = self._wait_for_profiler(began + self._config.profiler_wait_s)
-        processes_read_at = time.monotonic()
         for poller in self._pollers:
             pids.extend(poller.first_pids())
         self._processes.refresh(pids, _FIRST_PROCESS_BUDGET_S)
-        return max(began + self._config.first_window_s, processes_read_at + MIN_FIRST_WINDOW_S)
+        return max(began + self._config.first_window_s, self._processes.ready_at)
 
     def _wait_for_profiler(self, deadline: float) -> float:
         """Returns the time at which it had started."""
