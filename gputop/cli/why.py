@@ -12,7 +12,7 @@ from gputop.sources.live import Live, profile_only
 from gputop.text.printer import Printer
 from gputop.why import text
 from gputop.why.answer import Answer
-from gputop.why.query import DEFAULT_SECONDS, WhyQuery, gpus_of_jobs
+from gputop.why.query import DEFAULT_SECONDS, LONGEST_INTERVAL_S, WhyQuery, gpus_of_jobs
 
 _EXAMPLES = """examples:
   gputop why                   # each of your jobs that is on a GPU
@@ -39,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` gets an answer too
     config = profile_only(options.sampler_config(args), lambda snapshot: gpus_of_jobs(snapshot, args.pid))
     config = config._replace(
-        interval_s=min(config.interval_s, 1.0), power_samples=True, profiler_wait_s=PROFILER_WAIT_S
+        interval_s=min(config.interval_s, LONGEST_INTERVAL_S), power_samples=True, profiler_wait_s=PROFILER_WAIT_S
     )
     query = WhyQuery(args.pid, args.seconds, config.redact)
     if sys.stderr.isatty():

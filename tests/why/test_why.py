@@ -367,3 +367,18 @@ def test_the_screens_key_gives_the_same_answer_from_the_screens_own_snapshots(ma
     assert [child for child in gputop.children() if child.name() != "py-spy"] == samplers
     terminal.wait_for("[bold]job.py:")
     assert b"power_samples" not in (tmp_path / "saved").read_bytes()
+
+
+@reads_stacks
+@pytest.mark.parametrize(("flags", "keys"), [(["--interval", "600"], "y"), ([], " y")], ids=["slow", "paused"])
+def test_the_screens_key_needs_no_snapshot_of_a_slow_or_paused_screen(machine, slow_job, flags, keys):
+    rig = machine(*STARVED)
+    slow_job("checkpoints", rig)
+    briefly = patched("from gputop.why import query; query.DEFAULT_SECONDS = 3")
+    terminal = rig.tui([*briefly, *flags], 120, 35)
+    terminal.wait_for("COMMAND")
+    terminal.send(keys)
+    terminal.wait_for("slow_job.py:")
+    is_paused = not flags
+    assert ("PAUSED" in terminal.screen()) == is_paused
+    wait_until(lambda: len(psutil.Process(terminal.proc.pid).children()) == (0 if is_paused else 1))

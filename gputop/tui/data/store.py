@@ -65,7 +65,8 @@ class Store:
         sampler_config: SamplerConfig | None = None,
     ) -> None:
         self.sampler_config = sampler_config or SamplerConfig()
-        self._listeners: list[Callable[[Snapshot], None]] = []
+        self.listeners: set[Callable[[Snapshot], None]] = set()
+        """They get each live snapshot, unfiltered. Any thread may remove one."""
         self.readonly = readonly
         self.clock = clock
         self._is_remote = is_remote
@@ -107,7 +108,7 @@ class Store:
             self.wanted.check(snapshot)
         if not self.playback:
             self._remember(snapshot, arrived_at)
-            for listener in self._listeners.copy():
+            for listener in self.listeners.copy():
                 listener(snapshot)
             if self.paused:
                 return
@@ -163,16 +164,6 @@ class Store:
         self.paused = paused
         self._resumed_at = self.clock()
         self.source.set_paused(paused)
-
-    def share_snapshots(self, listener: Callable[[Snapshot], None]) -> None:
-        """From now on it gets each one, unfiltered and with the driver's power samples."""
-        self._listeners.append(listener)
-        self.source.set_power_samples(True)
-
-    def stop_sharing(self, listener: Callable[[Snapshot], None]) -> None:
-        """Any thread may call this."""
-        self._listeners.remove(listener)
-        self.source.set_power_samples(bool(self._listeners))
 
     def seek_by(self, seconds: float) -> None:
         if self.playback and self.shown:
