@@ -30,6 +30,7 @@ _ALL_LOST_S = 15.0
 _LONGEST_RESTART_WAIT_S = 1.0
 _LONGEST_DRIVER_RETRY_S = 120.0  # each try starts Python, and a laptop may keep its NVIDIA driver unloaded for good
 _RESTART_POLL_S = 0.1
+_POWER_SAMPLES_INTERVAL_S = 1.0  # at most, since the driver keeps only the last two seconds or so
 _PAUSED_SLEEP_S = 3600.0
 _MAX_EXIT_CODE = 255  # a higher status is the code of a Windows exception, such as an access violation
 
@@ -58,13 +59,12 @@ class Live(Source):
         from gputop.sources.filters import redacted
         from gputop.sources.known_gpus import KnownGpus
 
-        interval_s = self._config.interval_s
-        known_gpus = KnownGpus(interval_s)
+        known_gpus = KnownGpus(self._config.interval_s)
         peaks, stage = Peaks(), WarningStage()  # here, so that they outlast a pause or a crash of the child
         due: float | None = None
         while (snapshot := self._next_snapshot(known_gpus)) is not None:
             # After a suspend or a slow reader the clock starts anew, so that no ticks are caught up.
-            now = time.monotonic()
+            now, interval_s = time.monotonic(), self._interval_s
             if due is None or now - due > interval_s:
                 due = now
             snapshot = stage.apply(peaks.apply(snapshot))
@@ -74,6 +74,11 @@ class Live(Source):
             if woken or time.monotonic() - due > interval_s / 2:
                 due = time.monotonic()
 
+    @property
+    def _interval_s(self) -> float:
+        config = self._config
+        return min(config.interval_s, _POWER_SAMPLES_INTERVAL_S) if config.power_samples else config.interval_s
+
     def sample_now(self) -> None:
         """Have the next snapshot taken at once."""
         self._sample_now_requested = True
@@ -81,6 +86,8 @@ class Live(Source):
 
     def set_power_samples(self, wanted: bool) -> None:
         self._config = self._config._replace(power_samples=wanted)
+        if self._interval_s < self._config.interval_s:
+            self._wake.set()
 
     def set_paused(self, paused: bool) -> None:
         """An open driver keeps a laptop's GPU awake and blocks a reset, so a pause ends the child."""

@@ -40,7 +40,7 @@ class Source(ABC):
         """Nobody is looking: rest if possible."""
 
     def set_power_samples(self, wanted: bool) -> None:  # noqa: B027 - only this machine's driver has them
-        """From the next tick on, deliver a `SnapshotWithPower` if possible, or no longer. Any thread may call this."""
+        """Deliver a `SnapshotWithPower` at least once a second if possible, or no longer. Any thread may call this."""
 
     def __enter__(self: _Self) -> _Self:
         return self

@@ -222,3 +222,14 @@ def test_power_samples_come_only_while_they_are_wanted_and_are_never_recorded(ma
         source.set_power_samples(False)
         assert not isinstance(next(snapshots), SnapshotWithPower)
     assert (path.read_text().count("\n"), "power_samples" in path.read_text()) == (3, False)
+
+
+def test_power_samples_do_not_wait_for_a_long_interval(machine, monkeypatch):
+    for name, value in machine(procs=1).env().items():
+        monkeypatch.setenv(name, value)
+    with live.Live(SamplerConfig(interval_s=60)) as source:
+        snapshots = iter(source)
+        first = next(snapshots)
+        source.set_power_samples(True)
+        _, _, third = next(snapshots), next(snapshots), next(snapshots)
+    assert third.timestamp - first.timestamp < 30
