@@ -1,4 +1,4 @@
-"""The jobs of two recordings, side by side."""
+"""The jobs of two reports, side by side."""
 
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
@@ -16,6 +16,7 @@ from gputop.text.document import Block, Document, Heading, Table
 from gputop.text.tables import Column
 
 _ACTIVITY = ("sm_pct", "tensor_pct", "fp32_pct", "dram_pct")
+_OF_THE_WHOLE_COMMAND = ("Time", "Energy")  # the rows, for the file of a run
 _NAME_CELLS = 28
 _LIKENESSES: tuple[Callable[[JobRecord], Hashable], ...] = (
     lambda job: job.short_command,
@@ -39,7 +40,7 @@ def document(first: Named, second: Named, cells: int) -> Document:
     """`cells` is the width, by which commands are shortened."""
     pairing = _paired(first.report.jobs, second.report.jobs)
     parts: list[Document] = [[text.heading(report, name) for name, report in (first, second)]]
-    parts += [_side_by_side(*pair, first.name, second.name, cells) for pair in pairing.pairs[: text.MOST_ROWS]]
+    parts += [_side_by_side(*pair, (first, second), cells) for pair in pairing.pairs[: text.MOST_ROWS]]
     if len(pairing.pairs) > text.MOST_ROWS:
         parts.append([f"{len(pairing.pairs) - text.MOST_ROWS} more pairs are left out; --json has all jobs."])
     for name, jobs in ((first.name, pairing.only_first), (second.name, pairing.only_second)):
@@ -70,16 +71,23 @@ def _paired(firsts: Sequence[JobRecord], seconds: Sequence[JobRecord]) -> _Pairi
     return _Pairing(sorted(pairs, key=lambda pair: position_of[id(pair[0])]), list(firsts), list(seconds))
 
 
-def _side_by_side(first: JobRecord, second: JobRecord, first_name: str, second_name: str, cells: int) -> Document:
+def _side_by_side(first: JobRecord, second: JobRecord, files: Sequence[Named], cells: int) -> Document:
     commands = [first.short_command]
     if second.short_command != commands[0]:
         commands.append(f"against {second.short_command}")
     blocks: list[Block] = [Heading(crop(command, cells)) for command in commands]
-    names = (_end_of(printable(name)) for name in (first_name, second_name))
+    names = (_end_of(printable(file.name)) for file in files)
     columns = [Column("", is_text=True), *map(Column, names), Column("CHANGE")]
-    blocks.append(Table(columns, [[f"  {label}", *figures] for label, *figures in _rows(first, second)]))
+    spans_differ = sum(file.report.source == "run" for file in files) == 1
+    rows = [
+        [f"  {label}", *figures, "" if spans_differ and label in _OF_THE_WHOLE_COMMAND else change]
+        for label, *figures, change in _rows(first, second)
+    ]
+    blocks.append(Table(columns, rows))
     if not (text.is_whole(first) and text.is_whole(second)):
         blocks.append("  One was recorded only in part, so no change is given.")
+    elif spans_differ:
+        blocks.append("  Time and energy are not compared: a run's cover the whole command, not only its GPU time.")
     return blocks
 
 

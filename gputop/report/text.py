@@ -35,6 +35,7 @@ _COMMAND_CELLS = range(20, 61)
 _CELLS_BESIDE_THE_COMMAND = 88
 _DAY_S = 86400
 _WHOLE_SHARE = 0.98  # a tick or two may be missed
+_LOST_AT_THE_ENDS_S = 0.05  # between the start of a run's command and that of its sampling
 
 Clock = Callable[[str], str]
 """Shows a time."""
@@ -115,7 +116,7 @@ def is_partly_seen(job: JobRecord) -> bool:
 
 def is_whole(job: JobRecord) -> bool:
     """Whether its figures cover all of it, with no gap in the middle either."""
-    return not is_partly_seen(job) and job.sampled_s >= job.wall_s * _WHOLE_SHARE
+    return not is_partly_seen(job) and job.sampled_s >= job.wall_s * _WHOLE_SHARE - _LOST_AT_THE_ENDS_S
 
 
 def energy(job: JobRecord) -> str:

@@ -179,3 +179,17 @@ def test_a_terminal_gets_a_progress_bar_that_goes_away(machine):
     terminal.wait()
     assert b"100%" in terminal.output()
     assert "Reading" not in terminal.screen()
+
+
+def test_time_and_energy_of_a_run_are_not_compared_with_a_recordings(cli, tmp_path):
+    recording = saved(tmp_path / "recording", [holding(), *[holding(process(5))] * 60, holding()])
+    out = cli("report", SAVED_RUN, recording).out
+    assert re.search(r"Time .* (s|min) *$", out, re.M)
+    assert re.search(r"Energy .*J *$", out, re.M)
+    assert re.search(r"Util .* points? *$", out, re.M)
+    assert "Time and energy are not compared" in out
+
+
+def test_a_command_of_milliseconds_is_not_called_recorded_in_part(cli, machine, tmp_path):
+    machine().run([*GPUTOP, "run", "--report", tmp_path / "run.json", "--", "true"])
+    assert "≥" not in cli("report", tmp_path / "run.json").out
