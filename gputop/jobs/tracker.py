@@ -11,7 +11,7 @@ from gputop.analysis.holders import is_job
 from gputop.analysis.timeline import Moment
 from gputop.jobs.figures import Meter, Totals, side_by_side
 from gputop.jobs.record import JobRecord
-from gputop.model import Gpu, MigSlice, Process, Snapshot, Unknown, format_time
+from gputop.model import Gpu, JobKey, MigSlice, Process, Snapshot, Unknown, format_time
 from gputop.text import storable
 
 _MOST_PIDS = 4096  # a job may start new workers for as long as it runs
@@ -74,6 +74,10 @@ class TrackedJob:
         return not self._on_arrival
 
     @property
+    def processes(self) -> list[Process]:
+        return [member.process for member in self.members]
+
+    @property
     def places(self) -> Collection[Place]:
         """Where it is now, or was when a GPU stopped answering."""
         return self._on_arrival.keys()
@@ -97,7 +101,7 @@ class TrackedJob:
         `listed` are the GPUs whose processes it has, and `watched` those whose processes were known a moment ago.
         """
         if len(self.pids) < _MOST_PIDS:
-            self.pids.update(member.process.pid for member in self.members)
+            self.pids.update(process.pid for process in self.processes)
         places = {member.place for member in self.members}
         for place in places - self._on_arrival.keys():
             self._on_arrival[place] = self._meters[place].read()
@@ -211,14 +215,14 @@ class JobTracker:
         if moment.gap_s:
             self._watched = set()
         members: dict[TrackedJob, list[Member]] = {job: [] for job in self.running}
-        strangers = []
+        unassigned = []
         for member in members_of(snapshot):
             known = self._known.get(member.process.pid)
             if known and member.process.may_be(known.start_id):
                 members[known.job].append(member)
             else:
-                strangers.append(member)
-        started = self._admit(strangers, members, snapshot.host.name, moment)
+                unassigned.append(member)
+        started = self._admit(unassigned, members, snapshot.host.name, moment)
 
         for job, own in members.items():
             job.update(own, moment)
@@ -228,7 +232,7 @@ class JobTracker:
         if unfiltered and unfiltered.gpus is snapshot.gpus:
             unfiltered = None
         ended = []
-        if strangers or unfiltered or listing != self._listing or listed != self._watched:
+        if unassigned or unfiltered or listing != self._listing or listed != self._watched:
             for job in members:
                 job.update_places(listed, self._watched)
             self.running = [job for job in members if not job.has_ended]
@@ -251,11 +255,16 @@ class JobTracker:
         """Those of the latest snapshot that are in no job: they only draw, or their command has not been read yet."""
         return self._new.keys()
 
+    def regroup(self, job: TrackedJob) -> None:
+        """Have `group_of` asked again about its processes, at the next snapshot."""
+        for process in job.processes:
+            self._known.pop(process.pid, None)
+
     def _admit(
-        self, strangers: list[Member], members: dict[TrackedJob, list[Member]], host: str, moment: Moment
+        self, unassigned: list[Member], members: dict[TrackedJob, list[Member]], host: str, moment: Moment
     ) -> list[TrackedJob]:
         """Adds those that count from now on to `members`. Returns the jobs that are new."""
-        arrivals = self._arrivals(strangers, moment)
+        arrivals = self._arrivals(unassigned, moment)
         if not arrivals:
             return []
         by_key: dict[Hashable, TrackedJob] = self.groups
@@ -272,13 +281,13 @@ class JobTracker:
             self._known[process.pid] = _KnownProcess(by_key[key], process.start_id)
         return started
 
-    def _arrivals(self, strangers: list[Member], moment: Moment) -> list[tuple[Member, Start]]:
+    def _arrivals(self, unassigned: list[Member], moment: Moment) -> list[tuple[Member, Start]]:
         earlier, self._new = self._new, {}
         arrivals = []
-        for member in sorted(strangers, key=lambda member: member.process.pid):
+        for member in sorted(unassigned, key=lambda member: member.process.pid):
             gpu, process = member
             new = earlier.get(process.pid) or _NewProcess(moment.elapsed_s, self._start_on(gpu.index))
-            awaits_its_name = _is_being_named(process) and moment.elapsed_s - new.since < _NAMING_S
+            awaits_its_name = is_being_named(process) and moment.elapsed_s - new.since < _NAMING_S
             if self._group_of or (is_job(process) and not awaits_its_name):
                 arrivals.append((member, new.start))
             else:
@@ -292,7 +301,7 @@ class JobTracker:
 
     def _forget_processes_that_left(self, listed: Collection[int]) -> None:
         """While one of a job's GPUs can't be read, any of its processes may be there."""
-        present = {member.process.pid for job in self.running for member in job.members}
+        present = {process.pid for job in self.running for process in job.processes}
         for pid in self._known.keys() - present:
             if all(index in listed for index, _mig_index in self._known[pid].job.places):
                 del self._known[pid]
@@ -306,10 +315,13 @@ class JobTracker:
             for place in job.places:
                 jobs_on[place].add(job)
         if unfiltered:
-            by_key = {member.process.job_key: job for job in self.running for member in job.members}
+            # A process that is ending has lost its job and its user, and then its key is its PID.
+            by_key: dict[JobKey, TrackedJob] = {pid: job for job in self.running for pid in job.pids}
+            by_key |= {process.job_key: job for job in self.running for process in job.processes}
             for member in members_of(unfiltered):
                 process = member.process
-                if process.pid not in self._known and process.command and is_job(process):
+                may_be_a_rank = is_being_named(process) or process.unidentified == "not_found"
+                if process.pid not in self._known and is_job(process) and not may_be_a_rank:
                     jobs_on[member.place].add(by_key.get(process.job_key))
         for job in unshared:
             job.is_shared = any(len(jobs_on[place]) > 1 for place in job.places)
@@ -319,6 +331,6 @@ def members_of(snapshot: Snapshot) -> list[Member]:
     return [Member(gpu, process) for gpu in snapshot.gpus for process in gpu.processes or ()]
 
 
-def _is_being_named(process: Process) -> bool:
+def is_being_named(process: Process) -> bool:
     """Thousands of new processes take a few ticks to be read."""
     return process.missing.get("command") == Unknown.WARMING_UP.value

@@ -159,6 +159,8 @@ class RunTally:
         return max(min(span_s, self._longest_span_s), 0.0)
 
     def _add_during_the_job(self, snapshot: Snapshot, moment: Moment) -> None:
+        if uncertain_group := self._tracker.groups.get(_Belongs.UNCERTAIN):
+            self._tracker.regroup(uncertain_group)  # a look-up also fails if one of its ancestors ends just then
         self._tracker.update(snapshot, moment)
         if self.job and self.job.members and moment.covered_s:
             self._ticks_listed += 1

@@ -1,6 +1,6 @@
 """`gputop why`, and the screen's page of that name: watches the jobs that are running now for some seconds."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import chain
 
@@ -11,7 +11,7 @@ from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_unlisted
 from gputop.analysis.timeline import Timeline
 from gputop.errors import GputopError
-from gputop.jobs.tracker import JobTracker, TrackedJob, members_of
+from gputop.jobs.tracker import JobTracker, TrackedJob, is_being_named, members_of
 from gputop.model import Gpu, Process, Snapshot
 from gputop.outputs.phrases import profiler_problems
 from gputop.why.answer import ANSWER_SCHEMA, Answer
@@ -50,19 +50,20 @@ class WhyQuery:
 
     def _follow(self, snapshots: Iterable[Snapshot], asked: dict[int, Process], sampler: StackSampler) -> None:
         def is_asked_about(process: Process) -> bool:
-            return process.pid in asked and process.may_be(asked[process.pid].start_id)
+            is_the_same = process.pid in asked and process.may_be(asked[process.pid].start_id)
+            return is_the_same and (self._pid is not None or _counts_as_ours(process))
 
         timeline, tracker = Timeline(), JobTracker()
         jobs: dict[TrackedJob, None] = {}
         for number, snapshot in enumerate(snapshots):
             moment = timeline.advance(snapshot)
             tracker.update(snapshot, moment)
-            jobs |= dict.fromkeys(job for job in tracker.running if _has_a_member(job, is_asked_about))
+            jobs |= dict.fromkeys(job for job in tracker.running if any(map(is_asked_about, job.processes)))
             sampler.add(snapshot, jobs, moment.covered_s if number else 0.0)
             self.profiler_problems.update(profiler_problems(snapshot))
             self._watched_s = moment.elapsed_s
 
-            is_over = self._watched_s >= self._seconds - snapshot.interval_s / 2 and not sampler.needs_more_time
+            is_over = self._watched_s >= self._seconds - moment.covered_s / 2 and not sampler.needs_more_time
             all_have_left = not sampler.has_a_job_left and asked.keys().isdisjoint(tracker.unassigned_pids)
             if number and (is_over or (all_have_left and all(gpu.status == "ok" for gpu in snapshot.gpus))):
                 sampler.stop(_LAST_STRETCH_S)
@@ -77,10 +78,6 @@ class WhyQuery:
         return Answer(ANSWER_SCHEMA, round(self._watched_s, 1), jobs)
 
 
-def _has_a_member(job: TrackedJob, fits: Callable[[Process], bool]) -> bool:
-    return any(fits(member.process) for member in job.members)
-
-
 def gpus_of_jobs(snapshot: Snapshot, pid: int | None) -> list[Gpu]:
     """Those that a query would be about. Raises GputopError as `watch` does."""
     keys = {process.job_key for process in _processes_asked_about(snapshot, pid).values()}
@@ -92,12 +89,12 @@ def _processes(snapshot: Snapshot) -> list[Process]:
 
 
 def _processes_asked_about(snapshot: Snapshot, pid: int | None) -> dict[int, Process]:
-    """By PID. The answer is about their jobs."""
+    """By PID. The answer is about their jobs. Some may yet turn out to be another user's."""
     if not snapshot.gpus:
         raise GputopError(snapshot.errors[0].message, snapshot.errors[0].code)
     processes = _processes(snapshot)
     if pid is None:
-        asked = [each for each in processes if is_job(each) and (is_root() or is_ours(each))]
+        asked = [each for each in processes if is_job(each) and (_counts_as_ours(each) or is_being_named(each))]
         if not asked and (unlisted := _unlisted(snapshot)):
             raise GputopError(f"{unlisted} A job of yours may be there. See `gputop doctor`.")
     else:
@@ -107,6 +104,10 @@ def _processes_asked_about(snapshot: Snapshot, pid: int | None) -> dict[int, Pro
         if not any(map(is_job, asked)):
             raise GputopError(f"PID {pid} only draws on the GPU, and runs no job there.")
     return {process.pid: process for process in asked}
+
+
+def _counts_as_ours(process: Process) -> bool:
+    return is_root() or is_ours(process)
 
 
 def _unlisted(snapshot: Snapshot) -> str:

@@ -101,6 +101,29 @@ def test_a_job_that_a_filter_leaves_out_still_shares_the_gpu(wanted):
     assert [(job.pids, job.shared) for job in told.jobs] == [([1], True)]
 
 
+@pytest.mark.parametrize(
+    ("other", "is_shared"),
+    [
+        ({"unidentified": "other_namespace"}, True),
+        ({"name": "python.exe", "missing": {"command": "denied"}}, True),
+        ({"unidentified": "not_found"}, False),
+        ({"missing": {"command": "warming_up"}}, False),
+        ({"kinds": ("graphics",)}, False),
+    ],
+    ids=["in another container", "denied", "ended", "not read yet", "only draws"],
+)
+def test_so_does_one_whose_command_is_hidden(other, is_shared):
+    told = Told(holding(process(1), process(2, user=None, command=None, **other)), wanted=Filter(users=["ann"]))
+    assert [job.shared for job in told.jobs] == [is_shared]
+
+
+def test_a_rank_that_loses_its_user_as_it_ends_shares_nothing():
+    first, second = process(1, job=TORCHRUN), process(2, job=TORCHRUN)
+    ending = process(2, user=None, command=None, start_id=None, unidentified="other_namespace")
+    told = Told(holding(first, second), holding(first, ending), wanted=Filter(users=["ann"]))
+    assert [job.shared for job in told.jobs] == [False]
+
+
 def test_a_rank_that_a_filter_leaves_out_shares_nothing():
     told = Told(holding(process(1, job=TORCHRUN), process(2, job=TORCHRUN)), wanted=Filter(pids=[1]))
     assert [(job.pids, job.shared) for job in told.jobs] == [([1], False)]

@@ -18,11 +18,11 @@ XORG = process(1, GIB // 4, kinds=("graphics",), util_pct=4.0)
 GAME = gpu(util=45.0, sm=40.0, tensor=0.0, dram=20.0, processes=(process(kinds=("graphics",)),))
 
 
-def tally_of(snapshots):
-    """Of a command that starts after the first of them, and owns the PIDs from 100 on."""
+def tally_of(snapshots, owns=lambda pid: pid >= 100):
+    """Of a command that starts after the first of them."""
     tally = RunTally(longest_span_s=6)
     tally.add(snapshots[0])
-    tally.begin(steady_time(snapshots[0]), lambda pid: pid >= 100)
+    tally.begin(steady_time(snapshots[0]), owns)
     for each in snapshots[1:]:
         tally.add(each)
     return tally
@@ -114,3 +114,10 @@ def test_under_mig_the_report_has_the_verdict_of_the_jobs_slice():
 def test_the_slices_of_one_job_share_its_time():
     tick = split(gpu(dram=90.0), gpu(tensor=93.0), gpu(**STILL), jobs_on=[0, 1])
     assert report(*[tick] * 6)[1] == {"bandwidth_bound": 3, "compute_bound": 3}
+
+
+def test_a_rank_that_could_not_be_looked_up_at_first_is_still_the_jobs():
+    answers = {100: iter([True]), 101: iter([None, True])}
+    ticks = [snapshot(EMPTY, gpu(1, processes=())), *(snapshot(gpu(0), gpu(1), at=second) for second in range(1, 6))]
+    tally = tally_of(ticks, owns=lambda pid: next(answers[pid]))
+    assert (tally.job.pids, tally.used_gpus(), tally.gpu_report(1, 5).shared_with) == ({100, 101}, [0, 1], [])

@@ -100,6 +100,11 @@ def test_only_mine(open_screen, monkeypatch):
     assert len(scripts(screen.press("m"))) == 3
 
 
+def test_a_process_without_a_rank_is_not_counted_as_one(open_screen):
+    processes = (process(20, job=JOB, rank=0), process(21, job=JOB, rank=1), process(22, job=JOB))
+    assert "torchrun 3 processes" in open_screen(snapshot(gpu(processes=processes))).text()
+
+
 def test_a_job_is_one_row_over_its_ranks_and_folds(open_screen):
     screen = open_screen(
         snapshot(*(gpu(rank, processes=(process(20 + rank, job=JOB, rank=rank),)) for rank in range(4)))

@@ -204,6 +204,23 @@ def test_another_program_that_gets_the_jobs_pid_is_not_read(monkeypatch, tmp_pat
     assert not (tmp_path / "arguments").exists()
 
 
+def test_jobs_whose_users_are_not_read_yet_are_answered_if_they_turn_out_to_be_ours(monkeypatch):
+    monkeypatch.setattr(sampler, "find_py_spy", lambda: None)
+    monkeypatch.setattr("gputop.why.query.is_root", lambda: False)
+    monkeypatch.setattr(permission, "own_user", lambda: "ann")
+    unread = (process(pid, user=None, command=None, missing={"command": "warming_up"}) for pid in (1, 2))
+    ticks = [gpu(processes=tuple(unread)), *[gpu(processes=(process(1), process(2, user="bob")))] * 3]
+    answers = asked(None, (snapshot(tick, at=second) for second, tick in enumerate(ticks)), seconds=3)
+    assert [answer.pids for answer in answers] == [[1]]
+
+
+def test_a_long_interval_does_not_cut_the_watch_short_when_snapshots_come_faster(monkeypatch):
+    monkeypatch.setattr(sampler, "find_py_spy", lambda: None)
+    query = WhyQuery(100, seconds=10, redact=False)
+    query.watch(snapshot(gpu(), at=second, interval_s=60.0) for second in range(20))
+    assert query.answer().seconds == 10
+
+
 def test_a_job_of_thousands_of_processes_gets_an_answer():
     job = Job("launcher:7", "launcher", "torchrun", 7, 1)
     ranks = tuple(process(10**7 + rank, job=job, rank=rank, unidentified="denied") for rank in range(1500))

@@ -255,13 +255,13 @@ def _texts_of_a_job(entries: Sequence[ProcessEntry]) -> dict[str, str]:
 def _command(row: Row, room: int) -> list[Span]:
     process = row.entries[0].process
     spans = [(_BRANCHES.get(row.kind, ""), DIM)]
-    rank = phrases.rank(process)
     if row.is_job and process.job:
         count = len({entry.process.pid for entry in row.entries})
-        size = units.plural(count, "rank") if rank else units.plural(count, "process", "processes")
+        are_ranks = all(phrases.rank(entry.process) for entry in row.entries)
+        size = units.plural(count, "rank") if are_ranks else units.plural(count, "process", "processes")
         spans += [(cells(process.job.name), BOLD), (f" {size}  ", CYAN)]
     else:
-        spans.append((rank, CYAN))
+        spans.append((phrases.rank(process), CYAN))
     if not process.command:
         return [*spans, (cells(phrases.command(process)), DIM)]
     return [*spans, (_shortened(process.command, room - sum(len(text) for text, _ in spans)), PLAIN)]
