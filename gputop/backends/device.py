@@ -9,6 +9,9 @@ from msgspec.structs import replace
 from gputop.backends.readings import MEASURED_FIELDS
 from gputop.model import Error, Gpu, GpuWarning, PowerSample, Unknown
 
+ASLEEP_STATES = ("suspended", "suspending")
+"""Of a PCI device's `power/runtime_status` on Linux."""
+
 
 class WantedCounters(NamedTuple):
     source: str = "auto"

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from gputop.backends.drm import DrmCard
-from gputop.backends.drm.files import MAX_DIGITS, Files, text
+from gputop.backends.drm.files import Files, text
 from gputop.backends.drm.open_files import KFD, NodesByPid, node_ownership
 from gputop.model import Unknown
 from gputop.units import GIB, KIB, MIB
@@ -61,7 +61,7 @@ def _parse_usage(lines: _Lines) -> ClientUsage:
     pasid = 0
     statistics: defaultdict[str, dict[str, int]] = defaultdict(dict)
     for key, (value, unit) in lines.items():
-        if not value.isdigit() or len(value) > MAX_DIGITS:
+        if not value.isdigit():
             continue
         if key == b"pasid":
             pasid = int(value)

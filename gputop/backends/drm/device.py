@@ -7,7 +7,7 @@ from functools import cache
 
 from msgspec.structs import replace
 
-from gputop.backends.device import Device, blank, lost, made_up_uuid
+from gputop.backends.device import ASLEEP_STATES, Device, blank, lost, made_up_uuid
 from gputop.backends.drm import VENDORS, DrmCard, cards, entries, intel, proc_root, sysfs_root
 from gputop.backends.drm.amd import AmdSensors
 from gputop.backends.drm.clients import Client, Clients, Loads, busiest, total_loads
@@ -182,7 +182,7 @@ class _Autosuspend:
         self._memory_at_pause = ""
 
     def is_asleep(self) -> bool:
-        if text(f"{self._power}/runtime_status") not in ("suspended", "suspending"):
+        if text(f"{self._power}/runtime_status") not in ASLEEP_STATES:
             return False
         self._next_pause_at = None
         self._paused_until = 0.0

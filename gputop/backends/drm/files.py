@@ -11,7 +11,6 @@ from gputop.model import Unknown
 
 logger = logging.getLogger(__name__)
 
-MAX_DIGITS = 20  # of a 64-bit number
 _SLOW_S = 0.4
 _MAX_BYTES = 2**14
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EOPNOTSUPP, errno.EINVAL, errno.ENODATA, errno.ENXIO)
@@ -88,7 +87,7 @@ class Files:
 def _as_integer(content: bytes | Unknown) -> int | Unknown:
     if isinstance(content, Unknown):
         return content
-    if content.removeprefix(b"-").isdigit() and len(content) <= MAX_DIGITS:
+    if content.removeprefix(b"-").isdigit():
         return int(content)
     return Unknown.INVALID
 

@@ -3,6 +3,7 @@
 import os
 import sys
 
+from gputop.backends.device import ASLEEP_STATES
 from gputop.backends.nvml.early_start import WSL_LIBRARY
 
 PCI_DEVICES = "/sys/bus/pci/devices"
@@ -13,7 +14,7 @@ def may_sleep(pci_bus_id: str | None) -> bool:
 
 
 def is_asleep(pci_bus_id: str | None) -> bool:
-    return _read(pci_bus_id, "power/runtime_status") in ("suspended", "suspending")
+    return _read(pci_bus_id, "power/runtime_status") in ASLEEP_STATES
 
 
 def shows_slots() -> bool:

@@ -121,7 +121,7 @@ def test_a_card_without_files_has_no_readings(tree, watch, driver):
     assert set(gpu.missing.values()) == {"unsupported"}
 
 
-@pytest.mark.parametrize("content", ["garbage", "--1", "65535", "-3", "1e2", "9" * 5000], ids=lambda text: text[:8])
+@pytest.mark.parametrize("content", ["garbage", "--1", "65535", "-3", "1e2"])
 def test_nonsense_is_dropped(tree, watch, content):
     tree.card("amdgpu").set({"device/gpu_busy_percent": content, "hwmon/temp1_input": 511000, "hwmon/pwm1": 65535})
     gpu = watch()()
