@@ -50,7 +50,7 @@ class Attribute(IntEnum):
 
 
 @dataclass(frozen=True)
-class Device:
+class CudaDevice:
     """`ordinal` is CUDA's number, which is not NVML's; `uuid` is spelled as NVML spells it."""
 
     driver: Driver
@@ -102,18 +102,18 @@ class Driver:
         self.call(function, byref(answer), *rest)
         return answer.value or 0
 
-    def devices(self) -> list[Device]:
+    def devices(self) -> list[CudaDevice]:
         """Those that CUDA_VISIBLE_DEVICES lets through, in CUDA's order."""
         count = self.get(c_int, "cuDeviceGetCount")
         return [self._device(ordinal) for ordinal in range(count)]
 
-    def _device(self, ordinal: int) -> Device:
+    def _device(self, ordinal: int) -> CudaDevice:
         handle = self.get(c_int, "cuDeviceGet", ordinal)
         name = ctypes.create_string_buffer(_NAME_BYTES)
         uuid = ctypes.create_string_buffer(_UUID_BYTES)
         self.call("cuDeviceGetName", name, len(name), handle)
         self.call("cuDeviceGetUuid", uuid, handle)  # for a MIG slice this gives its GPU, where _v2 gives the slice
-        return Device(self, ordinal, handle, uuid=f"GPU-{UUID(bytes=uuid.raw)}", name=storable(name.value))
+        return CudaDevice(self, ordinal, handle, uuid=f"GPU-{UUID(bytes=uuid.raw)}", name=storable(name.value))
 
     def _error_text(self, function: str, status: int) -> str:
         text = c_char_p()

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_silent
 from gputop.call_thread import CallThread
-from gputop.cuda.driver import CudaError, Device
+from gputop.cuda.driver import CudaDevice, CudaError
 from gputop.cuda.load import patterns
 from gputop.cuda.load.context import Unavailable
 from gputop.cuda.load.generator import Generator
@@ -68,7 +68,7 @@ class SpeedTrial:
 class _LoadedGpu:
     """Its calls to CUDA are made on a thread of its own, since a sick card may never answer."""
 
-    def __init__(self, trial: SpeedTrial, device: Device) -> None:
+    def __init__(self, trial: SpeedTrial, device: CudaDevice) -> None:
         self.trial = trial
         self.thread = CallThread()
         self._device = device

@@ -7,7 +7,7 @@ from ctypes import addressof, byref, c_float, c_size_t, c_uint64, c_void_p
 from importlib.resources import files
 
 from gputop import units
-from gputop.cuda.driver import CudaError, Device
+from gputop.cuda.driver import CudaDevice, CudaError
 from gputop.errors import GputopError
 
 # Memory that a load leaves free: the larger of these two.
@@ -30,7 +30,7 @@ class Unavailable(GputopError):
 class Context:
     """Owns the memory, kernels and streams of the loads on one GPU."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self.call = device.driver.call
         self._driver = device.driver
         self._capability = device.capability

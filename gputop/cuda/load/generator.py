@@ -13,7 +13,7 @@ from functools import cached_property, partial
 from itertools import cycle
 from typing import NamedTuple
 
-from gputop.cuda.driver import CudaError, Device
+from gputop.cuda.driver import CudaDevice, CudaError
 from gputop.cuda.load.context import Context, Stream, Unavailable
 from gputop.cuda.load.patterns import TO_GPU, Chip, Load
 from gputop.units import MIB
@@ -81,7 +81,7 @@ class _CopyBuffers(NamedTuple):
 class Generator:
     """Call `prepare`, `start` and `stop` for each load. The GPU sees nothing of it until a load needs a context."""
 
-    def __init__(self, device: Device) -> None:
+    def __init__(self, device: CudaDevice) -> None:
         self.device = device
         self.chip = Chip.of(device)
         self._context: Context | None = None

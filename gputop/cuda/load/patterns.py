@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gputop import units
-from gputop.cuda.driver import Attribute, Device
+from gputop.cuda.driver import Attribute, CudaDevice
 from gputop.cuda.limits import MAX_THREADS, WARP
 
 PERIOD_S = 0.02  # many to each of the driver's samples, so that a duty reads as steady
@@ -41,7 +41,7 @@ class Chip(NamedTuple):
     dram_bytes_per_s: int
 
     @classmethod
-    def of(cls, device: Device) -> Chip:
+    def of(cls, device: CudaDevice) -> Chip:
         transfers_per_s = 2 * 1000 * device.attribute(Attribute.MEMORY_CLOCK_KHZ)  # double data rate
         return cls(
             capability=device.capability,

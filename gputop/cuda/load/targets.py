@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from gputop.analysis.holders import is_job
-from gputop.cuda.driver import Device, Driver
+from gputop.cuda.driver import CudaDevice, Driver
 from gputop.errors import GputopError
 from gputop.model import Gpu, Process
 from gputop.sampler.config import SamplerConfig
@@ -27,7 +27,7 @@ class LoadTarget(NamedTuple):
     """One GPU, as the monitor reads it and as CUDA knows it."""
 
     gpu: Gpu
-    device: Device
+    device: CudaDevice
 
     @property
     def label(self) -> str:
@@ -56,7 +56,7 @@ def find_targets(words: Sequence[str] | None, force: bool, config: SamplerConfig
 
 def survey(
     words: Sequence[str], config: SamplerConfig, waits_for_rest: bool = True
-) -> tuple[list[Gpu], dict[str, Device]]:
+) -> tuple[list[Gpu], dict[str, CudaDevice]]:
     """The GPUs that `words` name, and CUDA's devices by their UUIDs."""
     devices = {device.uuid: device for device in Driver().devices()}
     gpus: list[Gpu] = []
@@ -70,7 +70,7 @@ def survey(
     return gpus, devices
 
 
-def why_not_free(gpu: Gpu, devices: dict[str, Device]) -> str | None:
+def why_not_free(gpu: Gpu, devices: dict[str, CudaDevice]) -> str | None:
     """What keeps a GPU from showing its full speed. It names no process."""
     if gpu.status != "ok":
         return f"it is {gpu.status}"
@@ -89,7 +89,7 @@ def _why_unseen(gpu: Gpu) -> str:
     return "check CUDA_VISIBLE_DEVICES" if gpu.vendor == "nvidia" else "loads need an NVIDIA GPU"
 
 
-def _wanted_gpus(gpus: Sequence[Gpu], devices: dict[str, Device], words: Sequence[str]) -> list[Gpu]:
+def _wanted_gpus(gpus: Sequence[Gpu], devices: dict[str, CudaDevice], words: Sequence[str]) -> list[Gpu]:
     """A GPU that is named is wanted even if CUDA doesn't see it."""
     if not words:
         seen_by_cuda = [gpu for gpu in gpus if gpu.uuid in devices]

@@ -3,7 +3,7 @@
 `wanted` is the value of --gpu. Without it, the GPU is CUDA's first.
 """
 
-from gputop.cuda.driver import Device, Driver
+from gputop.cuda.driver import CudaDevice, Driver
 from gputop.cuda.occupancy.architectures import Arch, parse_arch
 from gputop.errors import GputopError, UsageError
 
@@ -29,7 +29,7 @@ def local_sm_counts(wanted: str | None, archs: set[Arch]) -> dict[Arch, int]:
     return counts
 
 
-def _find_device(wanted: str | None) -> Device:
+def _find_device(wanted: str | None) -> CudaDevice:
     try:
         devices = Driver().devices()
     except GputopError as error:

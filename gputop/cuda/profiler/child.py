@@ -14,7 +14,7 @@ import msgspec
 from gputop.backends.nvml.counters import protocol
 from gputop.backends.nvml.counters.protocol import CounterWindow, Failure, ProfilerOptions
 from gputop.cuda import cupti as installed
-from gputop.cuda.driver import CudaError, Device, Driver
+from gputop.cuda.driver import CudaDevice, CudaError, Driver
 from gputop.cuda.profiler import metrics
 from gputop.cuda.profiler.library import Cupti, CuptiError
 from gputop.cuda.profiler.sampling import Sampling, trigger_for
@@ -81,7 +81,7 @@ def _start(options: ProfilerOptions) -> Sampling:
     return sampling
 
 
-def _find_device(uuid: str) -> Device:
+def _find_device(uuid: str) -> CudaDevice:
     """CUDA is shown only this GPU, so that the others, and the user's own choice of GPUs, don't matter."""
     os.environ["CUDA_VISIBLE_DEVICES"] = uuid
     try:
