@@ -1,4 +1,9 @@
-"""The thresholds that readings are compared with, each with its reason. The figures quoted are from an H200."""
+"""The thresholds that readings are compared with, each with its reason.
+
+What a workload "reads" or "draws" was measured on an H200, unless its section says otherwise. The other reasons are
+judgement, or come from bug reports and vendors' documents: gputop has not run on a desktop, a small or sick card, a
+machine with several GPUs, or real Windows.
+"""
 
 from gputop.units import GIB, MIB
 
@@ -32,7 +37,7 @@ JOB_BYTES = GIB  # a window that also computes stays below this
 HELD_BYTES = 256 * MIB  # less than any CUDA context (518 MiB on an H200), more than the driver's own use
 UNOWNED_SHARE = 0.04  # of the memory: some platforms keep this much that no process owns,
 UNOWNED_BYTES = 512 * MIB  # but less than a context on an H200
-HELPER_BYTES = 64 * MIB  # a process with less has no work on the GPU; an MPS server holds 27 MiB
+HELPER_BYTES = 64 * MIB  # a process with less has no work on the GPU; an MPS server is reported to hold 27 MiB
 FREEING_S = 4.0  # a job's memory is freed, and its utilization fades, a little after it has left the driver's list
 WORKED_S = 1.0  # busy time that tells a job from a context being set up
 LIGHT_WORK_PCT = 25.0  # lighter work counts as this much towards WORKED_S, or a server's pauses would read `holding`
@@ -66,11 +71,11 @@ MEMORY_SILENT_PCT = 3.0  # a few SMs can't keep it busier than this
 LOW_CLOCK_SHARE = 0.5  # of the highest: below this, even a full GPU draws little
 LOW_POWER_PCT = 33.0  # of the limit: one thread draws 18, half the SMs 28, all of them 38
 SMALL_CARD_W = 451.0  # a power limit up to 450 W, with room for rounding
-SMALL_CARD_LOW_POWER_PCT = 50.0  # a small card draws up to half its limit just by being awake
-COPY_POWER_PCT = 60.0  # copies from the host draw 19, and little more than being awake on any card
+SMALL_CARD_LOW_POWER_PCT = 50.0  # a small card may take half its limit just to be awake
+COPY_POWER_PCT = 60.0  # copies from the host draw 19, which is little more than being awake
 FULL_POWER_PCT = 88.0  # matrix products draw 98
 
-# --- Why it waits. Threads and workers are in percent of one core, and the figures are from an H100 with 16 cores.
+# --- Why it waits. Threads and workers are in percent of one core. Measured on an H100 and an H200, with 16 cores.
 
 FIRST_LOOK_S = 2.0  # from the first look at the host to the second, which gives the first cause
 LOOK_EVERY_S = 3.0  # a wrong first cause is soon replaced, as that takes two looks
@@ -107,36 +112,37 @@ EXPLAINING_SHARE = 1 / 3  # a cause explains a verdict if it held for this much 
 # --- Warnings
 
 WARNING_LINGER_S = 5.0  # throttling comes and goes between ticks
-WARM_C = 70.0  # no card at rest is slowed by heat below this, whatever its driver says
-CRAWLING_CLOCK_SHARE = 1 / 3  # of the highest: a power cap leaves a small card 37%, and a stuck clock reads 7 to 25%
+LATE_READER_S = 60.0  # a reader that comes late by less is like a long interval; after more, the past is no evidence
+WARM_C = 70.0  # no card at rest should be slowed by heat below this, whatever its driver says
+CRAWLING_CLOCK_SHARE = 1 / 3  # of the highest: reports give 37% for a capped small card, 7 to 25% for a stuck clock
 STUCK_CLOCK_S = 5.0  # a clock rises within a second or two of a load's start
 LINK_LOAD_PCT = 20.0  # a job that is this busy has its link at full speed, even if that link starves it
 WORKING_MEMORY_CLOCK_SHARE = 0.7  # of the highest: in the states that slow the link, it is at half or less
 SLOW_LINK_S = 8.0  # a link speeds up as a load starts, and is read only every 5 s
-LOW_LIMIT_SHARE = 0.6  # of the default: people who save power on purpose keep 65 to 85%
+LOW_LIMIT_SHARE = 0.6  # of the default: people who save power on purpose are taken to keep more
 XID_WARNING_S = 600.0  # an Xid has no end, so it stands for long enough to be seen and scraped
 HUNG_S = 60.0  # longer than any collective or kernel of a healthy job
 HUNG_TICKS = 3  # with a long interval, one or two readings prove nothing
 HUNG_UTIL_PCT = 90.0  # a kernel that spins never leaves the GPU
 HUNG_POWER_SWING = 0.08  # a spinning GPU drifts by 1% as it warms; the steps of a real job swing more
 HUNG_UNIT_PCT = 2.0  # tensor, DRAM or memory controller; an FP32 matrix product still reads 5
-HUNG_POWER_PCT = 60.0  # of the limit: kernels that spin draw 18 to 38, and one that hashes 63
-HUNG_PIPE_PCT = 20.0  # kernels that spin keep the integer pipe at 2 to 12, and one that hashes at 100
+HUNG_POWER_PCT = 60.0  # of the limit: kernels that spin draw 18 to 41, and real arithmetic draws more
+HUNG_PIPE_PCT = 20.0  # of the integer pipe, a spinning warp on each SM reads 5; many more pass for work
 HUNG_ISSUE_PCT = 50.0  # stands in for the pipes that the profiler can't read
-HUNG_BYTES_PER_S = 100 * MIB  # polling a peer's flag moves a little
+HUNG_BYTES_PER_S = 100 * MIB  # polling a peer's flag may move a little
 OUTLIER_WINDOW_S = 10.0  # several steps, since within one the ranks may be at different points
-OUTLIER_CLOCK_SHARE = 0.85  # equal cards under one load stay within 10%
-OUTLIER_PCT = 20.0  # healthy ranks differ by a few points
+OUTLIER_CLOCK_SHARE = 0.85  # equal cards under one load are expected to stay within 10%
+OUTLIER_PCT = 20.0  # healthy ranks are expected to differ by a few points
 STRAY_SHARE = 0.25  # of the most that a job holds on one GPU: less than this is a stray context,
 STRAY_BYTES = 0.9 * JOB_BYTES  # if it is less than this too
 
 # --- Memory that runs out
 
-NEAR_FULL_SHARE = 0.02  # of the memory is free; a server's pool leaves 5 to 10%
+NEAR_FULL_SHARE = 0.02  # of the memory is free; by default, a server's pool leaves 5 to 10%
 STAYS_NEAR_FULL_SHARE = 0.03  # takes its place while the warning stands, so that it doesn't flicker
 CARVE_OUT_BYTES = GIB  # so little is set aside for an integrated GPU, which fills it and goes on in system RAM
-SPILLING_FREE_SHARE = 0.1  # Windows starts to move memory out before a card is quite full
-SPILLED_BYTES = 512 * MIB  # a desktop keeps a few hundred MiB of staging buffers in RAM
+SPILLING_FREE_SHARE = 0.1  # Windows may start to move memory out before a card is quite full
+SPILLED_BYTES = 512 * MIB  # a desktop may keep a few hundred MiB of staging buffers in RAM
 LEAK_BYTES = 128 * MIB  # less growth than this is a kernel being loaded, or a workspace
 LEAK_SHARE_OF_FREE = 0.02  # growth is forecast over at most 50 times the time in which it was seen
 LEAK_PARTS = 4  # it must have grown in each of so many parts of that time,

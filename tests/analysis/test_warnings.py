@@ -5,8 +5,10 @@ from msgspec.structs import replace
 
 from gputop.analysis.timeline import seconds_between
 from gputop.analysis.visibility import cuda_view
-from gputop.analysis.warnings.stage import WarningStage
-from gputop.model import Event, Host, Job, Memory, NvLink, Pcie, format_time
+from gputop.analysis.warnings.detector import Detector
+from gputop.analysis.warnings.stage import DETECTORS, WarningStage
+from gputop.backends.device import blank
+from gputop.model import Event, GpuWarning, Host, Job, Memory, NvLink, Pcie, Unknown, format_time
 from gputop.units import GIB
 from tests.support import streams
 from tests.support.scenes import EPOCH, follow, gpu, process, snapshot
@@ -176,6 +178,11 @@ def test_only_on_windows_has_a_full_card_spilled(os, expected):
     assert list(warned(WarningStage().apply(streams.snapshot(0, Host("node", os), [full])).gpus[0])) == expected
 
 
+def test_an_xid_that_a_new_sampler_knows_nothing_of_stands_for_the_rest_of_its_ten_minutes():
+    results = follow([gpu(events=(Event(format_time(EPOCH), "xid", "Xid 79", 79),)), *[gpu()] * 11], seconds=60)
+    assert [warned(each).get("xid") for each in results] == ["Xid 79"] * 10 + [None] * 2
+
+
 def test_a_reading_that_comes_again_is_no_new_evidence():
     blip = gpu(**SPINNING, pcie=Pcie(150 * 2**20, 0, 5, 16))
     results = follow([gpu(**SPINNING)] * 70 + [blip, replace(blip, age_s=1.0), replace(blip, age_s=2.0)])
@@ -194,3 +201,45 @@ def test_what_a_gpu_did_before_a_gap_is_no_evidence_of_a_hang_or_of_heat():
 def test_a_time_that_was_edited_counts_but_a_step_of_the_clock_does_not(second, monotonic_s, step_s):
     earlier = streams.snapshot(0, Host("node", monotonic_s=5.0))
     assert seconds_between(earlier, streams.snapshot(second, Host("node", monotonic_s=monotonic_s))) == step_s
+
+
+def test_a_reader_that_is_always_late_is_warned_of_a_hang_and_not_of_a_link_that_is_waking():
+    def read_late(gpus):
+        stage = WarningStage()
+        return [warned(stage.apply(snapshot(card, at=10 * number)).gpus[0]) for number, card in enumerate(gpus)]
+
+    assert "possibly_hung" in read_late([gpu(**SPINNING)] * 8)[-1]
+    resting, slow = (gpu(**load, pcie=Pcie(0, 0, 1, 16, 5, 16)) for load in (STILL, {}))
+    assert not any(read_late([resting, resting, slow, gpu()]))
+
+
+def test_heat_that_ended_in_an_outage_is_not_shown_after_it_and_heat_that_goes_on_is_one_event():
+    hot, silent = gpu(limited_by=("thermal",)), blank(gpu(), "unresponsive", Unknown.TIMEOUT, 1)
+    assert not warned(follow([hot, *[silent] * 20, gpu()])[-1])
+    still_hot = follow([hot, *[silent] * 20, hot])[-1]
+    assert (list(warned(still_hot)), len(still_hot.events)) == (["thermal"], 1)
+
+
+@pytest.mark.parametrize("away", [gpu(2, **STILL, processes=()), blank(gpu(2), "unresponsive", Unknown.TIMEOUT, 1)])
+@pytest.mark.parametrize(("share", "outliers"), [(1.0, set()), (0.5, {2})])
+def test_a_gpu_that_joins_its_job_late_is_compared_once_it_has_been_watched_as_long(away, share, outliers):
+    def tick(second):
+        util = 0.0 if second % 5 == 0 else 95.0  # all ranks stop together
+        job = Job("launcher:7", "launcher", "torchrun")
+        cards = [
+            gpu(index, util=own, sm=own, processes=(process(index, job=job),))
+            for index, own in enumerate((util, util, util * share))
+        ]
+        return cards if second >= 20 else [*cards[:2], away]
+
+    results = follow(map(tick, range(31)))
+    assert {each.index for gpus in results for each in gpus if "job_outlier" in warned(each)} == outliers
+
+
+def test_a_detector_sees_the_warnings_of_those_before_it_on_the_gpus_that_answer(monkeypatch):
+    class Last(Detector):
+        def update(self, tick):
+            return [(each.gpu, GpuWarning("seen", " ".join(warned(each.gpu)))) for each in tick.answering]
+
+    monkeypatch.setattr("gputop.analysis.warnings.stage.DETECTORS", [*DETECTORS, Last])
+    assert warned(follow([gpu(recovery_action="reset")])[0])["seen"] == "reset_needed"

@@ -4,11 +4,13 @@ import threading
 
 import pytest
 
+from gputop.analysis.annotator import Annotator
+from gputop.analysis.warnings.stage import WarningStage
 from gputop.model import Unknown
 from gputop.sampler import facts
 from gputop.sampler.facts import FactReader, FactSource
 from tests.support.hosts import job
-from tests.support.scenes import follow, gpu, process
+from tests.support.scenes import follow, gpu, process, snapshot
 from tests.support.streams import wait_until
 
 
@@ -27,11 +29,15 @@ def reader_of(monkeypatch, read):
     return FactReader()
 
 
+def wait_for_reads(reader):
+    wait_until(lambda: all(not each._round or each._round.ended_at for each in reader._pollers))
+
+
 def seen(reader, now, card=None, waits=True):
     """The value, or the reason. The reads that this tick starts are over when it returns."""
     (card,) = reader.complete([card or gpu()], now)
     if waits:
-        wait_until(lambda: all(not each._round or each._round.ended_at for each in reader._pollers))
+        wait_for_reads(reader)
     (own,) = card.processes
     return own.missing.get("workers_cpu_pct") or own.workers_cpu_pct
 
@@ -85,3 +91,20 @@ def test_the_workers_of_a_job_are_looked_at_only_once_it_has_been_idle_for_long(
     for now, card in enumerate(follow([gpu()] * 60 + [gpu(util=0.0, processes=(process(util_pct=0.0),))] * 100)):
         loads.append(seen(reader, now, card))
     assert (set(loads[:104]), set(loads[105:120]), set(loads[130:])) == ({None}, {"warming_up"}, {200})
+
+
+@pytest.mark.parametrize("interval_s", [1, 30, 60])
+@pytest.mark.parametrize(("workers", "has_stalled"), [([100, 100], False), ([], True)])
+def test_a_stall_is_told_only_once_the_workers_have_been_measured(monkeypatch, interval_s, workers, has_stalled):
+    class MadeUpReader:
+        def read(self, pid, others):
+            return job(main=0, workers=workers)(now)
+
+    monkeypatch.setattr(facts, "_job_reader", MadeUpReader)
+    annotator, reader, stage, codes = Annotator(), FactReader(), WarningStage(), set()
+    for now in range(0, 360, interval_s):
+        card = gpu() if now < 120 else gpu(util=0.0, processes=(process(util_pct=0.0, cpu_pct=0.0),))
+        (card,) = reader.complete(annotator.annotate([card], now), now)
+        wait_for_reads(reader)
+        codes |= {each.code for each in stage.apply(snapshot(card, at=now, interval_s=interval_s)).gpus[0].warnings}
+    assert ("job_stalled" in codes) is has_stalled

@@ -136,6 +136,22 @@ def test_after_a_crash_every_gpu_keeps_its_index(machine):
     assert stream.errors.count("SIGSEGV") == 1
 
 
+def test_throttle_events_and_an_xid_outlast_a_restart_of_the_sampler(machine):
+    rig = machine("0 temp 90")
+    command = patched("from gputop.ipc import supervisor; supervisor.FIRST_WAIT_S = 0.2")
+    with Stream(rig, command=command) as stream:
+        stream.until_statuses("ok")
+        rig.add("0 reasons 0x20")
+        with rig.during("0 xid 48"):  # or the simulated driver would give it to the next sampler too
+            (before,) = stream.until(lambda snapshot: len(snapshot["gpus"][0]["events"]) == 2)["gpus"]
+        stream.sampler().kill()
+        (during,) = stream.until_statuses("unresponsive")["gpus"]
+        (after,) = stream.until_statuses("ok")["gpus"]
+    assert sorted(codes(before["events"])) == ["throttle", "xid"]
+    assert before["events"] == during["events"] == after["events"]
+    assert (codes(during["warnings"]), codes(after["warnings"])) == (["xid"], ["xid", "thermal"])
+
+
 def test_a_sampler_that_freezes_is_replaced(machine):
     with Stream(machine(), "--driver-timeout", "0.5") as stream:
         stream.until_statuses("ok")

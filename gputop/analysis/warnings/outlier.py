@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
-from gputop.analysis.levels import Levels, latest, mean
+from gputop.analysis.levels import Levels, lasts, latest, mean
 from gputop.analysis.teams import find_teams
 from gputop.analysis.warnings.detector import Detector, GpuTick, HostTick, Warnings
 from gputop.analysis.warnings.slowdown import SLOWDOWNS
@@ -48,11 +48,10 @@ class OutlierDetector(Detector):
         teams = find_teams(tick.gpus) if len(tick.gpus) > 1 else []
         uuids = {uuid for team in teams for uuid in team.uuids}
         self._recent = {each.gpu.index: self._extended(each) for each in tick.answering if each.gpu.uuid in uuids}
-        peers = [_Peer(gpu, mean(self._recent[gpu.index].levels)) for gpu in tick.gpus if gpu.index in self._recent]
         found: dict[int, tuple[Gpu, GpuWarning]] = {}
         for team in teams:
-            members = [peer for peer in peers if peer.gpu.uuid in team.uuids]
-            found |= {gpu.index: (gpu, warning) for gpu, warning in self._compare(members, team.works_in_step)}
+            peers = self._peers([gpu for gpu in tick.gpus if gpu.uuid in team.uuids and gpu.index in self._recent])
+            found |= {gpu.index: (gpu, warning) for gpu, warning in self._compare(peers, team.works_in_step)}
         self._outliers = set(found)
         return found.values()
 
@@ -63,6 +62,17 @@ class OutlierDetector(Detector):
         if earlier is None or tick.is_first or (pids != earlier.pids and pids.isdisjoint(earlier.pids)):
             return _Recent(pids, [tick.evidence.levels])
         return _Recent(pids, latest([*earlier.levels, tick.evidence.levels], thresholds.OUTLIER_WINDOW_S))
+
+    def _peers(self, gpus: Sequence[Gpu]) -> list[_Peer]:
+        """Without one that has just joined or come back: in a job that stops and goes, its mean is of other moments."""
+        ticks = {gpu.index: self._recent[gpu.index].levels for gpu in gpus}
+        most_ticks = max(map(len, ticks.values()), default=0)
+        peers = [_Peer(gpu, mean(ticks[gpu.index])) for gpu in gpus]
+        return [
+            peer
+            for peer in peers
+            if len(ticks[peer.gpu.index]) == most_ticks or lasts(peer.levels.seconds, thresholds.OUTLIER_WINDOW_S)
+        ]
 
     def _compare(self, team: Sequence[_Peer], works_in_step: bool) -> Warnings:
         running_pct = thresholds.OUTLIER_PCT if works_in_step else thresholds.BLIP_PCT

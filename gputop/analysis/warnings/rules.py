@@ -3,6 +3,8 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 
+from msgspec.structs import replace
+
 from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.timeline import EventAges
@@ -58,12 +60,18 @@ class XidDetector(Detector):
 
     def __init__(self) -> None:
         self._ages: defaultdict[int, EventAges] = defaultdict(EventAges)
+        self._warned_of: dict[int, Event] = {}
 
     def update(self, tick: HostTick) -> Warnings:
         for gpu in tick.gpus:
+            standing = self._warned_of.pop(gpu.index, None)
+            if standing and standing not in gpu.events:  # the sampler that saw it has been replaced
+                gpu = replace(gpu, events=(standing, *gpu.events))
+                tick.amend(gpu)
             if gpu.events:
                 ages_s = self._ages[gpu.index].update(gpu.events, tick.moment)
                 if xid := _gravest([event for event in gpu.events if ages_s[event] < thresholds.XID_WARNING_S]):
+                    self._warned_of[gpu.index] = xid
                     yield gpu, GpuWarning("xid", xid.text)
 
 

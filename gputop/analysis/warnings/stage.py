@@ -49,7 +49,7 @@ class WarningStage:
         self._last_gpus = snapshot.gpus
         for detector in self._detectors:
             if found := list(detector.update(tick)):
-                tick.gpus[:] = [_with_warnings(gpu, found) for gpu in tick.gpus]
+                _add_warnings(tick, found)
         return replace(snapshot, gpus=tuple(tick.gpus))
 
 
@@ -58,7 +58,9 @@ def _has_just_passed_a_stage(snapshot: Snapshot) -> bool:
     return snapshot.source == "live" and any(gpu.memory.peak_bytes is not None for gpu in snapshot.gpus)
 
 
-def _with_warnings(gpu: Gpu, found: list[tuple[Gpu, GpuWarning]]) -> Gpu:
-    stored = {warning.code for warning in gpu.warnings}
-    added = [warning for subject, warning in found if subject.index == gpu.index and warning.code not in stored]
-    return replace(gpu, warnings=(*gpu.warnings, *added)) if added else gpu
+def _add_warnings(tick: HostTick, found: list[tuple[Gpu, GpuWarning]]) -> None:
+    for gpu in tick.gpus:
+        stored = {warning.code for warning in gpu.warnings}
+        added = [warning for subject, warning in found if subject.index == gpu.index and warning.code not in stored]
+        if added:
+            tick.amend(replace(gpu, warnings=(*gpu.warnings, *added)))

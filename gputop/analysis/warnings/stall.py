@@ -10,7 +10,7 @@ from gputop.analysis.holders import is_job, who_works
 from gputop.analysis.levels import busiest_engine_pct
 from gputop.analysis.usage import memory_of
 from gputop.analysis.warnings.detector import Detector, HostTick, Warnings, named
-from gputop.model import Gpu, GpuWarning, JobKey, Process
+from gputop.model import Gpu, GpuWarning, JobKey, Process, Unknown
 from gputop.text.commands import short_command
 
 # After a long cell or a run of requests, these have the very readings of a stalled job. Only names tell them apart.
@@ -39,16 +39,19 @@ class _History:
         """Its recent use of the CPU, since it stopped."""
         self.quiet_s = 0.0
         """For how long it has done nothing on the host either."""
+        self.has_stalled = False
 
     def add_work(self, seconds: float) -> None:
         if self.stopped_s:
             self._end_pause()
         self.worked_s += seconds
 
-    def add_stop(self, seconds: float, cpu_pct: float) -> None:
+    def add_stop(self, seconds: float, cpu_pct: float, awaits_workers: bool) -> None:
+        """With `awaits_workers`, `cpu_pct` still lacks what its workers do. At a long interval that takes minutes."""
         self.stopped_s += seconds
         self.host_pct += (cpu_pct - self.host_pct) * min(seconds / thresholds.HOST_WORK_WINDOW_S, 1)
         self.quiet_s = 0.0 if self.host_pct >= thresholds.HOST_WORK_PCT else self.quiet_s + seconds
+        self.has_stalled = self._is_overdue and (self.has_stalled or not awaits_workers)
 
     def _end_pause(self) -> None:
         if self.worked_s < thresholds.SET_UP_S and self.stopped_s > self.worked_s:
@@ -57,9 +60,10 @@ class _History:
             self.paused_s += self.stopped_s
             self.longest_pause_s = max(self.longest_pause_s, self.stopped_s)
         self.stopped_s = self.host_pct = self.quiet_s = 0.0
+        self.has_stalled = False
 
     @property
-    def has_stalled(self) -> bool:
+    def _is_overdue(self) -> bool:
         has_waited = self.quiet_s >= thresholds.STALL_S or self.stopped_s >= thresholds.LONGEST_HOST_WORK_S
         if not has_waited or self.stopped_s < thresholds.STALL_PAUSES * self.longest_pause_s:
             return False
@@ -78,18 +82,21 @@ class StallDetector(Detector):
         gpus, moment = tick.gpus, tick.moment
         jobs: dict[bool | None, set[JobKey]] = {True: set(), None: set(), False: set()}
         cpu_pct: dict[JobKey, float] = {}
+        awaiting_workers: set[JobKey] = set()
         for gpu in gpus:
             for process, works in _work_on(gpu, self._without_blips(gpu)):
-                key = self._enrol(process, gpu)
+                key = self._register(process, gpu)
                 jobs[works].add(key)
                 if works is False:
                     cpu_pct[key] = max(_host_work_pct(process, gpu), cpu_pct.get(key, 0.0))
+                    if process.missing.get("workers_cpu_pct") == Unknown.WARMING_UP.value:
+                        awaiting_workers.add(key)
         working, unknown, still = jobs[True], jobs[None], jobs[False]
         for key in working:
             self._histories[key].add_work(moment.covered_s)
         for key in still - working - unknown:
             history = self._histories[key]
-            history.add_stop(moment.covered_s, cpu_pct[key])
+            history.add_stop(moment.covered_s, cpu_pct[key], key in awaiting_workers)
             if history.has_stalled:
                 yield from _warnings(key, gpus, history)
         self._forget_all_but(working | unknown | still, gpus)
@@ -102,7 +109,7 @@ class StallDetector(Detector):
         is_a_blip = was_still and busy_pct is not None and busy_pct < thresholds.BLIP_PCT
         return 0.0 if is_a_blip else busy_pct
 
-    def _enrol(self, process: Process, gpu: Gpu) -> JobKey:
+    def _register(self, process: Process, gpu: Gpu) -> JobKey:
         """Make sure that its job has a history of its own. Returns the job's key."""
         key = process.job_key
         history = self._histories.get(key)
