@@ -40,6 +40,7 @@ _SSH_OPTIONS = (
 _GRACE_INTERVALS = 0.25  # for a snapshot that is due at about the same time as the tick
 _SHORT_WAIT_S = 0.5  # before the first tick, and before one that is brought forward
 _SLOW_INTERVAL_S = 2.0  # with a shorter interval, no tick needs to be brought forward
+_BACKLOG_S = 2.0  # to read all that ssh's buffers can hold
 
 # A host that is late is marked as silent, and after a while longer its connection is given up.
 _LATE_INTERVALS = 3
@@ -89,6 +90,7 @@ class Ssh(Source):
         self._wait(self._hosts_wait_s or _SHORT_WAIT_S, until=self._all_have_news)
         due = time.monotonic()
         while not self._closed:
+            ticked_at = time.monotonic()
             tick = [remote.snapshot() for remote in self._remotes]
             yield from tick
             self._connect()
@@ -98,6 +100,10 @@ class Ssh(Source):
                 due = now  # the clock starts anew, so that no ticks are caught up
             due += self._interval_s
             self._wait_for_tick(due)
+            if time.monotonic() - ticked_at > 2 * self._interval_s + _BACKLOG_S:
+                # After a stop, as by Ctrl-Z, old lines arrive first and would pass for new. Or none has been read yet,
+                # and the host would pass for silent.
+                self._wait(_BACKLOG_S)
 
     def close(self) -> None:
         self._closed = True

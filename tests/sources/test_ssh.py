@@ -5,9 +5,11 @@ import json
 import os
 import shlex
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 
 import pytest
@@ -179,6 +181,26 @@ def test_a_host_that_falls_silent_ages_then_is_marked_then_is_retried(script, mo
         until(take, lambda each: each.gpus and each.gpus[0].age_s > 0)
         assert until(take, lambda each: state(each) == "host_silent").gpus == ()
         assert until(take, lambda each: state(each) == "ok").host.name == "up"
+
+
+def test_what_piled_up_during_a_stop_does_not_pass_for_fresh(script, tmp_path):
+    (tmp_path / "later").write_bytes(lines([snapshot(7)]))
+    command = script("while cat $good; do sleep 0.01; done")
+    words = [*GPUTOP, "--ssh", "up", "--json", "--stream", "--interval", "0.2", "--remote-command", command]
+    with subprocess.Popen(words, stdout=subprocess.PIPE) as process:
+        try:
+            snapshots = map(decode, process.stdout)
+            next(each for each in snapshots if each.gpus)
+            process.send_signal(signal.SIGSTOP)
+            time.sleep(2.5)
+            (tmp_path / "later").replace(tmp_path / "good")
+            time.sleep(0.2)
+            continued_at = time.time()
+            process.send_signal(signal.SIGCONT)
+            first = next(each for each in snapshots if each.timestamp > continued_at)
+        finally:
+            process.kill()
+    assert [gpu.util_pct for gpu in first.gpus] == [7]
 
 
 def test_sixteen_hosts_of_eight_gpus(cli, script, tmp_path):
