@@ -12,7 +12,7 @@ from pathlib import Path
 
 from gputop import terminal, units
 from gputop.doctor.report import Diagnosis
-from gputop.errors import UsageError
+from gputop.errors import AT_THE_PROCESS_LIMIT, UsageError
 from gputop.host.activity.reader import scheduler_times
 from gputop.host.machine import is_wsl
 from gputop.host.namespace import in_pid_namespace
@@ -113,7 +113,11 @@ def _packages() -> Diagnosis:
 
 def _loaded_files() -> Iterator[Diagnosis]:
     """Another process loads the binding and the library, since either may hang or crash."""
-    child = ChildProcess(python_command("gputop.backends.nvml.origin"))
+    try:
+        child = ChildProcess(python_command("gputop.backends.nvml.origin"))
+    except BlockingIOError:
+        yield Diagnosis("Loading", f"was not tried: {AT_THE_PROCESS_LIMIT}", is_problem=True)
+        return
     try:
         while line := child.receive(_LOADING_S):
             label, _, text = line.text.decode(errors="replace").partition("\t")

@@ -125,6 +125,18 @@ def test_any_other_command_says_so_in_one_line(machine):
     assert (result.rc, b"limit on processes" in line) == (1, True)
 
 
+ONLY_THE_SAMPLERS_THREADS = """import itertools, threading
+start, numbers = threading.Thread.start, itertools.count()
+def refuse(self): raise RuntimeError("can't start new thread")
+threading.Thread.start = lambda self: (start if next(numbers) < 2 else refuse)(self)"""
+
+
+def test_the_doctor_names_the_limit_that_it_meets_midway(machine):
+    result = machine().run([*patched(f"exec({ONLY_THE_SAMPLERS_THREADS!r})"), "doctor"])
+    assert (result.rc, b"Traceback" in result.stderr) == (1, False)
+    assert b"was not tried: the limit on processes" in result.stdout
+
+
 FORKS = """
 import gputop, os
 snapshots = gputop.watch(0.1)
