@@ -155,8 +155,8 @@ def _saved_document(path: str) -> dict[str, object] | None:
     if os.path.getsize(path) > _LARGEST_REPORT_BYTES:
         return None
     try:
-        document = json.loads(Path(path).read_bytes())
-    except ValueError:
+        document = json.loads(Path(path).read_bytes(), parse_constant=lambda _: None)  # Python writes NaN for unknown
+    except (ValueError, RecursionError):
         return None
     return document if isinstance(document, dict) and document.keys() >= _KEYS_OF_EVERY_REPORT else None
 

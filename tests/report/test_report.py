@@ -193,3 +193,19 @@ def test_time_and_energy_of_a_run_are_not_compared_with_a_recordings(cli, tmp_pa
 def test_a_command_of_milliseconds_is_not_called_recorded_in_part(cli, machine, tmp_path):
     machine().run([*GPUTOP, "run", "--report", tmp_path / "run.json", "--", "true"])
     assert "≥" not in cli("report", tmp_path / "run.json").out
+
+
+@pytest.mark.parametrize("number", [float("nan"), float("inf")])
+def test_a_saved_run_with_a_number_that_json_lacks(cli, tmp_path, number):
+    path, saved = tmp_path / "run.json", json.loads(SAVED_RUN.read_bytes())
+    path.write_text(json.dumps(saved | {"energy_j": number}))
+    assert json.loads(cli("report", "--json", path).out)["jobs"][0]["energy_j"] is None
+    path.write_text(json.dumps(saved | {"wall_s": number}))
+    code, _, err = cli("report", path)
+    assert (code, "$.wall_s" in err) == (1, True)
+
+
+def test_deeply_nested_json_is_refused_in_one_line(cli, tmp_path):
+    (tmp_path / "deep").write_text("[" * 200_000)
+    code, _, err = cli("report", tmp_path / "deep")
+    assert (code, err.count("\n")) == (1, 1)
