@@ -195,6 +195,8 @@ def _lines(blocks: Iterable[bytes], start: Location) -> Iterator[tuple[int, int,
             if begun:
                 line = bytes(begun + line)
                 begun.clear()
+            if len(line) > MAX_LINE_BYTES:
+                raise _too_long(f"line {number}", MAX_LINE_BYTES)
             yield position, number, line, True
             position += zeros + len(line) + 1
             number += 1

@@ -30,6 +30,7 @@ def bare_gpus(indexes):
 
 BEYOND = {
     "zeros": (lambda: mebibytes(b"\0", 100), "64 MiB"),
+    "a line that is one byte too long": (lambda: mebibytes(b"x", 32) + gzip.compress(b"x\n"), "32 MiB"),
     "other indented JSON": (lambda: gzip.compress(b"{\n") + mebibytes(b'  "%s",\n' % (b"x" * 200), 100), "32 MiB"),
     "a million GPUs": (lambda: packed(snapshot(gpus=[{"index": 0, "uuid": ""}] * 10**6)), "500,000 JSON objects"),
     "GPUs": (lambda: packed(bare_gpus(range(4097))), "4,096 GPUs"),
