@@ -11,7 +11,6 @@ from gputop.analysis.no_readings import silent_verdict
 from gputop.analysis.teams import Team, find_teams
 from gputop.analysis.timeline import SAME_READING_S
 from gputop.analysis.verdicts.evidence import Evidence, gather_evidence
-from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
 from gputop.model import Gpu, MigSlice, Verdict
 
@@ -48,7 +47,7 @@ class _GpuAnnotator:
         self._reset(rested_s)
 
     def _reset(self, rested_s: float | None = None) -> None:
-        self._verdicts = CauseTracker(VerdictTracker(rested_s), self._probe)
+        self._verdicts = CauseTracker(self._probe, rested_s)
         self._idleness = IdleTracker()
         self._exits = ExitTracker()
         self._last_read_at: float | None = None
@@ -65,7 +64,7 @@ class _GpuAnnotator:
             evidence = gather_evidence(gpu, seconds, teams, self._exits.update(gpu, seconds))
             work_is_not_the_jobs = evidence.levels.util_pct != gpu.util_pct
             if self._last_read_at is None and work_is_not_the_jobs:  # nor is the work that the driver remembers
-                self._verdicts = CauseTracker(VerdictTracker(rested_s=None), self._probe)
+                self._verdicts = CauseTracker(self._probe, rested_s=None)
             self._last_read_at = read_at
             gpu = self._annotated(gpu, evidence)
         self._last = gpu
@@ -92,7 +91,7 @@ class _GpuAnnotator:
         self._slice_verdicts = {}
         judged = []
         for mig_slice, own_evidence in zip(gpu.mig, evidence.slices, strict=True):
-            tracker = known.get(mig_slice.uuid) or CauseTracker(VerdictTracker(), self._probe)
+            tracker = known.get(mig_slice.uuid) or CauseTracker(self._probe)
             self._slice_verdicts[mig_slice.uuid] = tracker
             judged.append(replace(mig_slice, verdict=tracker.update(own_evidence)))
         return tuple(judged)

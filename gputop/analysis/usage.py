@@ -52,12 +52,9 @@ class Peaks:
     """Follows one host. A peak is unknown while the present amount is, and for the same reason."""
 
     def __init__(self) -> None:
-        self._by_index: dict[int, _GpuPeaks] = {}
+        self._by_index: defaultdict[int, _GpuPeaks] = defaultdict(_GpuPeaks)
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
-        for gpu in snapshot.gpus:
-            if gpu.index not in self._by_index:
-                self._by_index[gpu.index] = _GpuPeaks()
         return replace(snapshot, gpus=tuple(self._by_index[gpu.index].apply(gpu) for gpu in snapshot.gpus))
 
 

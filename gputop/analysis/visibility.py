@@ -22,6 +22,7 @@ def cuda_view(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> dict[str, 
     if setting is None:
         return {}
     cards = [gpu for gpu in gpus if gpu.vendor == "nvidia"]
+    uuids = [card.uuid for card in cards]
     chosen: list[str] = []
     uses_indexes = False
     for entry in setting.split(","):
@@ -31,21 +32,17 @@ def cuda_view(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> dict[str, 
         if card is None:
             break  # CUDA stops at the first entry that it can't use
         if card.uuid in chosen and not card.mig:
-            return _for_all(cards, CudaView())  # versions of CUDA differ on what a repeated entry means
+            return dict.fromkeys(uuids, CudaView())  # versions of CUDA differ on what a repeated entry means
         chosen.append(card.uuid)
         uses_indexes = uses_indexes or is_index
 
     if uses_indexes and not _cuda_numbers_alike(cards, environment):
         all_are_named = len(set(chosen)) == len(cards)
-        return _for_all(cards, CudaView(visible=True) if all_are_named else CudaView())
-    view = _for_all(cards, CudaView(visible=False))
+        return dict.fromkeys(uuids, CudaView(visible=True) if all_are_named else CudaView())
+    view = dict.fromkeys(uuids, CudaView(visible=False))
     for uuid in chosen:
         view[uuid] = CudaView(visible=True, cuda_index=chosen.index(uuid))
     return view
-
-
-def _for_all(cards: Sequence[Gpu], view: CudaView) -> dict[str, CudaView]:
-    return {card.uuid: view for card in cards}
 
 
 def _by_index(cards: Sequence[Gpu], index: int) -> Gpu | None:

@@ -228,38 +228,36 @@ CLOCK_LIMITS = {
 }
 
 
-class Explanation(NamedTuple):
+class Meaning(NamedTuple):
     text: str
     remedy: str = ""
 
 
 STATUSES = {
-    "ok": Explanation("The GPU answers."),
-    "lost": Explanation(
+    "ok": Meaning("The GPU answers."),
+    "lost": Meaning(
         "The GPU gives no readings.",
         "See the kernel's log. Reset the GPU or reboot; if it recurs, check its power and cooling.",
     ),
-    "unresponsive": Explanation(
+    "unresponsive": Meaning(
         "Calls to its driver hang.",
         "If the driver is only slow, raise --driver-timeout. Else see the kernel's log, and reboot.",
     ),
-    "asleep": Explanation("The GPU is suspended, and gputop does not wake it."),
+    "asleep": Meaning("The GPU is suspended, and gputop does not wake it."),
 }
 
 # The values of `missing`.
 REASONS = {
-    Unknown.UNSUPPORTED.value: Explanation("not offered by this GPU or driver"),
-    Unknown.DENIED.value: Explanation(
+    Unknown.UNSUPPORTED.value: Meaning("not offered by this GPU or driver"),
+    Unknown.DENIED.value: Meaning(
         "no permission", "Run it as root or administrator, or ask for that access in the container or batch job."
     ),
-    Unknown.WARMING_UP.value: Explanation("not measured yet"),
-    Unknown.INVALID.value: Explanation(
+    Unknown.WARMING_UP.value: Meaning("not measured yet"),
+    Unknown.INVALID.value: Meaning(
         "the driver's value was impossible", "A newer driver may fix it; `gputop doctor --debug` shows the values."
     ),
-    Unknown.TIMEOUT.value: Explanation(
-        "no answer in time", "`gputop doctor --debug` shows which calls ran out of time."
-    ),
-    Unknown.ERROR.value: Explanation(
+    Unknown.TIMEOUT.value: Meaning("no answer in time", "`gputop doctor --debug` shows which calls ran out of time."),
+    Unknown.ERROR.value: Meaning(
         "the driver reported an error",
         "`gputop doctor --debug` shows the driver's errors; the kernel's log may say more.",
     ),
@@ -267,9 +265,9 @@ REASONS = {
 
 # The values of a process's `unidentified`: why its PID has no name.
 UNIDENTIFIED = {
-    "other_namespace": Explanation("outside this container's PID namespace", "Start the container with --pid=host."),
-    "not_found": Explanation("ended, or hidden from this user", "If /proc is mounted with hidepid, run it as root."),
-    "denied": Explanation("hidden from this user", "Run it as root or administrator."),
+    "other_namespace": Meaning("outside this container's PID namespace", "Start the container with --pid=host."),
+    "not_found": Meaning("ended, or hidden from this user", "If /proc is mounted with hidepid, run it as root."),
+    "denied": Meaning("hidden from this user", "Run it as root or administrator."),
 }
 
 

@@ -12,7 +12,7 @@ from gputop.cli import complain, discard_output, options
 from gputop.codec import encode
 from gputop.errors import GputopError, UsageError
 from gputop.model import Snapshot
-from gputop.outputs.notices import Notices, faults
+from gputop.outputs.diagnostics import Diagnostics, faults
 from gputop.sources.filters import Filter
 from gputop.sources.source import BackgroundIterator, Source
 from gputop.text import to_ascii
@@ -51,7 +51,7 @@ def run(args: argparse.Namespace, source: Source, only_watches: bool) -> int:
     """With `only_watches` it prints nothing, and goes on until it is stopped."""
     wanted = options.filter_of(args)
     render = _renderer(args, several_hosts=source.hosts_count > 1)
-    notices = Notices(args.query, name_hosts=bool(args.ssh))
+    diagnostics = Diagnostics(args.query, name_hosts=bool(args.ssh))
     outcome = _Outcome(args.check)
     count = None if only_watches else _tick_count(args)
     if count != 1 and not only_watches:
@@ -67,8 +67,8 @@ def run(args: argparse.Namespace, source: Source, only_watches: bool) -> int:
         tick = [wanted.apply(snapshot) for snapshot in unfiltered]
         if not only_watches:
             _write(render(tick))
-        for notice in notices.new_in(tick):
-            complain(notice)
+        for line in diagnostics.new_in(tick):
+            complain(line)
         outcome.add(tick)
         if number == count or (count is None and outcome.failed_checks):
             break

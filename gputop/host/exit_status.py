@@ -17,7 +17,4 @@ def fatal_signal(status: int) -> str | None:
 
 def shell_exit_code(status: int) -> int:
     """What a shell would give as `$?`."""
-    if status >= 0:
-        return status
-    signal_number = -status
-    return _KILLED_BY_SIGNAL + signal_number
+    return status if status >= 0 else _KILLED_BY_SIGNAL + abs(status)

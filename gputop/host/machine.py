@@ -5,6 +5,7 @@ import os
 import sys
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from gputop.host.clock import with_clock
 from gputop.model import Host, Unknown
@@ -95,22 +96,17 @@ class HostReader:
 
     def read(self) -> Host:
         """CPU use is since the last call."""
+        host = with_clock(Host(host_name(), OS))
         missing = {}
-        cpu_pct = self._cpu_pct()
-        if isinstance(cpu_pct, Unknown):
+        if isinstance(cpu_pct := self._cpu_pct(), Unknown):
             missing["cpu_pct"] = cpu_pct.value
-        memory = read_memory()
-        if isinstance(memory, Unknown):
+        else:
+            host = replace(host, cpu_pct=cpu_pct)
+        if isinstance(memory := read_memory(), Unknown):
             missing |= dict.fromkeys(("memory_used_bytes", "memory_total_bytes"), memory.value)
-        host = Host(
-            host_name(),
-            OS,
-            cpu_pct=None if isinstance(cpu_pct, Unknown) else cpu_pct,
-            memory_used_bytes=None if isinstance(memory, Unknown) else memory.used_bytes,
-            memory_total_bytes=None if isinstance(memory, Unknown) else memory.total_bytes,
-            missing=missing,
-        )
-        return with_clock(host)
+        else:
+            host = replace(host, memory_used_bytes=memory.used_bytes, memory_total_bytes=memory.total_bytes)
+        return replace(host, missing=missing)
 
     def _cpu_pct(self) -> float | Unknown:
         try:

@@ -10,7 +10,7 @@ from gputop.analysis import thresholds
 from gputop.analysis.causes import rules
 from gputop.analysis.causes.rules import Cause, Wait
 from gputop.analysis.holders import is_job
-from gputop.analysis.levels import Levels, Swing, lasts, latest, mean, swing_of
+from gputop.analysis.levels import Swing, lasts, latest, mean, swing_of
 from gputop.analysis.verdicts.evidence import Evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
@@ -48,10 +48,10 @@ class _WriteRate(NamedTuple):
 
 
 class CauseTracker:
-    """Adds the cause to the verdicts on one GPU or MIG slice."""
+    """Gives the verdicts on one GPU or MIG slice, each with its cause."""
 
-    def __init__(self, verdicts: VerdictTracker, probe: Probe) -> None:
-        self._verdicts = verdicts
+    def __init__(self, probe: Probe, rested_s: float | None = None) -> None:
+        self._verdicts = VerdictTracker(rested_s)
         self._probe = probe
         self._reset(None)
 
@@ -68,10 +68,6 @@ class CauseTracker:
         self._candidate: str | None = None
         """The code that the last look gave."""
         self._is_steady = False
-
-    @property
-    def history(self) -> Sequence[Levels]:
-        return self._verdicts.history
 
     def update(self, evidence: Evidence) -> Verdict:
         verdict = self._verdicts.update(evidence)
@@ -95,7 +91,7 @@ class CauseTracker:
     def _follow_the_work(self, evidence: Evidence, pids: Sequence[int]) -> None:
         if self._shown is None and not rules.computes_in_fp32(evidence.levels):
             return
-        levels = mean(latest(self.history, min(thresholds.WINDOW_S, self._watched_s)))
+        levels = mean(latest(self._verdicts.history, min(thresholds.WINDOW_S, self._watched_s)))
         if not rules.computes_in_fp32(levels, favoured=self._shown is not None):
             self._shown = None
             return
@@ -144,7 +140,7 @@ class CauseTracker:
         return swing_of(self._probe.power_samples(evidence.gpu_index))
 
     def _judge(self, evidence: Evidence, pid: int, activity: JobActivity, swing: Swing | None) -> Cause | None:
-        levels = mean(latest(self.history, activity.seconds))
+        levels = mean(latest(self._verdicts.history, activity.seconds))
         stillness = self._verdicts.stillness(evidence)
         rhythm = stillness.rhythm
         if rhythm and rhythm.period_s >= thresholds.LONG_CYCLE_S:

@@ -34,9 +34,9 @@ class _Spin:
     """For how long one GPU has been spinning."""
 
     def __init__(self) -> None:
-        self._start_again(power_w=None)
+        self._reset(power_w=None)
 
-    def _start_again(self, power_w: float | None) -> None:
+    def _reset(self, power_w: float | None) -> None:
         self.warning: GpuWarning | None = None
         self._spinning_s = 0.0
         self._spinning_ticks = 0
@@ -54,7 +54,7 @@ class _Spin:
         is_active = _traffic(levels) > thresholds.HUNG_BYTES_PER_S or swing > thresholds.HUNG_POWER_SWING
         shows_life = swing > 2 * thresholds.HUNG_POWER_SWING or (is_active and self._was_active_last_tick)
         if shows_life or not spins(levels):
-            self._start_again(levels.power_w)
+            self._reset(levels.power_w)
             return
         self._spinning_s += levels.seconds
         self._spinning_ticks += 1

@@ -32,8 +32,8 @@ _PID_REUSE_S = 30.0  # after a longer gap, a PID that is still there may be anot
 
 _WORTH_NAMING_S = 0.2  # a job can have hundreds of threads that never run
 _NS_PER_S = 1e9
-_GLIMPSES = 10
-_BETWEEN_GLIMPSES_S = 0.003
+_LOOKS_FOR_AN_EVENT_LOOP = 10
+_BETWEEN_LOOKS_S = 0.003
 _QUEUE_FUNCTIONS = re.compile(rb"futex|pipe|poll|unix_stream")
 _WRITTEN = re.compile(rb"wchar: (\d+)")
 
@@ -198,10 +198,10 @@ def _sleeps_on(pid: int) -> Sleep | None:
 
 def runs_an_event_loop(pid: int) -> bool:
     """It looks several times, since one look may find the main thread at work, or in a 5 ms wait for the GIL."""
-    for _ in range(_GLIMPSES):
+    for _ in range(_LOOKS_FOR_AN_EVENT_LOOP):
         if _sleeps_on(pid) is Sleep.EVENT_LOOP:
             return True
-        time.sleep(_BETWEEN_GLIMPSES_S)
+        time.sleep(_BETWEEN_LOOKS_S)
     return False
 
 

@@ -9,8 +9,8 @@ from gputop.outputs.phrases import profiler_problems
 _NO_FAULTS = (*OWN_ERRORS, "users_pending")
 
 
-class Notices:
-    """Gives each notice once, and again only after it has been away."""
+class Diagnostics:
+    """Gives each line once, and again only after it has been away."""
 
     def __init__(self, query: Sequence[str] | None, name_hosts: bool) -> None:
         self._query = query or ()
