@@ -183,13 +183,13 @@ def _with_alerts(source: Source, args: argparse.Namespace) -> Source:
         complain("a recording gives no notices, so --notify and --bell do nothing")
     if not args.fail_on and (is_recorded or not tells):
         return source
-    from gputop.events.notices import Alerter, AlertOptions, takes_time
+    from gputop.events.notices import Alerter, takes_time
 
     if args.once_only and not is_recorded:
         for code in filter(takes_time, args.fail_on or ()):
             complain(f"one look can't show {code}: add --stream")
-    wanted_alerts = AlertOptions(args.notify, args.bell, args.fail_on or ())
-    alerter = Alerter(source, wanted_alerts, options.filter_of(args), _ring, complain)
+    ring = _ring if args.bell else None
+    alerter = Alerter(source, options.filter_of(args), args.notify, args.fail_on or (), ring, complain)
     if args.notify and sys.platform != "win32":
         _finish_before_dying(alerter)
     return alerter

@@ -49,7 +49,7 @@ def run(args: argparse.Namespace) -> int:
     if len(reports) == 1:
         printer.print(text.document(reports[0], paths[0], printer.cells))
     else:
-        first, second = map(comparison.Named, paths, reports)
+        first, second = map(comparison.NamedReport, paths, reports)
         printer.print(comparison.document(first, second, printer.cells))
     return 0
 

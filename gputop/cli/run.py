@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 from gputop.cli import complain, discard_output, options
 from gputop.errors import AT_THE_PROCESS_LIMIT, GputopError, UsageError
@@ -37,12 +37,6 @@ _SAMPLER_END_S = 0.3
 
 class _NoRoomToWatch(Exception):
     """The limit on processes, which counts threads too, leaves room for the job at most."""
-
-
-class _Tracing(NamedTuple):
-    folder: Path
-    variables: dict[str, str]
-    """For the job's environment."""
 
 
 class _OwnFailures:
@@ -106,8 +100,8 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
     """Returns the job's status."""
     failures = _OwnFailures(with_tracebacks=args.debug)
     with ExitStack() as cleanup:
-        tracing = _prepare_tracing(command[0], cleanup, failures) if args.kernels else None
-        variables = dict(tracing.variables) if tracing else {}
+        variables: dict[str, str] = {}  # what the tracer and the reader add to the job's environment
+        trace_folder = _prepare_tracing(command[0], variables, cleanup, failures) if args.kernels else None
         reader = _start_reader(variables, cleanup, failures) if args.why else None
         config = options.sampler_config(args)._replace(energy=True, power_samples=args.why)
         try:
@@ -127,7 +121,7 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
         status = job.wait()
         with failures.may_cause("no report"):
             watch.end()
-            trace = _read_trace(tracing, watch, failures) if tracing else None
+            trace = _read_trace(trace_folder, watch, failures) if trace_folder else None
             report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
             why = _answer(stacks, watch, failures) if stacks else None
             if args.report:
@@ -137,25 +131,28 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
     return status
 
 
-def _prepare_tracing(program: str, cleanup: ExitStack, failures: _OwnFailures) -> _Tracing | None:
+def _prepare_tracing(
+    program: str, variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures
+) -> Path | None:
     with failures.may_cause("kernels are not traced"):
         from gputop.cuda.trace import tracer
 
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True)))
-        return _Tracing(folder, tracer.environment(program, folder))
+        variables |= tracer.environment(program, folder)
+        return folder
     return None
 
 
-def _read_trace(tracing: _Tracing, watch: JobWatch, failures: _OwnFailures) -> Trace | None:
+def _read_trace(folder: Path, watch: JobWatch, failures: _OwnFailures) -> Trace | None:
     with failures.may_cause("the kernel trace can't be read"):
         from gputop.cuda.trace import records, summary
 
-        return summary.summarize(records.read(tracing.folder), watch.busy_alone_s())
+        return summary.summarize(records.read(folder), watch.tally.busy_alone_s())
     return None
 
 
 def _start_reader(variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures) -> YamaReader | None:
-    """Where Yama asks for one. What the job needs to name it is added to `variables`."""
+    """Where Yama asks for one."""
     if permission.ptrace_scope() != permission.ONLY_ANCESTORS:
         return None
     with failures.may_cause("the job's stacks may be denied"):
@@ -188,7 +185,8 @@ def _answer(stacks: StackSampler, watch: JobWatch, failures: _OwnFailures) -> Jo
     """None if no process of the job was seen on a GPU, which the report says."""
     with failures.may_cause("the job's stacks can't be summed up"):
         stacks.stop(_LAST_STRETCH_S)
-        return stacks.answers().get(watch.job) if watch.job else None
+        job = watch.tally.job
+        return stacks.answers().get(job) if job else None
     return None
 
 

@@ -38,7 +38,7 @@ def _ring_through(app: MonitorApp, source: Source) -> None:
     """A bell from another thread could land in the middle of one of the screen's escape sequences."""
     from gputop.events.notices import Alerter
 
-    if isinstance(source, Alerter):
+    if isinstance(source, Alerter) and source.ring:
         source.ring = app.ring_soon
 
 

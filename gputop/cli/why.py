@@ -11,7 +11,7 @@ from gputop.sampler.config import PROFILER_WAIT_S
 from gputop.sources.live import Live, profile_only
 from gputop.text.printer import Printer
 from gputop.why import text
-from gputop.why.answer import Answer
+from gputop.why.answer import WhyAnswer
 from gputop.why.query import DEFAULT_SECONDS, LONGEST_INTERVAL_S, WhyQuery, gpus_of_jobs
 
 _EXAMPLES = """examples:
@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _print(answer: Answer, args: argparse.Namespace) -> None:
+def _print(answer: WhyAnswer, args: argparse.Namespace) -> None:
     if args.json:
         print(encode(answer).decode(), flush=True)
     else:

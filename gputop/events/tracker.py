@@ -12,7 +12,7 @@ from gputop.model import Snapshot
 from gputop.sources.filters import Filter
 
 
-class News(NamedTuple):
+class HostUpdate(NamedTuple):
     """What one snapshot brought."""
 
     snapshot: Snapshot
@@ -30,7 +30,7 @@ class EventTracker:
         self._wanted = wanted or Filter()
         self._hosts: dict[str, _HostTracker] = {}
 
-    def follow(self, snapshot: Snapshot) -> News:
+    def follow(self, snapshot: Snapshot) -> HostUpdate:
         """Give it every snapshot, in order and unfiltered."""
         if snapshot.host.name not in self._hosts:
             self._hosts[snapshot.host.name] = _HostTracker(self._wanted)
@@ -45,7 +45,7 @@ class _HostTracker:
         self._jobs = JobTracker()
         self._warnings = WarningEvents()
 
-    def follow(self, snapshot: Snapshot) -> News:
+    def follow(self, snapshot: Snapshot) -> HostUpdate:
         unfiltered = self._warning_stage.apply(snapshot)
         snapshot = self._wanted.apply(unfiltered)
         moment = self._timeline.advance(snapshot)
@@ -56,4 +56,4 @@ class _HostTracker:
             job_started(job.record(), moment) for job in changes.started if job.start is not Start.BEFORE_WATCHING
         ]
         events += self._warnings.update(snapshot, unfiltered, moment)
-        return News(snapshot, events, changes.started, ended)
+        return HostUpdate(snapshot, events, changes.started, ended)

@@ -36,7 +36,7 @@ class _SeenWarning(NamedTuple):
 
 
 @dataclass
-class _Standing:
+class _WarningState:
     gpu_index: int | None
     gravity: int
     last_stood_at: float = 0.0
@@ -48,40 +48,40 @@ class WarningEvents:
     """Follows one host."""
 
     def __init__(self) -> None:
-        self._standings: dict[_Subject, _Standing] = {}
+        self._states: dict[_Subject, _WarningState] = {}
 
     def update(self, shown: Snapshot, unfiltered: Snapshot, moment: Moment) -> list[HostEvent]:
         warned = [gpu for gpu in shown.gpus if gpu.warnings]
         has_a_stall = any(warning.code == "job_stalled" for gpu in warned for warning in gpu.warnings)
         job_by_pid = _job_by_pid(unfiltered) if has_a_stall else {}
-        sightings = [each for gpu in warned for each in _sightings(gpu, job_by_pid, moment.timestamp)]
-        sightings += _outages(shown, unfiltered)
-        new = [each for each in sightings if self._note(each, moment.elapsed_s)]
-        seen = {each.subject for each in sightings}
+        current = [each for gpu in warned for each in _warnings_of(gpu, job_by_pid, moment.timestamp)]
+        current += _outages(shown, unfiltered)
+        new = [each for each in current if self._note(each, moment.elapsed_s)]
+        seen = {each.subject for each in current}
         answering: set[int | None] = {gpu.index for gpu in shown.gpus if gpu.status == "ok"}
         if unfiltered.gpus:
             answering.add(None)
-        for subject in self._standings.keys() - seen:
-            standing = self._standings[subject]
-            if standing.gpu_index in answering:  # else nobody knows that it has ended
-                standing.stands = False
-                if moment.elapsed_s - standing.last_stood_at > _AWAY_S:
-                    del self._standings[subject]
+        for subject in self._states.keys() - seen:
+            state = self._states[subject]
+            if state.gpu_index in answering:  # else nobody knows that it has ended
+                state.stands = False
+                if moment.elapsed_s - state.last_stood_at > _AWAY_S:
+                    del self._states[subject]
         return [
             event_at(moment, each.warning.code, each.warning.text, shown.host.name, each.gpu_index, each.warning.pid)
             for each in new
         ]
 
-    def _note(self, sighting: _SeenWarning, now: float) -> bool:
+    def _note(self, seen: _SeenWarning, now: float) -> bool:
         """Returns whether it is news."""
-        standing = self._standings.setdefault(sighting.subject, _Standing(sighting.gpu_index, sighting.gravity))
-        begins, is_graver = not standing.stands, sighting.gravity > standing.gravity
-        standing.beginnings += begins
-        standing.gravity, standing.last_stood_at, standing.stands = sighting.gravity, now, True
-        return is_graver or (begins and standing.beginnings <= _MOST_REPEATS)
+        state = self._states.setdefault(seen.subject, _WarningState(seen.gpu_index, seen.gravity))
+        begins, is_graver = not state.stands, seen.gravity > state.gravity
+        state.beginnings += begins
+        state.gravity, state.last_stood_at, state.stands = seen.gravity, now, True
+        return is_graver or (begins and state.beginnings <= _MOST_REPEATS)
 
 
-def _sightings(gpu: Gpu, job_by_pid: Mapping[int | None, JobKey], timestamp: float) -> Iterator[_SeenWarning]:
+def _warnings_of(gpu: Gpu, job_by_pid: Mapping[int | None, JobKey], timestamp: float) -> Iterator[_SeenWarning]:
     xid = gravest_xid(gpu, timestamp)
     jobs_here = {process.job_key for process in gpu.processes or ()} if job_by_pid else set()
     for warning in gpu.warnings:
@@ -98,20 +98,20 @@ def _sightings(gpu: Gpu, job_by_pid: Mapping[int | None, JobKey], timestamp: flo
 def _outages(shown: Snapshot, unfiltered: Snapshot) -> Iterator[_SeenWarning]:
     """What gives no readings has no warnings either, though it is what people most want to hear of."""
 
-    def sighting(code: str, gpu_index: int | None, text: str) -> _SeenWarning:
+    def outage(code: str, gpu_index: int | None, text: str) -> _SeenWarning:
         return _SeenWarning(_Subject(code, gpu_index), gpu_index, GpuWarning(code, text))
 
     errors = [error for error in unfiltered.errors if error.gpu is None and error.code not in _NO_OUTAGES]
     cause = f" {errors[0].message}" if errors else ""
     if errors and unfiltered.host.status == "unreachable":
-        yield sighting("host_unreachable", None, f"{unfiltered.host.name} is unreachable.{cause}")
+        yield outage("host_unreachable", None, f"{unfiltered.host.name} is unreachable.{cause}")
     elif errors and not unfiltered.gpus and errors[0].code in _HANGS_AND_CRASHES:
-        yield sighting("gpu_unresponsive", None, f"No GPU answers.{cause}")
+        yield outage("gpu_unresponsive", None, f"No GPU answers.{cause}")
     for gpu in shown.gpus:
         if gpu.status == "unresponsive":
-            yield sighting("gpu_unresponsive", gpu.index, cause.strip() or gpu.verdict.text)
+            yield outage("gpu_unresponsive", gpu.index, cause.strip() or gpu.verdict.text)
         elif gpu.status == "lost" and not any(warning.code == "gpu_lost" for warning in gpu.warnings):
-            yield sighting("gpu_lost", gpu.index, f"The driver no longer lists this GPU.{cause}")
+            yield outage("gpu_lost", gpu.index, f"The driver no longer lists this GPU.{cause}")
 
 
 def _job_by_pid(snapshot: Snapshot) -> dict[int | None, JobKey]:

@@ -92,21 +92,18 @@ def _start_shell() -> subprocess.Popen[bytes] | None:
         return None
 
 
-class _JobEnded:
-    """Stands in the queue of caught signals, after the last one that needs passing on."""
-
-
 class ForegroundJob:
     """Main thread only. From here on this process outlives the signals that would have ended it."""
 
     def __init__(self, command: list[str], variables: dict[str, str]) -> None:
-        self._events: SimpleQueue[int | _JobEnded] = SimpleQueue()
+        self._caught: SimpleQueue[int | None] = SimpleQueue()
+        """The signals to pass on, and then None for the job's end."""
         if sys.platform != "win32":
             signal.signal(signal.SIGCHLD, signal.SIG_DFL)  # were it ignored, the job's exit code would be lost
         self._group_signals = _GroupSignals()
         for number in _signals_to_pass_on():
             if signal.getsignal(number) != signal.SIG_IGN:  # under nohup, the job must inherit that
-                signal.signal(number, lambda caught, _frame: self._events.put(caught))
+                signal.signal(number, lambda caught, _frame: self._caught.put(caught))
         self.start_time = time.time()
         self._began = time.monotonic()
         self.wall_s = 0.0
@@ -135,22 +132,22 @@ class ForegroundJob:
             must_poll = True
         while True:
             try:
-                event = self._events.get(timeout=_POLL_EVERY_S if must_poll else _WAKE_EVERY_S)
+                number = self._caught.get(timeout=_POLL_EVERY_S if must_poll else _WAKE_EVERY_S)
             except Empty:
                 if must_poll and self._process.poll() is not None:
                     self._reap()
                 continue
-            if isinstance(event, _JobEnded):
+            if number is None:
                 break
             with suppress(OSError):  # the job may have ended meanwhile
-                self._pass_on(event)
+                self._pass_on(number)
         self._group_signals.close()
         return self._process.returncode
 
     def _reap(self) -> None:
         self._process.wait()
         self.wall_s = time.monotonic() - self._began
-        self._events.put(_JobEnded())
+        self._caught.put(None)
 
     def _pass_on(self, number: int) -> None:
         """Ctrl-C and `kill -- -GROUP` reach the job by themselves, and to many jobs a second signal means "now"."""

@@ -25,7 +25,7 @@ _LIKENESSES: tuple[Callable[[JobRecord], Hashable], ...] = (
 )
 
 
-class Named(NamedTuple):
+class NamedReport(NamedTuple):
     name: str
     report: JobsReport
 
@@ -36,7 +36,7 @@ class _Pairing(NamedTuple):
     only_second: list[JobRecord]
 
 
-def document(first: Named, second: Named, cells: int) -> Document:
+def document(first: NamedReport, second: NamedReport, cells: int) -> Document:
     """`cells` is the width, by which commands are shortened."""
     pairing = _paired(first.report.jobs, second.report.jobs)
     parts: list[Document] = [[text.heading(report, name) for name, report in (first, second)]]
@@ -71,7 +71,7 @@ def _paired(firsts: Sequence[JobRecord], seconds: Sequence[JobRecord]) -> _Pairi
     return _Pairing(sorted(pairs, key=lambda pair: position_of[id(pair[0])]), list(firsts), list(seconds))
 
 
-def _side_by_side(first: JobRecord, second: JobRecord, files: Sequence[Named], cells: int) -> Document:
+def _side_by_side(first: JobRecord, second: JobRecord, files: Sequence[NamedReport], cells: int) -> Document:
     commands = [first.short_command]
     if second.short_command != commands[0]:
         commands.append(f"against {second.short_command}")

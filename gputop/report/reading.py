@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Callable
 
 from msgspec import Struct, convert
-from msgspec.structs import replace
 
 from gputop.errors import GputopError
 from gputop.events.event import HostEvent
@@ -55,11 +54,11 @@ def report_on_recording(
             wanted.check(tick.snapshots[0])
         first, last = first or tick, tick
         for snapshot in tick.snapshots:
-            news = tracker.follow(snapshot)
-            jobs |= {running.pop(job): record for job, record in news.ended.items()}
-            for job in news.started:
+            update = tracker.follow(snapshot)
+            jobs |= {running.pop(job): record for job, record in update.ended.items()}
+            for job in update.started:
                 running[job] = len(jobs) + len(running)
-            events += news.events
+            events += update.events
             if snapshot.source == "demo":
                 source = "demo"
         if tick.skipped:
@@ -85,29 +84,20 @@ def report_on_recording(
 
 def report_on_run(run: RunReport, wanted: Filter) -> JobsReport:
     """It has one job, unless the filter leaves that out."""
-    job = _record_of(run)
-    if wanted.redact:
-        job = replace(job, command=run.command[:1])
+    job = _record_of(run, wanted.redact)
     on_a_wanted_gpu = any(may_name_gpu(word, gpu.index, gpu.uuid) for word in wanted.gpus for gpu in run.gpus)
     is_wanted = (
         (on_a_wanted_gpu or not wanted.gpus)
         and (job.user in wanted.users or not wanted.users)
         and (not set(job.pids).isdisjoint(wanted.pids) or not wanted.pids)
     )
-    events = [convert(event, HostEvent, from_attributes=True) for event in run.events]
+    jobs, events = ([job], run.events) if is_wanted else ([], [])
     assert job.end_time
-    return JobsReport(
-        REPORT_SCHEMA,
-        job.start_time,
-        job.end_time,
-        [job] if is_wanted else [],
-        events if is_wanted else [],
-        "run",
-        run.wall_s,
-    )
+    host_events = [convert(event, HostEvent, from_attributes=True) for event in events]
+    return JobsReport(REPORT_SCHEMA, job.start_time, job.end_time, jobs, host_events, "run", run.wall_s)
 
 
-def _record_of(run: RunReport) -> JobRecord:
+def _record_of(run: RunReport, redact: bool) -> JobRecord:
     means = Means()
     verdicts_s: defaultdict[str, float] = defaultdict(float)
     for gpu in run.gpus:
@@ -118,7 +108,7 @@ def _record_of(run: RunReport) -> JobRecord:
     return JobRecord(
         host=run.host,
         pids=run.pids,
-        command=masked_command(run.command),  # an older gputop saved its secrets
+        command=masked_command(run.command[:1] if redact else run.command),  # an older gputop saved its secrets
         gpus=[gpu.index for gpu in run.gpus],
         start_time=run.start_time,
         end_time=format_time(parse_time(run.start_time) + run.wall_s),

@@ -32,7 +32,7 @@ class JobWatch:
         """Is called on the sampling thread, with the job if it has been seen and the seconds that the tick covers."""
         self._config = config
         self._patience_s = config.timeout_s + _GRACE_S
-        self._tally = RunTally(longest_span_s=config.interval_s + self._patience_s, has_stacks=config.power_samples)
+        self.tally = RunTally(longest_span_s=config.interval_s + self._patience_s, has_stacks=config.power_samples)
         self._changed = threading.Condition()
         self._live: Live | None = None
         self._gpus: tuple[Gpu, ...] | None = None
@@ -64,14 +64,15 @@ class JobWatch:
             with Live(config._replace(profiler_wait_s=SHORT_PROFILER_WAIT_S)) as self._live:
                 for snapshot in self._live:
                     with self._changed:
-                        if self._stopped or self._tally.complete:
+                        if self._stopped or self.tally.complete:
                             break
                         if snapshot.gpus or self._gpus is None:
                             self._gpus = snapshot.gpus
-                        self._tally.add(snapshot)
+                        self.tally.add(snapshot)
                         self._changed.notify_all()
                     if self.on_snapshot:
-                        self.on_snapshot(snapshot, [self.job] if self.job else [], self._tally.latest_span_s)
+                        job = self.tally.job
+                        self.on_snapshot(snapshot, [job] if job else [], self.tally.latest_span_s)
         except GputopError as error:
             self._stop(str(error))
         except Exception as error:
@@ -89,27 +90,20 @@ class JobWatch:
 
     def begin(self, job: ForegroundJob) -> None:
         with self._changed:
-            self._tally.begin(boot_clock(), job.owns)
+            self.tally.begin(boot_clock(), job.owns)
 
     def end(self) -> None:
         with self._changed:
-            self._tally.end(boot_clock())
+            self.tally.end(boot_clock())
         if self._live and self._gpus and not self._stopped:
             self._live.sample_now()
             with self._changed:
-                self._changed.wait_for(lambda: self._stopped or self._tally.complete, self._patience_s)
+                self._changed.wait_for(lambda: self._stopped or self.tally.complete, self._patience_s)
         self._stop()
-
-    @property
-    def job(self) -> TrackedJob | None:
-        return self._tally.job
-
-    def busy_alone_s(self) -> float:
-        return self._tally.busy_alone_s()
 
     def report(self, command: list[str], job: ForegroundJob, status: int, traced_gpus: Collection[str]) -> RunReport:
         """`status` is the job's exit code, or the negative number of the signal that killed it."""
-        tally = self._tally
+        tally = self.tally
         notes: list[str] = []
         indexes = self._reported_gpus(traced_gpus, notes)
         if self._failure or self._gpus is None:
@@ -131,8 +125,8 @@ class JobWatch:
             explained_limit=explained_limit,
             events=tally.warnings(indexes),
             host=tally.host,
-            user=self.job.first.user if self.job else None,
-            pids=sorted(self.job.pids) if self.job else [],
+            user=tally.job.first.user if tally.job else None,
+            pids=sorted(tally.job.pids) if tally.job else [],
             off_gpu_s=tally.off_gpu_s(gpus),
             notes=[storable(note, MAX_MESSAGE) for note in notes + tally.notes(gpus, job.wall_s)],
         )
@@ -146,12 +140,12 @@ class JobWatch:
                 return [gpu.index for gpu in choose_gpus(self._gpus, self._wanted_gpus)]
             except GputopError as error:
                 notes.append(str(error))
-        used = {*self._tally.used_gpus(), *(gpu.index for gpu in self._gpus if gpu.uuid in traced_gpus)}
+        used = {*self.tally.used_gpus(), *(gpu.index for gpu in self._gpus if gpu.uuid in traced_gpus)}
         if used:
             return sorted(used)
         interval = precise_duration(self._config.interval_s)
         notes.append(f"No process of the job was seen on a GPU, in samples {interval} apart: it may have used none.")
-        return self._tally.visible_gpus()
+        return self.tally.visible_gpus()
 
 
 def _gpus_open_to_the_job(snapshot: Snapshot) -> list[Gpu]:

@@ -55,7 +55,7 @@ class JobAnswer(Struct, frozen=True):
     notes: list[str]
 
 
-class Answer(Struct, frozen=True):
+class WhyAnswer(Struct, frozen=True):
     schema: int
     seconds: float
     jobs: list[JobAnswer]

@@ -28,13 +28,15 @@ _MOST_PROCESSES = 1024
 
 
 class JobProfile:
-    def __init__(self, job: TrackedJob) -> None:
+    def __init__(self, job: TrackedJob, is_whole_job: bool) -> None:
+        """`is_whole_job` says that the job is followed to its end, so a stall counts if the job ended in it."""
         self.source_lines = SourceLines()
         self.present: list[Member] = []
         """One for each of its processes that runs, on the GPU on which that holds the most memory."""
         self.turns = 0
         """How many times one of its processes has been chosen for a stretch."""
         self._job = job
+        self._is_whole_job = is_whole_job
         self._refusals: dict[int, tuple[Process, Refusal]] = {}
         """By PID, for those whose last stretch failed."""
         self._why_unlisted: dict[int, str] = {}
@@ -121,11 +123,10 @@ class JobProfile:
 
     # --- The answer
 
-    def answer(self, is_whole_job: bool) -> JobAnswer:
-        """`is_whole_job` says that the job was followed to its end, so a stall counts if the job ended in it."""
+    def answer(self) -> JobAnswer:
         self._join_pending(until=float("inf"))
         still_time = self._still_time
-        ranks = self._ranks(is_whole_job)
+        ranks = self._ranks()
         main = still_time.main_threads if still_time.is_enough_for_lines else LineTally()
         workers = self._busy_workers(has_stalled=bool(ranks))
         refused = next((refusal.code for _, refusal in self._refusals.values()), "unavailable")
@@ -134,7 +135,7 @@ class JobProfile:
             pids=record.pids,
             command=record.command,
             gpus=record.gpus,
-            verdict=self._final_verdict(is_whole_job),
+            verdict=self._final_verdict(),
             stacks="sampled" if still_time.sampled_s else refused,
             still_pct=None if still_time.share is None else round(still_time.share * 100, 1),
             lines=main.lines(self.source_lines.text_of, own=True),
@@ -142,15 +143,15 @@ class JobProfile:
             worker_lines=workers.lines(self.source_lines.text_of),
             ranks=ranks,
             advice=_GIVE_IT_WORKERS if still_time.main_loads_data else None,
-            notes=self._notes(is_whole_job, ranks),
+            notes=self._notes(ranks),
         )
 
-    def _final_verdict(self, is_whole_job: bool) -> Verdict:
+    def _final_verdict(self) -> Verdict:
         verdict = self._verdict
-        if self._why_own_gpus_are_unlisted and not is_whole_job:
+        if self._why_own_gpus_are_unlisted and not self._is_whole_job:
             return Verdict(text=self._why_own_gpus_are_unlisted)
         totals = self._job.totals()
-        if is_whole_job and (main := totals.main_verdict()):
+        if self._is_whole_job and (main := totals.main_verdict()):
             verdict = replace(main, observed_s=round(totals.verdicts_s()[main.code], 1))
         # From outside, a tiny model looks the same whether its main thread launches kernels or loads data.
         if verdict.cause == "launch_bound" and self._still_time.main_loads_data:
@@ -172,9 +173,9 @@ class JobProfile:
             return still_time.other_threads if still_time.only_other_threads_move and not has_stalled else LineTally()
         return still_time.workers if still_time.workers.total_s or has_stalled else still_time.other_threads
 
-    def _ranks(self, is_whole_job: bool) -> list[RankGroup]:
+    def _ranks(self) -> list[RankGroup]:
         for stall in filter(None, (self._stall, self._earlier_long_stall)):
-            if is_whole_job:
+            if self._is_whole_job:
                 counts = stall.end - stall.start >= _LONG_STALL_S and stall.end >= self._last_seen_at - _ENDING_S
             else:
                 counts = (stall.start, stall.end) == (self._first_seen_at, self._last_seen_at)
@@ -182,17 +183,17 @@ class JobProfile:
                 return stall.groups(self.source_lines.text_of)
         return []
 
-    def _notes(self, is_whole_job: bool, ranks: Sequence[RankGroup]) -> list[str]:
+    def _notes(self, ranks: Sequence[RankGroup]) -> list[str]:
         notes = []
         if self._why_own_gpus_are_unlisted:
             notes.append(f"{self._why_own_gpus_are_unlisted} This covers only the time until then.")
-        elif not self.present and not is_whole_job:
+        elif not self.present and not self._is_whole_job:
             notes.append("The job left the GPU while it was watched, so this covers only the time until then.")
-        elif self._why_unlisted and not is_whole_job:
+        elif self._why_unlisted and not self._is_whole_job:
             first, *_ = self._why_unlisted.values()
             notes.append(f"{first} A part of the job may be there.")
         still_time = self._still_time
-        blames_workers = self._final_verdict(is_whole_job).cause in ("loader_workers", "input_wait")
+        blames_workers = self._final_verdict().cause in ("loader_workers", "input_wait")
         if blames_workers and still_time.is_enough_for_lines and not still_time.main_waits_for_others:
             notes.append(_CHECK_THE_WORKERS)
         # A Python that is shutting down has no stacks, so only a process that is missing from the answer gets a note.
@@ -200,7 +201,7 @@ class JobProfile:
         if missing := [refused for pid, refused in self._refusals.items() if pid not in shown]:
             process, refusal = missing[0]
             others = f"{len(missing)} of its processes gave no stacks. " if still_time.sampled_s else ""
-            notes.append(others + _explain(refusal, process, is_whole_job))
+            notes.append(others + _explain(refusal, process, self._is_whole_job))
         elif not still_time.sampled_s:
             notes.append("It was watched too briefly for any stacks.")
         return notes

@@ -14,7 +14,7 @@ from gputop.errors import GputopError
 from gputop.jobs.tracker import JobTracker, TrackedJob, is_being_named, members_of
 from gputop.model import Gpu, Process, Snapshot
 from gputop.outputs.phrases import profiler_problems
-from gputop.why.answer import ANSWER_SCHEMA, Answer
+from gputop.why.answer import ANSWER_SCHEMA, WhyAnswer
 from gputop.why.permission import is_ours, is_root
 from gputop.why.sampler import StackSampler
 
@@ -73,9 +73,9 @@ class WhyQuery:
         if self._sampler:
             self._sampler.stop()
 
-    def answer(self) -> Answer:
+    def answer(self) -> WhyAnswer:
         jobs = list(self._sampler.answers().values()) if self._sampler else []
-        return Answer(ANSWER_SCHEMA, round(self._watched_s, 1), jobs)
+        return WhyAnswer(ANSWER_SCHEMA, round(self._watched_s, 1), jobs)
 
 
 def gpus_of_jobs(snapshot: Snapshot, pid: int | None) -> list[Gpu]:

@@ -62,20 +62,16 @@ class StackSampler:
         self._profiles: dict[TrackedJob, JobProfile] = {}
         self._lock = threading.Lock()
         self._stopped = threading.Event()
-        self._recordings: list[PySpyRun] = []
-        self._reader = JobReader()
+        self._runs: list[PySpyRun] = []
+        self._job_reader = JobReader()
         self._failure: str | None = None
         self._thread = threading.Thread(target=self._sample, daemon=True)
         self._thread.start()
 
     @property
-    def is_sampling(self) -> bool:
-        return self._thread.is_alive()
-
-    @property
     def needs_more_time(self) -> bool:
         """Where there are more jobs than can be sampled at once, it goes on until each has had a turn."""
-        return self._is_crowded and self.is_sampling
+        return self._is_crowded and self._thread.is_alive()
 
     @property
     def _is_crowded(self) -> bool:
@@ -93,7 +89,7 @@ class StackSampler:
         with self._lock:
             for job in jobs:
                 if job not in self._profiles and running_members(job):
-                    self._profiles[job] = JobProfile(job)
+                    self._profiles[job] = JobProfile(job, self._is_whole_job)
             for profile in self._profiles.values():
                 profile.add_tick(start, end, power_samples)
                 profile.note_unlisted(snapshot.gpus)
@@ -103,9 +99,9 @@ class StackSampler:
         self._stopped.set()
         self._thread.join(patience_s)
         with self._lock:
-            cancelled, self._recordings = self._recordings, []
-        for recording in cancelled:
-            recording.cancel()
+            cancelled, self._runs = self._runs, []
+        for run in cancelled:
+            run.cancel()
         self._thread.join(1)
 
     def answers(self) -> dict[TrackedJob, JobAnswer]:
@@ -113,7 +109,7 @@ class StackSampler:
             return {job: self._answer(profile) for job, profile in self._profiles.items()}
 
     def _answer(self, profile: JobProfile) -> JobAnswer:
-        answer = profile.answer(self._is_whole_job)
+        answer = profile.answer()
         if self._failure:
             answer = replace(answer, notes=[self._failure])
         return _redacted(answer) if self._redact else answer
@@ -162,11 +158,11 @@ class StackSampler:
         return targets + list(self._workers_of(one_of_each_job, gpu_pids))
 
     def _workers_of(self, targets: list[_Target], gpu_pids: set[int]) -> Iterator[_Target]:
-        readings = [self._reader.read(target.pid, gpu_pids) for target in targets]
+        readings = [self._job_reader.read(target.pid, gpu_pids) for target in targets]
         if any(reading and reading.children for reading in readings):
             self._stopped.wait(_LOOK_FOR_WORKERS_S)
         for target, first in zip(targets, readings, strict=True):
-            if first and first.children and (last := self._reader.read(target.pid, gpu_pids)):
+            if first and first.children and (last := self._job_reader.read(target.pid, gpu_pids)):
                 pids = _worker_pids(first, last)
                 for pid in random.sample(pids, min(len(pids), _WORKERS_SAMPLED)):
                     yield target._replace(worker_pid=pid)
@@ -177,14 +173,14 @@ class StackSampler:
         with self._lock:
             if self._stopped.is_set():
                 return
-            self._recordings = recordings = []
+            self._runs = runs = []
             for target in targets:
                 own_rate = min(rate, _WORKERS_RATE) if target.worker_pid else rate
                 pid = target.worker_pid or target.pid
-                recordings.append(PySpyRun(py_spy, pid, seconds, own_rate, self._yama_reader))
-        results = [recording.finish() for recording in recordings]
+                runs.append(PySpyRun(py_spy, pid, seconds, own_rate, self._yama_reader))
+        results = [run.finish() for run in runs]
         with self._lock:
-            was_cancelled = self._recordings is not recordings
+            was_cancelled = self._runs is not runs
             for (profile, member, worker_pid), result in zip(targets, results, strict=True):
                 if not isinstance(result, Refusal):
                     profile.add_stretch(member, stretch_of(result, is_of_a_worker=worker_pid is not None))

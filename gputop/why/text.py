@@ -9,7 +9,7 @@ from gputop.text import crop
 from gputop.text.commands import short_command
 from gputop.text.document import Block, CodeLine, Document, Fields, Heading, Remark
 from gputop.text.styles import BOLD, DIM, PLAIN
-from gputop.why.answer import Answer, JobAnswer, Line, RankGroup
+from gputop.why.answer import JobAnswer, Line, RankGroup, WhyAnswer
 from gputop.why.stacks import short_path
 
 _COMMAND_CELLS = 60
@@ -17,7 +17,7 @@ _MOST_LINES = 5
 _MOST_RANKS_LISTED = 4
 
 
-def document(answer: Answer) -> Document:
+def document(answer: WhyAnswer) -> Document:
     if not answer.jobs:
         return ["No job of yours is on a GPU. To ask about another user's, give its PID."]
     blocks: list[Block] = []

@@ -20,7 +20,7 @@ from gputop.cli import main, run, why
 from gputop.cuda.trace.model import Trace
 from gputop.run.report import RunReport
 from gputop.sources.replay import Replay
-from gputop.why.answer import Answer, JobAnswer
+from gputop.why.answer import JobAnswer, WhyAnswer
 from tests.conftest import GPUTOP, ROOT
 from tests.support.streams import wait_until
 
@@ -155,7 +155,7 @@ def run_text(path, ascii_only=False):
 
 def why_text(path, columns=None, ascii_only=False):
     """What `gputop why` prints for a saved answer."""
-    answer = msgspec.json.decode(Path(path).read_bytes(), type=Answer)
+    answer = msgspec.json.decode(Path(path).read_bytes(), type=WhyAnswer)
     with _captured(columns) as text:
         why._print(answer, argparse.Namespace(json=False, ascii=ascii_only))
     return text()

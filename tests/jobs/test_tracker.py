@@ -16,7 +16,7 @@ TORCHRUN = Job("launcher:7", "launcher", "torchrun", 7, 1)
 HOT = GpuWarning("thermal", "Too hot.")
 
 
-class Told:
+class Tracked:
     """A tick is a GPU, a list of GPUs, or a snapshot."""
 
     def __init__(self, *ticks, wanted=None):
@@ -25,10 +25,10 @@ class Told:
         for second, tick in enumerate(ticks):
             if not hasattr(tick, "gpus"):
                 tick = snapshot(*tick if isinstance(tick, list) else [tick], at=second)
-            news = tracker.follow(tick)
-            self.events += news.events
-            self.jobs += news.ended.values()
-            running = [job for job in running + news.started if job not in news.ended]
+            update = tracker.follow(tick)
+            self.events += update.events
+            self.jobs += update.ended.values()
+            running = [job for job in running + update.started if job not in update.ended]
         self.jobs += [job.record() for job in running]
         seconds = {format_time(EPOCH + second): second for second in range(1000)}
         self.log = [(seconds[event.time], event.code, event.pid) for event in self.events]
@@ -39,10 +39,10 @@ def test_a_job_from_start_to_end():
         return holding(process(5, gib * GIB), util=util, sm=util / 2, watts=300.0, verdict=verdict)
 
     waiting = Verdict("waiting", "counters", 3, "Add workers.", "loader_workers")
-    told = Told(EMPTY, tick(1, 0.0, Verdict()), tick(9, 40.0, waiting), tick(3, 50.0, waiting), EMPTY, EMPTY)
-    assert told.log == [(1, "job_started", 5), (4, "job_ended", 5)]
-    assert told.events[1].text == "python train.py (PID 5) ended after 3 s, with a peak of 9.0 GiB."
-    (job,) = told.jobs
+    tracked = Tracked(EMPTY, tick(1, 0.0, Verdict()), tick(9, 40.0, waiting), tick(3, 50.0, waiting), EMPTY, EMPTY)
+    assert tracked.log == [(1, "job_started", 5), (4, "job_ended", 5)]
+    assert tracked.events[1].text == "python train.py (PID 5) ended after 3 s, with a peak of 9.0 GiB."
+    (job,) = tracked.jobs
     assert (job.start_time, job.end_time) == (format_time(EPOCH + 1), format_time(EPOCH + 4))
     assert (job.wall_s, job.util_pct, job.activity["sm_pct"], job.activity["issue_pct"]) == (3, 30, 15, None)
     assert (job.peak_memory_bytes, job.energy_j, job.verdicts_s) == (9 * GIB, 900, {"waiting": 2, "unknown": 1})
@@ -51,17 +51,17 @@ def test_a_job_from_start_to_end():
 
 
 def test_a_job_that_ran_already_has_no_start_and_its_whole_length():
-    told = Told(SILENT, holding(process(5, run_time_s=7500.0)), EMPTY)
-    assert told.log == [(0, "gpu_unresponsive", None), (2, "job_ended", 5)]
-    assert "ended after 2 h 5 min" in told.events[1].text
-    assert "ended after at least 1 s" in Told(holding(process(5, run_time_s=None)), EMPTY).events[0].text
+    tracked = Tracked(SILENT, holding(process(5, run_time_s=7500.0)), EMPTY)
+    assert tracked.log == [(0, "gpu_unresponsive", None), (2, "job_ended", 5)]
+    assert "ended after 2 h 5 min" in tracked.events[1].text
+    assert "ended after at least 1 s" in Tracked(holding(process(5, run_time_s=None)), EMPTY).events[0].text
 
 
 def test_full_memory_is_told_only_if_it_was_just_before_the_end():
     full, roomy = holding(process(5, 79 * GIB)), holding(process(5, 9 * GIB))
-    assert Told(full, roomy, EMPTY).events[-1].text.endswith("Memory was nearly full just before.")
-    assert "full" not in Told(full, *[roomy] * 20, EMPTY).events[-1].text
-    assert [job.memory_was_full for job in Told(full, holding(process(6)), EMPTY).jobs] == [True, False]
+    assert Tracked(full, roomy, EMPTY).events[-1].text.endswith("Memory was nearly full just before.")
+    assert "full" not in Tracked(full, *[roomy] * 20, EMPTY).events[-1].text
+    assert [job.memory_was_full for job in Tracked(full, holding(process(6)), EMPTY).jobs] == [True, False]
 
 
 def test_ranks_are_one_job_whose_peak_is_that_of_one_moment():
@@ -72,33 +72,33 @@ def test_ranks_are_one_job_whose_peak_is_that_of_one_moment():
             for own in [(process(10 + index, gib * GIB, job=TORCHRUN, rank=index),) if gib else ()]
         ]
 
-    told = Told(ranks(0, 0), ranks(1, 0), ranks(8, 2), ranks(2, 9), ranks(0, 1), ranks(0, 0))
-    assert told.log == [(1, "job_started", 10), (5, "job_ended", 10)]
-    (job,) = told.jobs
+    tracked = Tracked(ranks(0, 0), ranks(1, 0), ranks(8, 2), ranks(2, 9), ranks(0, 1), ranks(0, 0))
+    assert tracked.log == [(1, "job_started", 10), (5, "job_ended", 10)]
+    (job,) = tracked.jobs
     assert (job.pids, job.gpus, job.peak_memory_bytes, job.shared) == ([10, 11], [0, 1], 11 * GIB, False)
     assert (job.wall_s, job.util_pct, job.energy_j) == (4, 50, 600)
 
 
 def test_a_script_that_starts_its_own_ranks_stays_one_job():
-    told = Told(EMPTY, holding(process(7)), holding(process(7, job=TORCHRUN), process(8, job=TORCHRUN)), EMPTY)
-    assert [job.pids for job in told.jobs] == [[7, 8]]
+    tracked = Tracked(EMPTY, holding(process(7)), holding(process(7, job=TORCHRUN), process(8, job=TORCHRUN)), EMPTY)
+    assert [job.pids for job in tracked.jobs] == [[7, 8]]
 
 
 def test_a_script_keeps_its_job_though_its_ranks_are_seen_first():
-    told = Told(EMPTY, holding(process(7)), holding(process(7), process(8, job=TORCHRUN)), EMPTY)
-    assert [job.pids for job in told.jobs] == [[7, 8]]
+    tracked = Tracked(EMPTY, holding(process(7)), holding(process(7), process(8, job=TORCHRUN)), EMPTY)
+    assert [job.pids for job in tracked.jobs] == [[7, 8]]
 
 
 def test_a_rank_that_is_ending_stays_in_its_job():
     first, second = process(8, job=TORCHRUN), process(9, job=TORCHRUN)
-    told = Told(holding(first, second), holding(first, process(9, start_id=None, command=None)), EMPTY)
-    assert [(job.pids, job.shared) for job in told.jobs] == [([8, 9], False)]
+    tracked = Tracked(holding(first, second), holding(first, process(9, start_id=None, command=None)), EMPTY)
+    assert [(job.pids, job.shared) for job in tracked.jobs] == [([8, 9], False)]
 
 
 @pytest.mark.parametrize("wanted", [Filter(pids=[1]), Filter(users=["ann"])])
 def test_a_job_that_a_filter_leaves_out_still_shares_the_gpu(wanted):
-    told = Told(holding(process(1), process(2, user="bob")), wanted=wanted)
-    assert [(job.pids, job.shared) for job in told.jobs] == [([1], True)]
+    tracked = Tracked(holding(process(1), process(2, user="bob")), wanted=wanted)
+    assert [(job.pids, job.shared) for job in tracked.jobs] == [([1], True)]
 
 
 @pytest.mark.parametrize(
@@ -113,102 +113,102 @@ def test_a_job_that_a_filter_leaves_out_still_shares_the_gpu(wanted):
     ids=["in another container", "denied", "ended", "not read yet", "only draws"],
 )
 def test_so_does_one_whose_command_is_hidden(other, is_shared):
-    told = Told(holding(process(1), process(2, user=None, command=None, **other)), wanted=Filter(users=["ann"]))
-    assert [job.shared for job in told.jobs] == [is_shared]
+    tracked = Tracked(holding(process(1), process(2, user=None, command=None, **other)), wanted=Filter(users=["ann"]))
+    assert [job.shared for job in tracked.jobs] == [is_shared]
 
 
 def test_a_rank_that_loses_its_user_as_it_ends_shares_nothing():
     first, second = process(1, job=TORCHRUN), process(2, job=TORCHRUN)
     ending = process(2, user=None, command=None, start_id=None, unidentified="other_namespace")
-    told = Told(holding(first, second), holding(first, ending), wanted=Filter(users=["ann"]))
-    assert [job.shared for job in told.jobs] == [False]
+    tracked = Tracked(holding(first, second), holding(first, ending), wanted=Filter(users=["ann"]))
+    assert [job.shared for job in tracked.jobs] == [False]
 
 
 def test_a_rank_that_a_filter_leaves_out_shares_nothing():
-    told = Told(holding(process(1, job=TORCHRUN), process(2, job=TORCHRUN)), wanted=Filter(pids=[1]))
-    assert [(job.pids, job.shared) for job in told.jobs] == [([1], False)]
+    tracked = Tracked(holding(process(1, job=TORCHRUN), process(2, job=TORCHRUN)), wanted=Filter(pids=[1]))
+    assert [(job.pids, job.shared) for job in tracked.jobs] == [([1], False)]
 
 
 def test_runs_that_only_share_an_allocation_or_a_gpu_are_apart():
     slurm = Job("slurm:1", "slurm", "slurm job 1")
-    told = Told(holding(process(1, job=slurm), process(2, job=slurm)))
-    assert [(job.pids, job.shared, job.end_time) for job in told.jobs] == [([1], True, None), ([2], True, None)]
+    tracked = Tracked(holding(process(1, job=slurm), process(2, job=slurm)))
+    assert [(job.pids, job.shared, job.end_time) for job in tracked.jobs] == [([1], True, None), ([2], True, None)]
 
 
 def test_a_process_that_only_draws_is_no_job():
-    told = Told(EMPTY, holding(process(kinds=("graphics",), name="Xorg")), EMPTY)
-    assert (told.events, told.jobs) == ([], [])
+    tracked = Tracked(EMPTY, holding(process(kinds=("graphics",), name="Xorg")), EMPTY)
+    assert (tracked.events, tracked.jobs) == ([], [])
 
 
 def test_a_process_counts_once_it_has_its_name():
     nameless = process(5, command=None, name=None, missing={"command": "warming_up"})
-    assert Told(holding(nameless), holding(process(5))).events == []
-    assert Told(EMPTY, holding(nameless), holding(process(5))).events[0].text.startswith("python train.py")
-    assert Told(EMPTY, *[holding(nameless)] * 7).events[0].text == "PID 5 started on GPU 0."
+    assert Tracked(holding(nameless), holding(process(5))).events == []
+    assert Tracked(EMPTY, holding(nameless), holding(process(5))).events[0].text.startswith("python train.py")
+    assert Tracked(EMPTY, *[holding(nameless)] * 7).events[0].text == "PID 5 started on GPU 0."
 
 
 def test_a_pid_that_is_used_again_is_another_job():
-    told = Told(holding(process(5)), holding(process(5, start_id=None)), holding(process(5, start_id=2)))
-    assert told.log == [(2, "job_ended", 5), (2, "job_started", 5)]
+    tracked = Tracked(holding(process(5)), holding(process(5, start_id=None)), holding(process(5, start_id=2)))
+    assert tracked.log == [(2, "job_ended", 5), (2, "job_started", 5)]
 
 
 def test_no_job_ends_and_no_warning_begins_anew_through_an_outage():
     working = holding(process(5), warnings=(HOT,))
-    told = Told(working, SILENT, [], replace(working, processes=None), working)
-    assert told.log == [(0, "thermal", None), (1, "gpu_unresponsive", None)]
-    assert [(job.end_time, job.wall_s, job.sampled_s) for job in told.jobs] == [(None, 5, 3)]
+    tracked = Tracked(working, SILENT, [], replace(working, processes=None), working)
+    assert tracked.log == [(0, "thermal", None), (1, "gpu_unresponsive", None)]
+    assert [(job.end_time, job.wall_s, job.sampled_s) for job in tracked.jobs] == [(None, 5, 3)]
 
 
 def test_time_in_which_nobody_watched_is_not_made_up():
     working = holding(process(5), watts=100.0)
-    (job,) = Told(snapshot(working, at=0), snapshot(working, at=500), snapshot(EMPTY, at=900)).jobs
+    (job,) = Tracked(snapshot(working, at=0), snapshot(working, at=500), snapshot(EMPTY, at=900)).jobs
     assert (job.wall_s, job.sampled_s, job.energy_j, job.end_time) == (501, 2, 200, format_time(EPOCH + 501))
 
 
 def test_a_start_or_an_end_in_a_gap_is_not_passed_off_as_seen():
     old, new = holding(process(5, run_time_s=None)), holding(process(6, run_time_s=300.0))
-    told = Told(EMPTY, old, snapshot(new, at=500), snapshot(EMPTY, at=501))
-    assert [event.text.partition(") ")[2].partition(", with")[0] for event in told.events[1:]] == [
+    tracked = Tracked(EMPTY, old, snapshot(new, at=500), snapshot(EMPTY, at=501))
+    assert [event.text.partition(") ")[2].partition(", with")[0] for event in tracked.events[1:]] == [
         "ended while gputop could not watch, after at least 1 s",
         "started on GPU 0 while gputop could not watch.",
         "ended after 5 min 1 s",
     ]
-    assert [(job.started_unseen, job.ended_unseen) for job in told.jobs] == [(False, True), (True, False)]
-    assert Told(old, SILENT, EMPTY).jobs[0].ended_unseen
+    assert [(job.started_unseen, job.ended_unseen) for job in tracked.jobs] == [(False, True), (True, False)]
+    assert Tracked(old, SILENT, EMPTY).jobs[0].ended_unseen
 
 
 def test_an_event_whose_time_does_not_parse_is_still_told():
     odd = gpu(events=(Event("yesterday", "xid", "Xid 79", 79),), warnings=(GpuWarning("xid", "Xid 79"),))
-    told = Told(snapshot(odd, at=9), snapshot(EMPTY, at=0))
-    assert [event.code for event in told.events] == ["xid", "job_ended"]
+    tracked = Tracked(snapshot(odd, at=9), snapshot(EMPTY, at=0))
+    assert [event.code for event in tracked.events] == ["xid", "job_ended"]
 
 
 def test_a_clock_that_is_set_back_makes_no_negative_time():
     working = holding(process(5))
-    (job,) = Told(snapshot(working, at=900), snapshot(working, at=1), snapshot(EMPTY, at=2)).jobs
+    (job,) = Tracked(snapshot(working, at=900), snapshot(working, at=1), snapshot(EMPTY, at=2)).jobs
     assert job.wall_s == 2
 
 
 def test_what_is_unknown_stays_unknown():
-    (job,) = Told(gpu(util=None, sm=None, watts=None, processes=(process(memory=None),))).jobs
+    (job,) = Tracked(gpu(util=None, sm=None, watts=None, processes=(process(memory=None),))).jobs
     assert (job.util_pct, job.energy_j, job.peak_memory_bytes, job.main_limit) == (None, None, None, None)
 
 
 def test_a_job_in_a_slice_gets_the_slices_figures():
     pieces = [MigSlice(n, f"MIG-{n}", activity=Activity(sm_pct=10.0 * n), verdict=Verdict("busy")) for n in (1, 2)]
-    (job,) = Told(gpu(util=None, sm=None, mig=tuple(pieces), processes=(process(mig_index=2),))).jobs
+    (job,) = Tracked(gpu(util=None, sm=None, mig=tuple(pieces), processes=(process(mig_index=2),))).jobs
     assert (job.activity["sm_pct"], job.main_limit.code, job.energy_j) == (20, "busy", None)
 
 
 def test_a_warning_is_an_event_when_it_begins():
     cool, hot = gpu(), gpu(warnings=(HOT,))
     hotter = gpu(warnings=(replace(HOT, text="Still too hot."),))
-    assert Told(cool, hot, hotter, cool, hot).log == [(1, "thermal", None), (4, "thermal", None)]
+    assert Tracked(cool, hot, hotter, cool, hot).log == [(1, "thermal", None), (4, "thermal", None)]
 
 
 def test_a_warning_that_keeps_coming_and_going_is_told_three_times_and_again_after_a_rest():
     cool, hot = gpu(), gpu(warnings=(HOT,))
-    assert [second for second, _, _ in Told(*[hot, cool] * 50, *[cool] * 601, hot).log] == [0, 2, 4, 701]
+    assert [second for second, _, _ in Tracked(*[hot, cool] * 50, *[cool] * 601, hot).log] == [0, 2, 4, 701]
 
 
 def test_a_running_gputop_has_judged_its_stalls_before_any_redaction():
@@ -216,12 +216,12 @@ def test_a_running_gputop_has_judged_its_stalls_before_any_redaction():
         card = gpu(util=util, processes=(process(command=("koboldcpp",), util_pct=util, cpu_pct=util),))
         return replace(card, memory=replace(card.memory, peak_bytes=14 * GIB))
 
-    assert Told(*[redacted_server(99.0)] * 40, *[redacted_server(0.0)] * 100).events == []
+    assert Tracked(*[redacted_server(99.0)] * 40, *[redacted_server(0.0)] * 100).events == []
 
 
 def test_a_faster_leak_by_another_process_is_a_new_event():
     ticks = [holding(process(1, GIB + t * GIB // 6), process(2, GIB + max(t - 100, 0) * GIB // 2)) for t in range(170)]
-    assert [(code, pid) for _, code, pid in Told(*ticks).log] == [("memory_growing", 1), ("memory_growing", 2)]
+    assert [(code, pid) for _, code, pid in Tracked(*ticks).log] == [("memory_growing", 1), ("memory_growing", 2)]
 
 
 def test_only_a_graver_xid_is_a_new_event():
@@ -229,8 +229,8 @@ def test_only_a_graver_xid_is_a_new_event():
         events = tuple(Event(format_time(EPOCH), "xid", f"Xid {number}", number) for number in numbers)
         return gpu(events=events, warnings=(GpuWarning("xid", events[-1].text),))
 
-    told = Told(after(13), after(13, 31), after(13, 31, 79, 45), after(13, 31, 79, 45, 48))
-    assert [event.text for event in told.events] == ["Xid 13", "Xid 79"]
+    tracked = Tracked(after(13), after(13, 31), after(13, 31, 79, 45), after(13, 31, 79, 45, 48))
+    assert [event.text for event in tracked.events] == ["Xid 13", "Xid 79"]
 
 
 @pytest.mark.parametrize(
@@ -242,11 +242,11 @@ def test_a_stall_is_told_once_for_the_whole_job(wanted, count):
             gpu(n, util=util, processes=(process(10 + n, job=TORCHRUN, util_pct=util, cpu_pct=util),)) for n in (0, 1)
         ]
 
-    told = Told(*[ranks(99.0)] * 40, *[ranks(0.0)] * 100, wanted=wanted)
-    assert told.log == [(129, "job_stalled", 10)] * count
+    tracked = Tracked(*[ranks(99.0)] * 40, *[ranks(0.0)] * 100, wanted=wanted)
+    assert tracked.log == [(129, "job_stalled", 10)] * count
 
 
 def test_hosts_are_kept_apart():
     here, there = (snapshot(holding(process(5)), host=host) for host in "ab")
-    told = Told(here, there, snapshot(EMPTY, host="b", at=1), replace(here, time=format_time(EPOCH + 1)))
-    assert [(event.host, event.code) for event in told.events] == [("b", "job_ended")]
+    tracked = Tracked(here, there, snapshot(EMPTY, host="b", at=1), replace(here, time=format_time(EPOCH + 1)))
+    assert [(event.host, event.code) for event in tracked.events] == [("b", "job_ended")]

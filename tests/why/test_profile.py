@@ -34,7 +34,7 @@ def watch(ticks, stacks, is_whole_job=False, samples=(), threads=(), worker=None
     for second, gpus in enumerate(ticks):
         tracker.update(snapshot(*gpus, at=second), Moment(second, second, 1.0, 0.0))
         job = tracker.groups["the job"]
-        profile = profile or JobProfile(job)
+        profile = profile or JobProfile(job, is_whole_job)
         members = {member.process.pid: member for member in job.members}
         for pid, stack in stacks.items():
             profile.add_stretch(members[pid], stretch_of([in_second(second, each) for each in (*threads, stack)]))
@@ -44,7 +44,7 @@ def watch(ticks, stacks, is_whole_job=False, samples=(), threads=(), worker=None
         profile.add_tick(second, second + 1, power)
     for pid in refused:
         profile.add_refusal(members[pid].process, Refusal("unavailable", "No stack.", may_pass=True))
-    return profile.answer(is_whole_job)
+    return profile.answer()
 
 
 def in_second(second, stack):

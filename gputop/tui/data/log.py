@@ -35,9 +35,9 @@ class EventLog:
         """Of all events, with those that are no longer kept."""
 
     def add(self, snapshot: Snapshot, at: float) -> None:
-        news = self._tracker.follow(snapshot)
-        self._ended.extend(news.ended.values())
-        for event in news.events:
+        update = self._tracker.follow(snapshot)
+        self._ended.extend(update.ended.values())
+        for event in update.events:
             (self._of_jobs if event.code in JOB_EVENTS else self._warnings).append(LoggedEvent(self.count, at, event))
             self.count += 1
 

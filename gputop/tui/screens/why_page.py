@@ -23,7 +23,7 @@ from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
 from gputop.tui.widgets.document import DocumentView
 from gputop.why import text
-from gputop.why.answer import Answer, JobAnswer
+from gputop.why.answer import JobAnswer, WhyAnswer
 from gputop.why.query import DEFAULT_SECONDS, LONGEST_INTERVAL_S, WhyQuery
 
 
@@ -64,7 +64,7 @@ class WhyPage(DetailsPage):
         self._document = DocumentView()
         self._query: WhyQuery | None = None
         self._source: Source | None = None
-        self._outcome: Answer | GputopError | None = None
+        self._outcome: WhyAnswer | GputopError | None = None
         self._changed_at = time.monotonic()
         """When the watching began, and then when it ended."""
 
@@ -100,7 +100,7 @@ class WhyPage(DetailsPage):
         except GputopError as error:
             self._set_outcome(error)
 
-    def _set_outcome(self, outcome: Answer | GputopError | None) -> None:
+    def _set_outcome(self, outcome: WhyAnswer | GputopError | None) -> None:
         self._changed_at = time.monotonic()
         self._outcome = outcome
         self.outdated()

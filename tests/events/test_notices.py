@@ -10,8 +10,8 @@ import pytest
 
 from gputop.catalog.codes import CAUSES, JOB_EVENTS, VERDICTS, WARNINGS
 from gputop.errors import GputopError
-from gputop.events import notifier
-from gputop.events.notices import Alerter, AlertOptions
+from gputop.events import notices
+from gputop.events.notices import Alerter
 from gputop.model import GpuWarning, MigSlice, Verdict
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
@@ -41,9 +41,7 @@ class Given(Source):
 
 def alerter(snapshots, command=None, fail_on=(), said=None):
     said = [] if said is None else said
-    return Alerter(
-        Given(snapshots), AlertOptions(command, True, fail_on), Filter(), lambda: said.append("\a"), said.append
-    )
+    return Alerter(Given(snapshots), Filter(), command, fail_on, lambda: said.append("\a"), said.append)
 
 
 def python(tmp_path, program):
@@ -58,7 +56,7 @@ def events_in(path):
 
 def test_each_event_reaches_the_command_once_and_only_as_json(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(notifier, "_TURN_S", 30)
+    monkeypatch.setattr(notices, "_TURN_S", 30)
     monkeypatch.setattr("gputop.events.notices._LAST_NOTICES_S", 30)
     odd = holding(process(5, command=("python", "$(touch made); `touch made` \"'\n%PATH%")))
     said = []
@@ -92,7 +90,7 @@ def test_a_command_that_is_terminated_is_run_once_more_and_its_secrets_are_maske
 
 
 def test_a_command_that_hangs_holds_nothing_up_and_is_killed(tmp_path, monkeypatch):
-    monkeypatch.setattr(notifier, "TIME_LIMIT_S", 2.0)
+    monkeypatch.setattr(notices, "_TIME_LIMIT_S", 2.0)
     pid_file = tmp_path / "pid"
     program = f"import os, time; open({str(pid_file)!r}, 'w').write(str(os.getpid())); time.sleep(60)"
 
@@ -112,8 +110,8 @@ def test_a_command_that_hangs_holds_nothing_up_and_is_killed(tmp_path, monkeypat
 
 def test_at_the_end_every_waiting_notice_is_started(monkeypatch):
     started, never = [], threading.Event()
-    monkeypatch.setattr(notifier, "_run", lambda command, line: (started.append(line), never.wait(5))[0])
-    monkeypatch.setattr(notifier, "_TURN_S", 0.2)
+    monkeypatch.setattr(notices, "_run", lambda command, line: (started.append(line), never.wait(5))[0])
+    monkeypatch.setattr(notices, "_TURN_S", 0.2)
     monkeypatch.setattr("gputop.events.notices._LAST_NOTICES_S", 1.2)
     said = []
     with alerter([snapshot(holding(*map(process, range(20)))), A_JOB[-1]], "slow", said=said) as source:
