@@ -5,6 +5,7 @@ from msgspec.structs import replace
 
 from gputop.backends.device import blank
 from gputop.events.tracker import EventTracker
+from gputop.jobs import tracker as job_tracker
 from gputop.model import Activity, Event, GpuWarning, Job, MigSlice, Unknown, Verdict, format_time
 from gputop.sources.filters import Filter
 from gputop.units import GIB
@@ -129,6 +130,23 @@ def test_a_rank_that_a_filter_leaves_out_shares_nothing():
     assert [(job.pids, job.shared) for job in tracked.jobs] == [([1], False)]
 
 
+def test_a_job_that_a_filter_leaves_out_is_noticed_when_it_comes_later_and_the_mark_stays():
+    alone, together = holding(process(1)), holding(process(1), process(2, user="bob"))
+    assert Tracked(alone, together, alone, wanted=Filter(users=["ann"])).jobs[0].shared
+
+
+def test_one_shared_gpu_is_enough_for_the_mark():
+    first, second = process(1, job=TORCHRUN), process(2, job=TORCHRUN)
+    assert Tracked([gpu(0, processes=(first,)), gpu(1, processes=(second, process(3)))]).jobs[0].shared
+
+
+def test_jobs_that_come_to_have_one_key_share_nothing_under_a_filter():
+    def tick(job):
+        return [gpu(0, processes=(process(1, job=job),)), gpu(1, processes=(process(2, job=TORCHRUN),))]
+
+    assert [job.shared for job in Tracked(tick(None), tick(TORCHRUN), wanted=Filter(users=["ann"])).jobs] == [False] * 2
+
+
 def test_runs_that_only_share_an_allocation_or_a_gpu_are_apart():
     slurm = Job("slurm:1", "slurm", "slurm job 1")
     tracked = Tracked(holding(process(1, job=slurm), process(2, job=slurm)))
@@ -145,6 +163,56 @@ def test_a_process_counts_once_it_has_its_name():
     assert Tracked(holding(nameless), holding(process(5))).events == []
     assert Tracked(EMPTY, holding(nameless), holding(process(5))).events[0].text.startswith("python train.py")
     assert Tracked(EMPTY, *[holding(nameless)] * 7).events[0].text == "PID 5 started on GPU 0."
+
+
+def test_a_job_has_the_first_command_that_is_seen():
+    ticks = [holding(process(5, command=command)) for command in (None, ("train",), ("a title",))]
+    assert Tracked(*ticks).jobs[0].command == ("train",)
+    nameless = [holding(process(5, command=None, name=name)) for name in ("train", None)]
+    assert Tracked(*nameless).jobs[0].name == "train"
+
+
+def test_gpus_and_events_are_in_order_whatever_the_drivers_is():
+    ranks = [gpu(index, processes=(process(20 - index, job=TORCHRUN),)) for index in (1, 8)]
+    assert Tracked(ranks).jobs[0].gpus == [1, 8]
+    tracked = Tracked(EMPTY, holding(process(9), process(8)), holding(process(9), process(8), process(7)), EMPTY)
+    assert [pid for _, _, pid in tracked.log] == [8, 9, 7, 7, 8, 9]
+
+
+def test_the_pids_of_a_job_that_keeps_starting_workers_are_capped(monkeypatch):
+    monkeypatch.setattr(job_tracker, "_MOST_PIDS", 3)
+    ticks = [holding(process(7, job=TORCHRUN), process(pid, job=TORCHRUN)) for pid in range(10, 20)]
+    assert [job.pids for job in Tracked(*ticks).jobs] == [[7, 10, 11]]
+
+
+def test_a_process_that_leaves_the_gpu_and_comes_back_is_a_new_job():
+    assert [job.wall_s for job in Tracked(holding(process(5)), EMPTY, holding(process(5)), EMPTY).jobs] == [1, 1]
+
+
+def test_a_job_has_ended_once_its_gpu_sleeps():
+    asleep = blank(gpu(), "asleep", Unknown.UNSUPPORTED, 0)
+    assert Tracked(holding(process(5)), asleep).log == [(1, "job_ended", 5)]
+
+
+def test_a_rank_stays_in_its_job_while_only_its_own_gpu_is_silent():
+    first, second = (gpu(index, processes=(process(10 + index, job=TORCHRUN),)) for index in (0, 1))
+    ending = gpu(0, processes=(process(10, command=None, start_id=None),))
+    assert [job.pids for job in Tracked([first, second], [SILENT, second], [ending, second]).jobs] == [[10, 11]]
+
+
+def test_the_last_tick_counts_with_its_own_length():
+    working = holding(process(5))
+    (job,) = Tracked(snapshot(working, at=0), snapshot(working, at=1), snapshot(EMPTY, at=3)).jobs
+    assert (job.wall_s, job.end_time) == (3, format_time(EPOCH + 3))
+
+
+def test_only_an_end_that_was_seen_tells_of_full_memory():
+    full = holding(process(5, 79 * GIB, job=TORCHRUN))
+    assert not Tracked(full, SILENT, EMPTY).jobs[0].memory_was_full
+    other = gpu(1, processes=(process(6, job=TORCHRUN),))
+    (running,) = Tracked([full, other], [SILENT, other], [EMPTY, other]).jobs
+    assert (running.end_time, running.ended_unseen, running.memory_was_full) == (None, False, False)
+    assert not Tracked([full, other], [EMPTY, other]).jobs[0].memory_was_full
 
 
 def test_a_pid_that_is_used_again_is_another_job():

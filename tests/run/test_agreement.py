@@ -121,3 +121,13 @@ def test_a_rank_that_could_not_be_looked_up_at_first_is_still_the_jobs():
     ticks = [snapshot(EMPTY, gpu(1, processes=())), *(snapshot(gpu(0), gpu(1), at=second) for second in range(1, 6))]
     tally = tally_of(ticks, owns=lambda pid: next(answers[pid]))
     assert (tally.job.pids, tally.used_gpus(), tally.gpu_report(1, 5).shared_with) == ({100, 101}, [0, 1], [])
+
+
+def test_the_peak_on_a_gpu_is_the_highest_and_not_the_last():
+    ticks = [gpu(processes=(process(memory=gib * GIB),)) for gib in (0, 9, 3)]
+    tally = tally_of([snapshot(tick, at=second) for second, tick in enumerate([EMPTY, *ticks])])
+    assert tally.gpu_report(0, 3).peak_memory_bytes == 9 * GIB
+
+
+def test_a_command_that_only_draws_is_still_the_job():
+    assert tally_of([snapshot(EMPTY), snapshot(GAME, at=1)]).used_gpus() == [0]
