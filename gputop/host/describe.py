@@ -36,7 +36,7 @@ class Description:
         self._title = stat.title
         self.fields: dict[str, Any] = {"start_time": format_time(time.time() - stat.run_time_s)}
         """Values for the model's Process, by the name of its field."""
-        self.missing = dict.fromkeys(("name", "user", "command"), Unknown.WARMING_UP.value)
+        self.missing = dict.fromkeys(("name", "user", "command", "job"), Unknown.WARMING_UP.value)
         self.is_checked = not namespace.in_pid_namespace()
         self.unidentified: str | None = None
         """Why the driver's PID can't be taken to mean this process. It says nothing until `is_checked`."""
@@ -113,7 +113,7 @@ class Description:
             self._set_unknown(Unknown.UNSUPPORTED, field)  # a zombie has no command line
             return
         self.fields = self.fields | {field: value}
-        self.missing = {name: why for name, why in self.missing.items() if name != field}
+        self._set_known(field)
 
     def _read_job(self, process: psutil.Process, lineages: Lineages) -> None:
         try:
@@ -128,6 +128,10 @@ class Description:
         identity = jobs.identify(own, ancestors, owner_of(self.pid, self.fields.get("user")))
         self.identity = identity._replace(job=self._earlier_job or identity.job)
         self.fields = self.fields | {"owner": identity.owner}
+        self._set_known("job")
+
+    def _set_known(self, field: str) -> None:
+        self.missing = {name: why for name, why in self.missing.items() if name != field}
 
     def _set_unknown(self, reason: Unknown, *fields: str) -> None:
         others = {name: why for name, why in self.missing.items() if name not in fields}

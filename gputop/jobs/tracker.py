@@ -15,7 +15,7 @@ from gputop.model import Gpu, JobKey, MigSlice, Process, Snapshot, Unknown, form
 from gputop.text import storable
 
 _MOST_PIDS = 4096  # a job may start new workers for as long as it runs
-_NAMING_S = 5.0  # for how long a new process may stay nameless before it counts as a job of its own
+NAMING_S = 5.0  # for how long a new process may stay nameless before it counts as a job of its own
 _JUST_BEFORE_S = 10.0  # a job that has failed takes some seconds to end, and gives memory back meanwhile
 
 Place = tuple[int, int | None]
@@ -287,7 +287,7 @@ class JobTracker:
         for member in sorted(unassigned, key=lambda member: member.process.pid):
             gpu, process = member
             new = earlier.get(process.pid) or _NewProcess(moment.elapsed_s, self._start_on(gpu.index))
-            awaits_its_name = is_being_named(process) and moment.elapsed_s - new.since < _NAMING_S
+            awaits_its_name = is_being_named(process) and moment.elapsed_s - new.since < NAMING_S
             if self._group_of or (is_job(process) and not awaits_its_name):
                 arrivals.append((member, new.start))
             else:
@@ -332,5 +332,5 @@ def members_of(snapshot: Snapshot) -> list[Member]:
 
 
 def is_being_named(process: Process) -> bool:
-    """Thousands of new processes take a few ticks to be read."""
-    return process.missing.get("command") == Unknown.WARMING_UP.value
+    """Thousands of new processes take a few ticks to be read, and a tick may fall between a command and its job."""
+    return Unknown.WARMING_UP.value in (process.missing.get("command"), process.missing.get("job"))

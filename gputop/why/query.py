@@ -11,7 +11,7 @@ from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_unlisted
 from gputop.analysis.timeline import Timeline
 from gputop.errors import GputopError
-from gputop.jobs.tracker import JobTracker, TrackedJob, is_being_named, members_of
+from gputop.jobs.tracker import NAMING_S, JobTracker, TrackedJob, is_being_named, members_of
 from gputop.model import Gpu, Process, Snapshot
 from gputop.outputs.phrases import profiler_problems
 from gputop.why.answer import ANSWER_SCHEMA, WhyAnswer
@@ -63,7 +63,8 @@ class WhyQuery:
             self.profiler_problems.update(profiler_problems(snapshot))
             self._watched_s = moment.elapsed_s
 
-            is_over = self._watched_s >= self._seconds - moment.covered_s / 2 and not sampler.needs_more_time
+            seconds = self._seconds if jobs else max(self._seconds, NAMING_S + moment.covered_s)
+            is_over = self._watched_s >= seconds - moment.covered_s / 2 and not sampler.needs_more_time
             all_have_left = not sampler.has_a_job_left and asked.keys().isdisjoint(tracker.unassigned_pids)
             if number and (is_over or (all_have_left and all(gpu.status == "ok" for gpu in snapshot.gpus))):
                 sampler.stop(_LAST_STRETCH_S)

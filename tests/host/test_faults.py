@@ -99,6 +99,17 @@ def test_command_lines_that_block_stall_neither_the_tick_nor_the_others(machine,
     wait_until(lambda: commands() == [("stuck",), ("stuck",), ("fine",)])
 
 
+def test_a_job_that_is_not_read_yet_is_not_passed_off_as_none(machine, monkeypatch):
+    pid, table, release = machine().spawn(["rank"]), ProcessReader(), threading.Event()
+    monkeypatch.setattr(psutil.Process, "environ", lambda _: (release.wait(), {})[1])
+    try:
+        wait_until(lambda: described(table, pid, budget_s=0.1)[0].command)
+        assert described(table, pid, budget_s=0.1)[0].missing["job"] == "warming_up"
+    finally:
+        release.set()
+    wait_until(lambda: "job" not in described(table, pid)[0].missing)
+
+
 def test_a_reused_pid_is_described_anew_and_never_signalled(machine, monkeypatch):
     pid, table = machine().spawn(["second"]), ProcessReader()
     with monkeypatch.context() as earlier:

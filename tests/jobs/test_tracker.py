@@ -165,6 +165,13 @@ def test_a_process_counts_once_it_has_its_name():
     assert Tracked(EMPTY, *[holding(nameless)] * 7).events[0].text == "PID 5 started on GPU 0."
 
 
+def test_a_rank_whose_command_is_read_before_its_job_does_not_split_the_job():
+    first, second, third = (process(pid, job=TORCHRUN) for pid in (8, 9, 10))
+    half_read = process(9, missing={"job": "warming_up"})
+    tracked = Tracked(holding(first, half_read), holding(first, second), holding(first, second, third))
+    assert [job.pids for job in tracked.jobs] == [[8, 9, 10]]
+
+
 def test_a_job_has_the_first_command_that_is_seen():
     ticks = [holding(process(5, command=command)) for command in (None, ("train",), ("a title",))]
     assert Tracked(*ticks).jobs[0].command == ("train",)

@@ -214,6 +214,12 @@ def test_jobs_whose_users_are_not_read_yet_are_answered_if_they_turn_out_to_be_o
     assert [answer.pids for answer in answers] == [[1]]
 
 
+def test_a_process_that_can_not_be_read_to_the_end_is_still_answered(monkeypatch):
+    monkeypatch.setattr(sampler, "find_py_spy", lambda: None)
+    blocked = gpu(processes=(process(missing={"job": "warming_up"}),))
+    assert [each.pids for each in asked(100, (snapshot(blocked, at=n) for n in range(20)), seconds=2)] == [[100]]
+
+
 def test_a_long_interval_does_not_cut_the_watch_short_when_snapshots_come_faster(monkeypatch):
     monkeypatch.setattr(sampler, "find_py_spy", lambda: None)
     query = WhyQuery(100, seconds=10, redact=False)
