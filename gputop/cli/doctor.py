@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, TextIO
 
 from gputop import __version__, units
 from gputop.cli import INTERRUPTED, complain, options
-from gputop.cli.load import Console
 from gputop.codec import encode
 from gputop.doctor import gpus, system
 from gputop.doctor.report import CELLS, Diagnosis, as_json, section
@@ -110,7 +109,7 @@ def _load(words: Sequence[str], config: SamplerConfig, report: _DoctorReport) ->
 
     complain("loading the free GPUs for about 30 s")
     try:
-        trials = load_free_gpus(words, config, Console())
+        trials = load_free_gpus(words, config)
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)  # Python would wait for a call to CUDA that may never return
     except GputopError as error:

@@ -1,13 +1,10 @@
 """`gputop load`: put a load of known size on GPUs."""
 
 import argparse
-import math
-import shutil
-import sys
 from typing import NamedTuple
 
 from gputop.cli import options
-from gputop.cuda.limits import MAX_GRID_X, MAX_THREADS
+from gputop.cuda.kernels import MAX_GRID_X, MAX_THREADS
 from gputop.errors import UsageError
 from gputop.sampler.config import SamplerConfig
 
@@ -39,9 +36,6 @@ _EXAMPLES = """examples:
   gputop load --duty 25 --period 0.28
   gputop load streams --blocks 20 --streams 4
   gputop load hold --memory 20GiB --gpu all"""
-
-_BAR_CELLS = 20
-_LOG_EVERY_S = 10
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -91,14 +85,12 @@ def run(args: argparse.Namespace) -> int:
         direction=args.direction,
     )
     targets = find_targets(args.gpu, args.force, SamplerConfig(counters="off"))
-    run_loads(request, targets, Console())
+    run_loads(request, targets)
     return 0
 
 
 def _check_usage(args: argparse.Namespace) -> None:
-    shaping_flags: set[str] = set()
-    for pattern in PATTERNS.values():
-        shaping_flags.update(pattern.flags)
+    shaping_flags = {flag for pattern in PATTERNS.values() for flag in pattern.flags}
     for flag in sorted(shaping_flags):
         if getattr(args, flag) is not None and flag not in PATTERNS[args.pattern].flags:
             names = ", ".join(name for name, pattern in PATTERNS.items() if flag in pattern.flags)
@@ -107,40 +99,3 @@ def _check_usage(args: argparse.Namespace) -> None:
         raise UsageError("the tour has an end: give --seconds a length above 0")
     if args.memory == 0:
         raise UsageError("--memory needs a size above 0")
-
-
-class Console:
-    """Prints lines to stdout, and progress to stderr: a bar on a terminal, else a line now and then."""
-
-    def __init__(self) -> None:
-        self._bar_on_screen = ""
-        self._last_logged_s = 0.0
-
-    def say(self, line: str) -> None:
-        print(line, flush=True)
-
-    def show_progress(self, elapsed_s: float, total_s: float) -> None:
-        line = _progress_line(elapsed_s, total_s)
-        if sys.stderr.isatty():
-            line = line[: shutil.get_terminal_size().columns - 1]
-            if line != self._bar_on_screen:
-                self._bar_on_screen = line
-                print(f"\r{line}", end="", file=sys.stderr, flush=True)
-        elif elapsed_s >= self._last_logged_s + _LOG_EVERY_S:
-            self._last_logged_s = elapsed_s
-            print(line, file=sys.stderr, flush=True)
-
-    def end_progress(self) -> None:
-        if self._bar_on_screen:
-            blanks = " " * (len(self._bar_on_screen) + len("^C"))  # the terminal echoes Ctrl-C after the bar
-            print(f"\r{blanks}\r", end="", file=sys.stderr, flush=True)
-        self._bar_on_screen = ""
-        self._last_logged_s = 0.0
-
-
-def _progress_line(elapsed_s: float, total_s: float) -> str:
-    if total_s == math.inf:
-        return f"  {int(elapsed_s)} s"
-    filled = int(_BAR_CELLS * elapsed_s / total_s)
-    bar = ("#" * filled).ljust(_BAR_CELLS, ".")
-    return f"  [{bar}] {int(elapsed_s)} of {total_s:.4g} s"

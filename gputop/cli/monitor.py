@@ -6,11 +6,10 @@ import argparse
 import sys
 from contextlib import suppress
 
-from gputop import __version__, terminal
+from gputop import __version__, settings, terminal
 from gputop.cli import COMMANDS, HELP_SUMMARY, complain, options
 from gputop.errors import UsageError
 from gputop.sampler.config import PROFILER_WAIT_S, SHORT_PROFILER_WAIT_S
-from gputop.settings import file as settings_file
 from gputop.sources.source import Source
 
 # How long the first output waits for every host. A stream brings late ones soon enough, and the screen doesn't wait.
@@ -66,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--mouse", action="store_true", help="click and scroll, instead of selecting text")
     parser.add_argument("--readonly", action="store_true", help="never offer to signal a process")
     parser.set_defaults(only_mine=False, layout=None, sort=None, graph=None, span=None)  # only settings give these
-    parser.set_defaults(once_only=False)
+    parser.set_defaults(one_shot=False)
     return parser
 
 
@@ -93,10 +92,10 @@ def run(args: argparse.Namespace) -> int:
     gives_notices = (args.notify or args.bell) and not (args.replay or args.demo)
     only_watches = bool(args.record or gives_notices) and not prints
     # An interval on the command line lengthens a one-shot's window. One from the settings would only slow it down.
-    is_a_one_shot = not (args.stream or args.count or only_watches)
-    first_window_s = typed_interval_s if is_a_one_shot else 0.0
-    args.once_only = is_a_one_shot or args.once or args.count == 1
-    if args.once_only and args.counters == "profiler" and not has_a_flag_for_counters:
+    is_one_shot_by_default = not (args.stream or args.count or only_watches)
+    first_window_s = typed_interval_s if is_one_shot_by_default else 0.0
+    args.one_shot = is_one_shot_by_default or args.once or args.count == 1
+    if args.one_shot and args.counters == "profiler" and not has_a_flag_for_counters:
         args.counters = "auto"  # a setting must not have a status bar take the counters every few seconds
     hosts_wait_s = _HOSTS_WAIT_IN_A_STREAM_S if args.stream or only_watches else _HOSTS_WAIT_S
     with _open_source(args, on_screen, first_window_s, hosts_wait_s) as source:
@@ -112,7 +111,7 @@ def run(args: argparse.Namespace) -> int:
 def fill_in_settings(args: argparse.Namespace) -> None:
     """The settings file gives what no flag has set."""
     has_a_flag_for_counters = bool(getattr(args, "counters", None))
-    for name, value in settings_file.load().items():
+    for name, value in settings.load().items():
         if not getattr(args, name, None):
             setattr(args, name, value)
     if getattr(args, "no_counters", False) and not has_a_flag_for_counters:
@@ -145,17 +144,15 @@ def _open_source(
 ) -> Source:
     source = _open_origin(args, on_screen, first_window_s, hosts_wait_s)
     try:
-        return _with_alerts(_recorded(source, args) if args.record else source, args)
+        if args.record:
+            from gputop.recording.writer import RecordingWriter
+            from gputop.sources.recorder import Recorder
+
+            source = Recorder(source, RecordingWriter(args.record), args.redact)
+        return _with_alerts(source, args)
     except BaseException:
         source.close()
         raise
-
-
-def _recorded(source: Source, args: argparse.Namespace) -> Source:
-    from gputop.recording.writer import RecordingWriter
-    from gputop.sources.recorder import Recorder
-
-    return Recorder(source, RecordingWriter(args.record), args.redact)
 
 
 def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: float, hosts_wait_s: float) -> Source:
@@ -168,7 +165,7 @@ def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: floa
     if args.ssh:
         from gputop.sources.ssh import Ssh
 
-        return Ssh(args.ssh, args.remote_command or "gputop", config, hosts_wait_s, args.once_only)
+        return Ssh(args.ssh, args.remote_command or "gputop", config, hosts_wait_s, args.one_shot)
     from gputop.sources.live import Live
 
     profiler_wait_s = SHORT_PROFILER_WAIT_S if on_screen else PROFILER_WAIT_S
@@ -185,7 +182,7 @@ def _with_alerts(source: Source, args: argparse.Namespace) -> Source:
         return source
     from gputop.events.notices import Alerter, takes_time
 
-    if args.once_only and not is_recorded:
+    if args.one_shot and not is_recorded:
         for code in filter(takes_time, args.fail_on or ()):
             complain(f"one look can't show {code}: add --stream")
     ring = _ring if args.bell else None

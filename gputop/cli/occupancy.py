@@ -10,7 +10,7 @@ from math import prod
 from typing import TYPE_CHECKING
 
 from gputop.cli import complain, options
-from gputop.cuda.limits import MAX_BLOCK_SIDES, MAX_GRID_SIDES
+from gputop.cuda.kernels import MAX_BLOCK_SIDES, MAX_GRID_SIDES
 from gputop.errors import GputopError, UsageError
 
 # The work is imported where it is used, so that --help and completion stay quick.

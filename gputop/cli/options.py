@@ -140,9 +140,9 @@ def filter_of(args: argparse.Namespace) -> Filter:
 
 def obey_redact_setting(args: argparse.Namespace) -> None:
     """The other settings are about the screen and the snapshots, but this one holds wherever a command is shown."""
-    from gputop.settings import file as settings_file
+    from gputop import settings
 
-    args.redact = args.redact or settings_file.load().get("redact", False)
+    args.redact = args.redact or settings.load().get("redact", False)
 
 
 def sampler_config(args: argparse.Namespace) -> SamplerConfig:

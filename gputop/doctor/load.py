@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -15,7 +15,7 @@ from gputop.cuda.load import patterns
 from gputop.cuda.load.context import Unavailable
 from gputop.cuda.load.generator import Generator
 from gputop.cuda.load.patterns import FROM_GPU, TO_GPU, Chip, Load
-from gputop.cuda.load.runner import Display
+from gputop.cuda.load.runner import Progress
 from gputop.cuda.load.targets import survey, why_not_free
 from gputop.errors import GputopError
 from gputop.model import Gpu, Snapshot
@@ -49,7 +49,7 @@ class SpeedTrial:
     """What happened to one GPU."""
 
     before: Gpu
-    left_alone: str | None = None
+    skip_reason: str | None = None
     """Why it was not loaded, or not to the end."""
     failure: str | None = None
     is_stuck: bool = False
@@ -61,8 +61,8 @@ class SpeedTrial:
     """By the figure, and under `after` the one from when all was over."""
 
     @property
-    def goes_on(self) -> bool:
-        return self.left_alone is None and self.failure is None
+    def is_active(self) -> bool:
+        return self.skip_reason is None and self.failure is None
 
 
 class _LoadedGpu:
@@ -89,10 +89,10 @@ class _LoadedGpu:
         if gpu is None or gpu.status == "lost" or gpu.age_s > _SILENCE_S:
             self.trial.failure = f"It stopped answering under load. {why_silent(gpu) if gpu else ''}".strip()
         elif sum(map(is_job, gpu.processes or ())) > 1:
-            self.trial.left_alone = "a job arrived during the load"
+            self.trial.skip_reason = "a job arrived during the load"
         if gpu:
             self.trial.readings.setdefault(stage.figure, []).append(gpu)
-        if not self.trial.goes_on:
+        if not self.trial.is_active:
             self.close()
 
     def close(self) -> None:
@@ -101,33 +101,32 @@ class _LoadedGpu:
             generator.close()
 
 
-def load_free_gpus(words: Sequence[str], config: SamplerConfig, display: Display) -> list[SpeedTrial]:
+def load_free_gpus(words: Sequence[str], config: SamplerConfig) -> list[SpeedTrial]:
     """`words` are those of --gpu. Raises GputopError if CUDA can't be used at all."""
     config = config._replace(interval_s=_INTERVAL_S, counters="off")
     opening = CallThread().submit(partial(survey, words or ["all"], config))
     if not opening.wait(2 * _CUDA_TIMEOUT_S):
         raise GputopError(f"CUDA did not start within {2 * _CUDA_TIMEOUT_S:.0f} s")
     gpus, devices = opening.result()
-    trials = [SpeedTrial(gpu, left_alone=why_not_free(gpu, devices)) for gpu in gpus]
+    trials = [SpeedTrial(gpu, skip_reason=why_not_free(gpu, devices)) for gpu in gpus]
     with ExitStack() as stack:
         cards = []
-        for trial in filter(lambda trial: trial.goes_on, trials):
+        for trial in filter(lambda trial: trial.is_active, trials):
             if lock := claim(trial.before.uuid):
                 stack.enter_context(lock)
                 cards.append(_LoadedGpu(trial, devices[trial.before.uuid]))
                 stack.callback(cards[-1].close)
             else:
-                trial.left_alone = "another gputop has claimed it, as `pick` does for a job"
+                trial.skip_reason = "another gputop has claimed it, as `pick` does for a job"
         if cards:
-            stack.callback(display.end_progress)
-            _run_stages(cards, iter(stack.enter_context(Live(config))), display)
+            progress = stack.enter_context(closing(Progress(sum(stage.seconds for stage in STAGES))))
+            _run_stages(cards, iter(stack.enter_context(Live(config))), progress)
     if cards:
         _read_afterwards([card.trial for card in cards], config)
     return trials
 
 
-def _run_stages(cards: Sequence[_LoadedGpu], snapshots: Iterator[Snapshot], display: Display) -> None:
-    total_s = sum(stage.seconds for stage in STAGES)
+def _run_stages(cards: Sequence[_LoadedGpu], snapshots: Iterator[Snapshot], progress: Progress) -> None:
     done_s = 0.0
     for stage in STAGES:
         turns = [[card] for card in cards] if stage.takes_turns else [cards]
@@ -136,18 +135,18 @@ def _run_stages(cards: Sequence[_LoadedGpu], snapshots: Iterator[Snapshot], disp
             running = _on_each(turn, partial(_LoadedGpu.start, stage=stage))
             started = time.monotonic()
             while running and time.monotonic() < started + seconds:
-                display.show_progress(done_s + time.monotonic() - started, total_s)
+                progress.show(done_s + time.monotonic() - started)
                 snapshot = next(snapshots)
                 for card in running:
                     card.note(stage, snapshot)
-                running = [card for card in running if card.trial.goes_on]
+                running = [card for card in running if card.trial.is_active]
             _on_each(running, partial(_LoadedGpu.stop, stage=stage))
             done_s += seconds
 
 
 def _on_each(cards: Sequence[_LoadedGpu], action: Callable[[_LoadedGpu], None]) -> list[_LoadedGpu]:
     """All at once. Returns those on which it worked."""
-    calls = [(card, card.thread.submit(partial(action, card))) for card in cards if card.trial.goes_on]
+    calls = [(card, card.thread.submit(partial(action, card))) for card in cards if card.trial.is_active]
     deadline = time.monotonic() + _CUDA_TIMEOUT_S
     succeeded = []
     for card, call in calls:
@@ -162,7 +161,7 @@ def _on_each(cards: Sequence[_LoadedGpu], action: Callable[[_LoadedGpu], None]) 
             pass  # as on a card without tensor cores, where that figure stays unknown
         except GputopError as error:
             if isinstance(error, CudaError) and error.name == "CUDA_ERROR_OUT_OF_MEMORY":
-                card.trial.left_alone = "too little memory is free"
+                card.trial.skip_reason = "too little memory is free"
             else:
                 card.trial.failure = f"{error}."
     return succeeded
@@ -175,7 +174,7 @@ def _read_afterwards(trials: Sequence[SpeedTrial], config: SamplerConfig) -> Non
     for trial in trials:
         if gpu := _same_gpu(trial.before, snapshot):
             trial.readings["after"] = [gpu]
-        if trial.goes_on and (gpu is None or gpu.status != "ok"):
+        if trial.is_active and (gpu is None or gpu.status != "ok"):
             trial.failure = "It gives no readings since the load."
 
 

@@ -79,13 +79,13 @@ class CardReport(Struct, frozen=True):
 
 
 def judge(trials: Sequence[SpeedTrial]) -> list[CardReport]:
-    return [_judge(trial, [each for each in trials if _are_twins(trial, each)]) for trial in trials]
+    return [_judge(trial, [each for each in trials if _are_peers(trial, each)]) for trial in trials]
 
 
-def _are_twins(trial: SpeedTrial, other: SpeedTrial) -> bool:
+def _are_peers(trial: SpeedTrial, other: SpeedTrial) -> bool:
     """A vGPU has only a share of its card, which varies."""
     is_alike = other.before.name == trial.before.name and trial.before.virtualization != "vgpu"
-    return is_alike and other is not trial and other.goes_on
+    return is_alike and other is not trial and other.is_active
 
 
 def _have_equal_slots(trial: SpeedTrial, other: SpeedTrial) -> bool:
@@ -94,14 +94,14 @@ def _have_equal_slots(trial: SpeedTrial, other: SpeedTrial) -> bool:
     return (first.max_generation, first.max_width) == (second.max_generation, second.max_width)
 
 
-def _judge(trial: SpeedTrial, twins: Sequence[SpeedTrial]) -> CardReport:
+def _judge(trial: SpeedTrial, peers: Sequence[SpeedTrial]) -> CardReport:
     gpu = trial.before
-    if trial.left_alone:
-        return CardReport(gpu.index, gpu.uuid, gpu.name, "skipped", reason=trial.left_alone)
+    if trial.skip_reason:
+        return CardReport(gpu.index, gpu.uuid, gpu.name, "skipped", reason=trial.skip_reason)
     peaks = _peaks(trial)
-    figures = {_CLOCK.key: _figure(_CLOCK, _clock_mhz(trial), gpu.clocks.sm_max_mhz, list(map(_clock_mhz, twins)))}
+    figures = {_CLOCK.key: _figure(_CLOCK, _clock_mhz(trial), gpu.clocks.sm_max_mhz, list(map(_clock_mhz, peers)))}
     for name, scale in _SCALES.items():
-        others = [twin.rates.get(name) for twin in twins if name not in _COPIES or _have_equal_slots(trial, twin)]
+        others = [peer.rates.get(name) for peer in peers if name not in _COPIES or _have_equal_slots(trial, peer)]
         figures[scale.key] = _figure(scale, trial.rates.get(name), peaks.get(name), others)
     readings = [reading for of_a_stage in trial.readings.values() for reading in of_a_stage]
     problems = [*_faults(trial, readings), *_shortfalls(figures, trial)]

@@ -10,7 +10,7 @@ from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 
-from gputop import terminal, units
+from gputop import settings, terminal, units
 from gputop.doctor.report import Diagnosis
 from gputop.errors import AT_THE_PROCESS_LIMIT, UsageError
 from gputop.host.activity.reader import scheduler_times
@@ -18,7 +18,6 @@ from gputop.host.machine import is_wsl
 from gputop.host.namespace import in_pid_namespace
 from gputop.ipc.child import ChildEndedError, ChildHungError, ChildProcess, python_command
 from gputop.model import Snapshot
-from gputop.settings import file as settings_file
 from gputop.why import permission
 from gputop.why.py_spy import INSTALL_PY_SPY, find_py_spy
 
@@ -75,8 +74,8 @@ def _terminal() -> Diagnosis:
 
 def _settings() -> Iterator[Diagnosis]:
     try:
-        if settings := settings_file.load():
-            yield Diagnosis("Settings", ", ".join(f"{name} = {value}" for name, value in settings.items()))
+        if given := settings.load():
+            yield Diagnosis("Settings", ", ".join(f"{name} = {value}" for name, value in given.items()))
     except UsageError as error:
         yield Diagnosis("Settings", str(error), "Correct that file, or remove it.", is_problem=True)
 

@@ -82,10 +82,10 @@ class ChildProcess:
         *,
         detaches: bool = False,
         keep_newest: Callable[[bytes], bool] | None = None,
-        on_news: Callable[[], None] = lambda: None,
+        on_readable: Callable[[], None] = lambda: None,
         **options: Any,
     ) -> None:
-        """Raises OSError. `options` go to Popen, and `on_news` is called on another thread as `has_news` comes true.
+        """Raises OSError. `options` go to Popen. Another thread calls `on_readable` as `is_readable` comes true.
 
         A program that `detaches` starts a process group, forks, and exits at once. Its status is then always 0.
         For a stream that comes unasked, `keep_newest` says which lines count. Each replaces the one before it.
@@ -93,12 +93,12 @@ class ChildProcess:
         self.started_at = time.monotonic()
         self.alive = True
         self.has_answered = False
-        self.owes_an_answer = True
+        self.is_answer_pending = True
         """Whether no line has been received since the start, or since the last request."""
         self._silent_since = self.started_at
         self._detaches = detaches
         self._keep_newest = keep_newest
-        self._on_news = on_news
+        self._on_readable = on_readable
         self._changed = threading.Condition()
         self._unread: deque[OutputLine] = deque(maxlen=1 if keep_newest else None)
         self._status: int | None = None
@@ -128,7 +128,7 @@ class ChildProcess:
             raise OSError(errno.EAGAIN, AT_THE_PROCESS_LIMIT) from None
 
     @property
-    def has_news(self) -> bool:
+    def is_readable(self) -> bool:
         """Whether there is a line to receive, or an end."""
         return bool(self._unread) or self._status is not None or self._stopped
 
@@ -138,15 +138,15 @@ class ChildProcess:
         return time.monotonic() - self._silent_since
 
     def send(self, request: bytes) -> None:
-        self.owes_an_answer = True
+        self.is_answer_pending = True
         self._silent_since = time.monotonic()
         with suppress(OSError, ValueError):  # it has ended, which `receive` reports
             self._stdin.write(request)
 
     def wait(self, seconds: float) -> bool:
-        """Whether it has news, after waiting this long at most."""
+        """Whether it is readable, after waiting this long at most."""
         with self._changed:
-            return self._changed.wait_for(lambda: self.has_news, seconds)
+            return self._changed.wait_for(lambda: self.is_readable, seconds)
 
     def receive(self, timeout_s: float, wait_s: float = math.inf) -> OutputLine | None:
         """The next line. It is None if none comes within `wait_s`, and once the child has been stopped.
@@ -167,7 +167,7 @@ class ChildProcess:
             raise ChildEndedError(self._status, self._last_stderr_line)
         line = self._unread.popleft()
         self.has_answered = True
-        self.owes_an_answer = False
+        self.is_answer_pending = False
         self._silent_since = line.at
         return line
 
@@ -189,7 +189,7 @@ class ChildProcess:
             if self._keep_newest is None or self._keep_newest(text):
                 self._unread.append(OutputLine(text, time.monotonic(), time.time()))
                 self._wake()
-                self._on_news()
+                self._on_readable()
             if self._keep_newest:
                 time.sleep(_PAUSE_AFTER_LINE_S)
         self._close_stdin()
@@ -198,7 +198,7 @@ class ChildProcess:
         self._stderr_reader.join(_STDERR_WAIT_S)  # its last line may say why it ended
         self._status = status
         self._wake()
-        self._on_news()
+        self._on_readable()
 
     def _read_stderr(self) -> None:
         for line in _lines(self._process.stderr, _MAX_STDERR_LINE_BYTES):

@@ -20,7 +20,7 @@ from gputop.pick.claims import claim
 from gputop.sources.filters import choose_gpus
 from gputop.sources.source import Source
 
-_TURN_PATIENCE_S = 2.0
+_TURN_TIMEOUT_S = 2.0
 
 
 class PickRequest(NamedTuple):
@@ -138,7 +138,7 @@ def _claim_all_or_none(
 
 def _our_turn() -> AbstractContextManager[object]:
     """Callers take turns, or each could hold a part of what the other needs."""
-    deadline = time.monotonic() + _TURN_PATIENCE_S
+    deadline = time.monotonic() + _TURN_TIMEOUT_S
     while time.monotonic() < deadline:
         if turn := claim("turn"):
             return turn

@@ -6,7 +6,6 @@ import os
 import threading
 import zlib
 from contextlib import suppress
-from typing import NamedTuple
 
 from gputop.codec import encode
 from gputop.errors import GputopError
@@ -14,12 +13,6 @@ from gputop.model import Snapshot, SnapshotWithPower
 from gputop.recording import GZIP_WBITS
 
 _MEMBER_S = 60.0  # a new gzip member begins this often, since a reader can start at any member
-
-
-class _Addition(NamedTuple):
-    data: bytes
-    trailer: bytes = b""
-    """What ends the gzip member after `data`. The next addition writes over it."""
 
 
 class RecordingWriter:
@@ -45,17 +38,17 @@ class RecordingWriter:
         if isinstance(snapshot, SnapshotWithPower):
             snapshot = Snapshot(**{field: getattr(snapshot, field) for field in Snapshot.__struct_fields__})
         line = encode(snapshot) + b"\n"
-        addition = self._compress(line, snapshot.timestamp) if self._gzipped else _Addition(line)
+        data, trailer = self._compress(line, snapshot.timestamp) if self._gzipped else (line, b"")
         with self._lock:
             if self._file.closed:
                 return
             try:
-                self._write_at_end(addition.data + addition.trailer)
+                self._write_at_end(data + trailer)
             except OSError:
                 self._roll_back()
                 raise
-            self._size += len(addition.data)
-            self._trailer = addition.trailer
+            self._size += len(data)
+            self._trailer = trailer
 
     def close(self, keep: bool = True) -> None:
         """An empty file is never kept, since it would stand in the way of the next try."""
@@ -66,7 +59,8 @@ class RecordingWriter:
             if not keep or self._size == 0:
                 os.remove(self.path)
 
-    def _compress(self, line: bytes, timestamp: float) -> _Addition:
+    def _compress(self, line: bytes, timestamp: float) -> tuple[bytes, bytes]:
+        """The data, and the trailer that ends the gzip member after it. The next snapshot writes over that."""
         data = b""
         if self._compressor is None or abs(timestamp - self._member_began) >= _MEMBER_S:
             data = self._trailer  # the member before now ends for good
@@ -74,7 +68,7 @@ class RecordingWriter:
             self._member_began = timestamp
         data += self._compressor.compress(line)
         data += self._compressor.flush(zlib.Z_SYNC_FLUSH)
-        return _Addition(data, trailer=self._compressor.copy().flush())
+        return data, self._compressor.copy().flush()
 
     def _write_at_end(self, data: bytes) -> None:
         self._file.seek(self._size)

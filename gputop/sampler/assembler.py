@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from gputop.analysis.annotator import Annotator
 from gputop.analysis.causes.tracker import Probe
@@ -15,7 +15,7 @@ from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import CudaView, cuda_view
 from gputop.call_thread import Call, CallThread
 from gputop.host.activity.model import JobReading
-from gputop.model import SCHEMA, Error, Gpu, Host, PowerSample, Snapshot, format_time
+from gputop.model import SCHEMA, Error, Gpu, Host, PowerSample, Snapshot, SnapshotWithPower, format_time
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.facts import FactReader
 from gputop.sampler.poller import DevicePoller
@@ -29,22 +29,21 @@ _BUDGET_S = 0.5  # for all of one tick's questions
 
 
 class Assembler:
-    def __init__(self, config: SamplerConfig, startup_errors: tuple[Error, ...], probe: Probe) -> None:
+    def __init__(
+        self, config: SamplerConfig, startup_errors: tuple[Error, ...], pollers: Sequence[DevicePoller]
+    ) -> None:
         self._config = config
         self._startup_errors = startup_errors
-        self._annotator = Annotator(config.first_window_s, probe)
+        self._devices = [poller.device for poller in pollers]
+        self._probe = _MachineProbe(pollers)
+        self._annotator = Annotator(config.first_window_s, self._probe)
         self._facts = FactReader()
 
-    def snapshot(
-        self,
-        host: Host,
-        gpus: list[Gpu],
-        now: float,
-        timestamp: float,
-        rested_s: dict[int, float | None],
-        counters_errors: list[Error],
-    ) -> Snapshot:
+    def snapshot(self, host: Host, gpus: list[Gpu], now: float, timestamp: float) -> Snapshot:
         """`now` and `timestamp` are when the GPUs were read, by the monotonic clock and by the wall clock."""
+        self._probe.begin_tick(process.pid for gpu in gpus for process in gpu.processes or ())
+        rested_s = {device.identity.index: device.rested_s for device in self._devices}
+        counters_errors = [error for device in self._devices if (error := device.counters_error())]
         gpus = self._annotator.annotate(_with_cuda_indexes(gpus), now, rested_s)
         gpus = self._facts.complete(gpus, now)
         return Snapshot(
@@ -57,6 +56,10 @@ class Assembler:
             errors=(*self._startup_errors, *errors_of(gpus), *counters_errors),
         )
 
+    def with_power_samples(self, snapshot: Snapshot) -> SnapshotWithPower:
+        samples = {gpu.uuid: tuple(self._probe.power_samples(gpu.index)) for gpu in snapshot.gpus if gpu.processes}
+        return SnapshotWithPower(**asdict(snapshot), power_samples=samples)
+
 
 def _with_cuda_indexes(gpus: list[Gpu]) -> list[Gpu]:
     view = cuda_view(gpus, os.environ)
@@ -67,7 +70,7 @@ def _with_cuda_indexes(gpus: list[Gpu]) -> list[Gpu]:
     return marked
 
 
-class MachineProbe(Probe):
+class _MachineProbe(Probe):
     """Answers the analysis's questions about the host, without ever stalling a tick.
 
     The readers are imported at the first question, since most one-shots ask none.

@@ -1,7 +1,7 @@
 """What the parent asks of a sampler. Light on imports: the child is started before anything heavy is loaded."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple, get_args
 
 MIN_INTERVAL_S = 0.1
 MAX_INTERVAL_S = 86400.0
@@ -9,7 +9,8 @@ STARTUP_TIMEOUT_S = 60.0
 PROFILER_WAIT_S = 15.0
 SHORT_PROFILER_WAIT_S = 2.0  # where the screen or a job is held up; it usually starts in half a second
 
-COUNTER_SOURCES = ("auto", "gpm", "profiler", "off")
+CounterChoice = Literal["auto", "gpm", "profiler", "off"]
+COUNTER_SOURCES = get_args(CounterChoice)
 TRIGGER_VARIABLE = "GPUTOP_PROFILER_TRIGGER"
 TRIGGERS = ("time", "sysclk")
 

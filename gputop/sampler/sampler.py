@@ -3,14 +3,14 @@
 import threading
 import time
 
-from msgspec.structs import asdict, replace
+from msgspec.structs import replace
 
 from gputop.backends.device import WantedCounters
 from gputop.backends.discovery import Discovery, NvidiaTimeouts, discover, timed_out
 from gputop.call_thread import CallThread
 from gputop.host.machine import HostReader
 from gputop.host.processes import ProcessReader
-from gputop.model import Error, Gpu, Snapshot, SnapshotWithPower
+from gputop.model import Error, Gpu, Snapshot
 from gputop.sampler.config import STARTUP_TIMEOUT_S, SamplerConfig
 from gputop.sampler.poller import DevicePoller
 
@@ -40,11 +40,10 @@ class Sampler:
         ready_at = self._open_first_window()
 
         # The analysis is imported only now, inside the first window instead of before it.
-        from gputop.sampler.assembler import Assembler, MachineProbe
+        from gputop.sampler.assembler import Assembler
 
-        self._probe = MachineProbe(self._pollers)
         errors = tuple(Error(failure.code, str(failure)) for failure in failures)
-        self._assembler = Assembler(config, errors, self._probe)
+        self._assembler = Assembler(config, errors, self._pollers)
         if devices:
             self._collect_until(ready_at)
 
@@ -54,13 +53,11 @@ class Sampler:
         The counters see to their own, longer one.
         """
         began = time.monotonic()
-        pids: list[int] = []
         for poller in self._pollers:
             poller.wait_until_prepared(began + _PREPARE_WAIT_S)
         if self._config.profiler_wait_s and self._config.counters == "profiler":
             began = self._wait_for_profiler(began + self._config.profiler_wait_s)
-        for poller in self._pollers:
-            pids.extend(poller.first_pids())
+        pids = [pid for poller in self._pollers for pid in poller.first_pids()]
         self._processes.refresh(pids, _FIRST_PROCESS_BUDGET_S)
         return max(began + self._config.first_window_s, self._processes.ready_at)
 
@@ -87,15 +84,10 @@ class Sampler:
         now = time.monotonic()
         timestamp = time.time()
         host = self._host.read()  # now, since it has the same moment on the monotonic clock
-        gpus = self._with_process_details(gpus)
-        rested_s = {poller.device.identity.index: poller.device.rested_s for poller in self._pollers}
-        counters_errors = [error for poller in self._pollers if (error := poller.device.counters_error())]
-        snapshot = self._assembler.snapshot(host, gpus, now, timestamp, rested_s, counters_errors)
-        return self._with_power_samples(snapshot) if power_samples else snapshot
-
-    def _with_power_samples(self, snapshot: Snapshot) -> SnapshotWithPower:
-        samples = {gpu.uuid: tuple(self._probe.power_samples(gpu.index)) for gpu in snapshot.gpus if gpu.processes}
-        return SnapshotWithPower(**asdict(snapshot), power_samples=samples)
+        self._processes.refresh([process.pid for gpu in gpus for process in gpu.processes or ()], _PROCESS_BUDGET_S)
+        gpus = [self._with_process_details(gpu) for gpu in gpus]
+        snapshot = self._assembler.snapshot(host, gpus, now, timestamp)
+        return self._assembler.with_power_samples(snapshot) if power_samples else snapshot
 
     def _read_gpus(self, energy: bool) -> list[Gpu]:
         turn_s = min(_TURN_S, _ALL_TURNS_S / max(len(self._pollers), 1))
@@ -105,15 +97,7 @@ class Sampler:
             poller.wait_for_reading(max(self._config.interval_s / 2, _MIN_READING_WAIT_S))
         return [poller.latest() for poller in self._pollers]
 
-    def _with_process_details(self, gpus: list[Gpu]) -> list[Gpu]:
-        pids: list[int] = []
-        for gpu in gpus:
-            pids.extend(process.pid for process in gpu.processes or ())
-        self._processes.refresh(pids, _PROCESS_BUDGET_S)
-        self._probe.begin_tick(pids)
-        return [self._completed(gpu) for gpu in gpus]
-
-    def _completed(self, gpu: Gpu) -> Gpu:
+    def _with_process_details(self, gpu: Gpu) -> Gpu:
         if not gpu.processes:
             return gpu
         return replace(gpu, processes=tuple(map(self._processes.complete, gpu.processes)))

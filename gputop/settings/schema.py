@@ -7,7 +7,7 @@ from typing import Annotated, Literal, get_args, get_origin
 import msgspec
 
 from gputop.errors import UsageError
-from gputop.sampler.config import MAX_INTERVAL_S, MIN_INTERVAL_S
+from gputop.sampler.config import MAX_INTERVAL_S, MIN_INTERVAL_S, CounterChoice
 from gputop.text import storable
 
 _QUOTED_LENGTH = 80
@@ -22,7 +22,7 @@ class Settings(msgspec.Struct):
     driver_timeout: Seconds
     ascii: bool
     no_color: bool
-    counters: Literal["auto", "gpm", "profiler", "off"]
+    counters: CounterChoice
     no_counters: bool
     readonly: bool
     redact: bool

@@ -68,7 +68,7 @@ class Ssh(Source):
         program: str,
         config: SamplerConfig,
         hosts_wait_s: float = 0.0,
-        once_only: bool = False,
+        one_shot: bool = False,
     ) -> None:
         """The first tick waits `hosts_wait_s` for all hosts. With none, a host's news brings a tick forward."""
         for target in targets:
@@ -80,14 +80,14 @@ class Ssh(Source):
         self._hosts_wait_s = hosts_wait_s
         self._changed = threading.Condition()
         self._closed = False
-        command = _remote_command(program, config, once_only)
+        command = _remote_command(program, config, one_shot)
         unique_targets = dict.fromkeys(targets)
         self._remotes = [_RemoteHost(target, command, config, self._notify) for target in unique_targets]
         self.hosts_count = len(self._remotes)
         self._connect()
 
     def __iter__(self) -> Iterator[Snapshot]:
-        self._wait(self._hosts_wait_s or _SHORT_WAIT_S, until=self._all_have_news)
+        self._wait(self._hosts_wait_s or _SHORT_WAIT_S, until=self._all_are_readable)
         due = time.monotonic()
         while not self._closed:
             ticked_at = time.monotonic()
@@ -128,40 +128,40 @@ class Ssh(Source):
         self._wait(min(_SHORT_WAIT_S, due - time.monotonic()))
         brought_forward = self._wait(due - time.monotonic(), until=self._is_worth_an_early_tick)
         if not brought_forward:
-            self._wait(_GRACE_INTERVALS * self._interval_s, until=self._all_that_are_up_have_news)
+            self._wait(_GRACE_INTERVALS * self._interval_s, until=self._all_that_are_up_are_readable)
 
-    def _all_have_news(self) -> bool:
-        return all(remote.has_news for remote in self._remotes)
+    def _all_are_readable(self) -> bool:
+        return all(remote.is_readable for remote in self._remotes)
 
-    def _all_that_are_up_have_news(self) -> bool:
-        return all(remote.has_news for remote in self._remotes if remote.is_up)
+    def _all_that_are_up_are_readable(self) -> bool:
+        return all(remote.is_readable for remote in self._remotes if remote.is_up)
 
     def _is_worth_an_early_tick(self) -> bool:
         """A host that has just come up, or has just failed to, should not wait out a long interval."""
         if self._hosts_wait_s or self._interval_s <= _SLOW_INTERVAL_S:
             return False
-        return any(remote.has_news and not remote.is_up for remote in self._remotes)
+        return any(remote.is_readable and not remote.is_up for remote in self._remotes)
 
 
 class _RemoteHost:
     """Follows one host through the user's own ssh. Nothing that it sends is trusted, not even its name or its clock."""
 
-    def __init__(self, target: str, command: str, config: SamplerConfig, on_news: Callable[[], None]) -> None:
+    def __init__(self, target: str, command: str, config: SamplerConfig, on_readable: Callable[[], None]) -> None:
         self._target = target
         self._command = command
         self._interval_s = config.interval_s
         self._late_s = _LATE_INTERVALS * config.interval_s + config.timeout_s
-        self._on_news = on_news
+        self._on_readable = on_readable
         # A killed ssh seems alive for as long as a ControlMaster holds its pipes, which must not delay the next.
         self._supervisor = Supervisor(most_unkillable=math.inf, healthy_s=0.0)
         self._last_snapshot: Snapshot | None = None
         self._failure: Error | None = None
 
     @property
-    def has_news(self) -> bool:
+    def is_readable(self) -> bool:
         """Whether it has sent a new line, or its connection has ended."""
         ssh = self._supervisor.child
-        return ssh is not None and ssh.has_news
+        return ssh is not None and ssh.is_readable
 
     @property
     def is_up(self) -> bool:
@@ -195,7 +195,7 @@ class _RemoteHost:
         return ChildProcess(
             ["ssh", "-T", "-a", "-x", *options, "--", self._target, self._command],  # no terminal, no agent, no X11
             keep_newest=_may_be_a_snapshot,
-            on_news=self._on_news,
+            on_readable=self._on_readable,
             env=os.environ | {"SSH_ASKPASS_REQUIRE": "never"},
             start_new_session=True,  # Windows ignores this
             creationflags=BACKGROUND_FLAGS,
@@ -243,13 +243,13 @@ class _RemoteHost:
             self._supervisor.record_failure()
 
 
-def _remote_command(program: str, config: SamplerConfig, once_only: bool) -> str:
+def _remote_command(program: str, config: SamplerConfig, one_shot: bool) -> str:
     command = f"{program} --json --stream --interval {config.interval_s:g} --driver-timeout {config.timeout_s:g}"
     if config.counters == "off":
         command += " --no-counters"  # every release knows this flag
     elif config.counters != "auto":
         command += f" --counters {config.counters}"
-    if once_only and config.counters == "auto":
+    if one_shot and config.counters == "auto":
         command += " --once"  # in every release the stream goes on, but now the host's settings start no profiler
     if config.redact:
         command += " --redact"

@@ -35,10 +35,10 @@ def test_every_line_comes_before_the_end_and_its_cause(start):
 
 def test_a_request_is_owed_an_answer(start):
     child = start("print('ready'); print(input())")
-    assert (child.has_answered, child.owes_an_answer) == (False, True)
-    assert (next_text(child), child.has_answered, child.owes_an_answer) == (b"ready", True, False)
+    assert (child.has_answered, child.is_answer_pending) == (False, True)
+    assert (next_text(child), child.has_answered, child.is_answer_pending) == (b"ready", True, False)
     child.send(b"again\n")
-    assert child.owes_an_answer
+    assert child.is_answer_pending
     assert next_text(child) == b"again"
 
 

@@ -5,11 +5,12 @@ import sys
 
 import pytest
 
+from gputop import settings
 from gputop.cli import main
 from gputop.cli.monitor import build_parser, fill_in_settings
 from gputop.errors import UsageError
 from gputop.sampler.config import COUNTER_SOURCES
-from gputop.settings import file, schema
+from gputop.settings import schema
 
 
 @pytest.fixture
@@ -64,17 +65,17 @@ def test_the_settings_offer_what_the_screen_has():
 def test_without_xdg_config_home_the_file_is_under_dot_config(monkeypatch):
     monkeypatch.delenv("XDG_CONFIG_HOME", raising=False)
     monkeypatch.setenv("HOME", "/people/a17")
-    assert file.path() == "/people/a17/.config/gputop/config.toml"
+    assert settings.path() == "/people/a17/.config/gputop/config.toml"
 
 
 def test_a_folder_is_no_settings_file(settings_file):
     """Docker makes one when it is told to mount a file that doesn't exist."""
     settings_file.mkdir()
     with pytest.raises(UsageError, match=r"config\.toml: "):
-        file.load()
+        settings.load()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs links")
 def test_a_link_to_the_null_device_gives_no_settings(settings_file):
     settings_file.symlink_to(os.devnull)
-    assert file.load() == {}
+    assert settings.load() == {}

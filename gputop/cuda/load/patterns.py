@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from gputop import units
 from gputop.cuda.driver import Attribute, CudaDevice
-from gputop.cuda.limits import MAX_THREADS, WARP
+from gputop.cuda.kernels import MAX_THREADS, WARP
 
 PERIOD_S = 0.02  # many to each of the driver's samples, so that a duty reads as steady
 WAVE_S = 20.0

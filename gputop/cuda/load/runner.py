@@ -1,11 +1,13 @@
 """`gputop load`: turns a pattern and its options into loads, runs them on all GPUs at once, and says what to expect."""
 
 import math
+import shutil
+import sys
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 from gputop import units
 from gputop.catalog.readings import GPU_READINGS
@@ -17,6 +19,8 @@ from gputop.cuda.load.targets import LoadTarget
 from gputop.units import GIB, MIB
 
 _CHECK_EVERY_S = 0.1
+_LOG_EVERY_S = 10
+_BAR_CELLS = 20
 _DEFAULT_SECONDS = 30
 _DEFAULT_SM_PCT = 50
 _DEFAULT_STREAMS = 4  # of the pattern `streams`
@@ -47,14 +51,36 @@ class LoadRequest:
     direction: str | None = None
 
 
-class Display(Protocol):
-    """Where a run says what it is doing."""
+class Progress:
+    """Shows on stderr how far a load has got: as a bar on a terminal, else as a line now and then."""
 
-    def say(self, line: str) -> None: ...
+    def __init__(self, total_s: float) -> None:
+        self._total_s = total_s
+        self._bar_on_screen = ""
+        self._last_logged_s = 0.0
 
-    def show_progress(self, elapsed_s: float, total_s: float) -> None: ...
+    def show(self, elapsed_s: float) -> None:
+        line = self._line(elapsed_s)
+        if sys.stderr.isatty():
+            line = line[: shutil.get_terminal_size().columns - 1]
+            if line != self._bar_on_screen:
+                self._bar_on_screen = line
+                print(f"\r{line}", end="", file=sys.stderr, flush=True)
+        elif elapsed_s >= self._last_logged_s + _LOG_EVERY_S:
+            self._last_logged_s = elapsed_s
+            print(line, file=sys.stderr, flush=True)
 
-    def end_progress(self) -> None: ...
+    def close(self) -> None:
+        if self._bar_on_screen:
+            blanks = " " * (len(self._bar_on_screen) + len("^C"))  # the terminal echoes Ctrl-C after the bar
+            print(f"\r{blanks}\r", end="", file=sys.stderr, flush=True)
+
+    def _line(self, elapsed_s: float) -> str:
+        if self._total_s == math.inf:
+            return f"  {int(elapsed_s)} s"
+        filled = int(_BAR_CELLS * elapsed_s / self._total_s)
+        bar = ("#" * filled).ljust(_BAR_CELLS, ".")
+        return f"  [{bar}] {int(elapsed_s)} of {self._total_s:.4g} s"
 
 
 class _GpuStage(NamedTuple):
@@ -67,16 +93,15 @@ class _GpuStage(NamedTuple):
     seconds: float
 
 
-def run_loads(request: LoadRequest, targets: Sequence[LoadTarget], display: Display) -> None:
+def run_loads(request: LoadRequest, targets: Sequence[LoadTarget]) -> None:
     with ExitStack() as stack:
         plans = []
         for target in targets:
             generator = stack.enter_context(closing(Generator(target.device)))
             plans.append(_stages_of(request, target, generator))
         for parts in zip(*plans, strict=True):
-            ready = _prepare(parts, display, may_skip=request.pattern == "tour")
-            if ready:
-                _run_stage(ready, display)
+            if ready := _prepare(parts, may_skip=request.pattern == "tour"):
+                _run_stage(ready)
 
 
 def _stages_of(request: LoadRequest, target: LoadTarget, generator: Generator) -> list[_GpuStage]:
@@ -90,7 +115,7 @@ def _stages_of(request: LoadRequest, target: LoadTarget, generator: Generator) -
     return stages
 
 
-def _prepare(parts: Sequence[_GpuStage], display: Display, may_skip: bool) -> list[_GpuStage]:
+def _prepare(parts: Sequence[_GpuStage], may_skip: bool) -> list[_GpuStage]:
     """Gives the parts whose GPU can run its load."""
     ready = []
     for part in parts:
@@ -99,37 +124,35 @@ def _prepare(parts: Sequence[_GpuStage], display: Display, may_skip: bool) -> li
         except Unavailable as error:
             if not may_skip:
                 raise Unavailable(f"{part.label}: {error}") from None
-            display.say(f"{part.label}: skipped, as {error}")
+            print(f"{part.label}: skipped, as {error}", flush=True)
         else:
             ready.append(part)
     return ready
 
 
-def _run_stage(parts: Sequence[_GpuStage], display: Display) -> None:
+def _run_stage(parts: Sequence[_GpuStage]) -> None:
     seconds = parts[0].seconds  # the same on every GPU
     length = "until Ctrl-C" if seconds == math.inf else f"for {seconds:.4g} s"
     for part in parts:
         part.generator.start()
-        display.say(f"{part.label}: {part.load.title}, {length}")
-        display.say(f"  expect {_expectation(part.load, part.generator.chip)}")
-    _wait(parts, seconds, display)
+        print(f"{part.label}: {part.load.title}, {length}", flush=True)
+        print(f"  expect {_expectation(part.load, part.generator.chip)}", flush=True)
+    _wait(parts, seconds)
     for part in parts:
         tally = part.generator.stop()
         if rate := _rate_reached(part.load, tally):
-            display.say(f"  GPU {part.gpu_index} reached {rate}")
+            print(f"  GPU {part.gpu_index} reached {rate}", flush=True)
 
 
-def _wait(parts: Sequence[_GpuStage], seconds: float, display: Display) -> None:
+def _wait(parts: Sequence[_GpuStage], seconds: float) -> None:
     """Let the loads run for so long, unless one of them fails."""
     started = time.monotonic()
-    try:
+    with closing(Progress(seconds)) as progress:
         while (elapsed_s := time.monotonic() - started) < seconds:
             for part in parts:
                 part.generator.check()
-            display.show_progress(elapsed_s, seconds)
+            progress.show(elapsed_s)
             time.sleep(min(_CHECK_EVERY_S, seconds - elapsed_s))
-    finally:
-        display.end_progress()
 
 
 # --- From the request to the loads

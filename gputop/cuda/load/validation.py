@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from gputop.cuda.limits import WARP
+from gputop.cuda.kernels import WARP
 from gputop.cuda.load import checks, patterns
 from gputop.cuda.load.checks import Check, Checker, Trial
 from gputop.cuda.load.context import Unavailable

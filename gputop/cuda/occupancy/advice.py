@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import replace
 
-from gputop.cuda.limits import MAX_THREADS, WARP
+from gputop.cuda.kernels import MAX_THREADS, WARP
 from gputop.cuda.occupancy.architectures import Arch
 from gputop.cuda.occupancy.calculator import REGISTER_STEP, Block, occupancy, why_refused
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict, replace
 
-from gputop.cuda.limits import MAX_THREADS
-from gputop.cuda.names import readable_names
+from gputop.cuda.kernels import MAX_THREADS, readable_names
 from gputop.cuda.occupancy.advice import Change, best_threads, improvements
 from gputop.cuda.occupancy.architectures import ARCHS, Arch
 from gputop.cuda.occupancy.calculator import Block, CannotLaunch, Ceiling, Occupancy, ceiling, occupancy

@@ -2,8 +2,7 @@
 
 from msgspec import Struct
 
-from gputop.cuda.figures import percent_of
-from gputop.cuda.limits import MAX_REGISTERS, MAX_THREADS, WARP
+from gputop.cuda.kernels import MAX_REGISTERS, MAX_THREADS, WARP, percent_of
 from gputop.cuda.occupancy.architectures import REGISTERS_PER_SM, Arch
 from gputop.errors import GputopError
 from gputop.units import KIB

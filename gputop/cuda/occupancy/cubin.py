@@ -6,7 +6,7 @@ from itertools import islice
 from math import prod
 from typing import NamedTuple
 
-from gputop.cuda.names import MAX_SYMBOL_LENGTH
+from gputop.cuda.kernels import MAX_SYMBOL_LENGTH
 from gputop.cuda.occupancy.compiled import CompiledKernel, LocalMemory
 from gputop.cuda.occupancy.limits import MAX_KERNELS, check_kernel_count
 from gputop.errors import GputopError

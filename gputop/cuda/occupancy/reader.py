@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable
 from typing import BinaryIO
 
-from gputop.cuda.names import MAX_SYMBOL_LENGTH
+from gputop.cuda.kernels import MAX_SYMBOL_LENGTH
 from gputop.cuda.occupancy import build_log, cubin, fatbin
 from gputop.cuda.occupancy.compiled import CompiledKernel, Findings
 from gputop.cuda.occupancy.limits import MAX_BINARY_BYTES, MAX_LOG_BYTES, OverLimit, check_kernel_count

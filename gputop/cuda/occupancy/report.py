@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gputop.cuda.figures import count, resource_names, share, shared_size
+from gputop.cuda.kernels import count, resource_names, share, shared_size
 from gputop.cuda.occupancy.advice import Change
 from gputop.cuda.occupancy.answers import Answer, AnsweredKernel
 from gputop.cuda.occupancy.architectures import SHARED_WITHOUT_OPT_IN

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from msgspec import Struct
 from msgspec.structs import asdict, replace
 
-from gputop.cuda.figures import percent_of
+from gputop.cuda.kernels import percent_of
 from gputop.cuda.occupancy.calculator import Ceiling
 
 

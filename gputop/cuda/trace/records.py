@@ -11,7 +11,7 @@ from typing import NamedTuple
 import msgspec
 from msgspec import Struct
 
-from gputop.cuda.names import MAX_SYMBOL_LENGTH
+from gputop.cuda.kernels import MAX_SYMBOL_LENGTH
 from gputop.model import Count
 from gputop.text import storable
 

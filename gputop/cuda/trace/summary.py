@@ -7,8 +7,7 @@ from uuid import UUID
 
 from msgspec.structs import replace
 
-from gputop.cuda.figures import count, percent_of, resource_names, share
-from gputop.cuda.names import readable_names
+from gputop.cuda.kernels import count, percent_of, readable_names, resource_names, share
 from gputop.cuda.occupancy.architectures import ARCHS
 from gputop.cuda.occupancy.calculator import Block, CannotLaunch, ceiling, occupancy
 from gputop.cuda.trace.model import Copy, Kernel, LaunchShape, Overlap, Trace, TraceFinding

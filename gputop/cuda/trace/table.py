@@ -1,6 +1,6 @@
 """The kernel table, and the lines under it."""
 
-from gputop.cuda.figures import count, share, shared_size
+from gputop.cuda.kernels import count, share, shared_size
 from gputop.cuda.trace.model import Kernel, Overlap, Trace
 from gputop.text.document import Block, Document, Fields, Table
 from gputop.text.tables import Column

@@ -55,6 +55,14 @@ def test_streams_run_the_same_grid_and_ctrl_c_frees_it(machine):
     assert "expect utilization 100%, SMs 60.6%, occupancy 7.6%" in out
 
 
+def test_a_terminal_gets_a_bar_that_is_wiped_at_the_end(machine):
+    rig = machine(*QUIET)
+    terminal = rig.tui([*GPUTOP, "load", "--seconds", "0.5"], env=cuda_env(rig))
+    assert terminal.wait(30) == 0
+    assert b"...] 0 of 0.5 s" in terminal.output()
+    assert ("expect utilization" in terminal.screen(), "of 0.5 s" in terminal.screen()) == (True, False)
+
+
 def test_a_long_burst_is_made_of_short_kernels(machine):
     rig = machine(*QUIET)
     out = until_launches(rig, "--duty 25 --period 0.28", 5)

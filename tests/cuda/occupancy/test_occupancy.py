@@ -12,7 +12,7 @@ import pytest
 from msgspec.structs import replace
 
 from gputop.cli import main
-from gputop.cuda import names
+from gputop.cuda.kernels import readable_names
 from gputop.cuda.occupancy.advice import improvements
 from gputop.cuda.occupancy.architectures import ARCHS, parse_arch
 from gputop.cuda.occupancy.calculator import Block, CannotLaunch, ceiling, occupancy
@@ -254,4 +254,4 @@ def test_a_program_is_not_taken_for_a_cubin(command):
 def test_names_stay_readable_without_a_demangler(monkeypatch):
     monkeypatch.setenv("PATH", "")
     symbols = ["_ZN2cv4blurILi3EEEvPf", "_Z3addPf", "plain", "_Z", "_ZN9"]
-    assert list(names.readable_names(symbols).values()) == ["blur", "add", "plain", "_Z", "_ZN9"]
+    assert list(readable_names(symbols).values()) == ["blur", "add", "plain", "_Z", "_ZN9"]

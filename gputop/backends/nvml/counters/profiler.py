@@ -119,7 +119,7 @@ class ProfilerCounters(CounterSource):
 
 def _next_window(child: ChildProcess) -> CounterWindow | Failure | Unknown:
     """It never waits long, since the profiler may hang."""
-    if child.owes_an_answer:
+    if child.is_answer_pending:
         overdue = _receive(child, wait_s=0)
         if not isinstance(overdue, CounterWindow):  # one that came too late for its tick would pass for this one's
             return overdue
