@@ -1,10 +1,12 @@
 """Columns of text: aligned, and dropped by rank until they fit."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from gputop.text import width
 from gputop.units import UNKNOWN
+
+K = TypeVar("K")
 
 _GAP = "  "
 
@@ -33,13 +35,14 @@ def columns(rows: Sequence[Sequence[str]], right: Iterable[int] = ()) -> list[st
     return lines
 
 
-def columns_that_fit(widths: Mapping[int, int], table: Sequence[Column], cells: int, gap: int) -> dict[int, int]:
-    """The widths, by position, of the columns that stay."""
+def columns_that_fit(widths: Mapping[K, int], table: Mapping[K, Column], cells: int, gap: int) -> dict[K, int]:
+    """The widths of the columns that stay. Among those of one rank, the last goes first."""
     kept = dict(widths)
-    for position in sorted(widths, key=lambda position: (table[position].rank, position), reverse=True):
-        if table[position].rank == 0 or sum(kept.values()) + gap * (len(kept) - 1) <= cells:
+    by_rank = sorted(widths, key=lambda key: table[key].rank)
+    for key in reversed(by_rank):
+        if table[key].rank == 0 or sum(kept.values()) + gap * (len(kept) - 1) <= cells:
             break
-        del kept[position]
+        del kept[key]
     return kept
 
 
@@ -51,7 +54,7 @@ def table_lines(table: Sequence[Column], rows: Sequence[Sequence[str | None]], c
             widths[position] = max(width(text or "") for text in (table[position].title, *texts))
     if not widths:
         return []
-    kept = columns_that_fit(widths, table, cells, len(_GAP))
+    kept = columns_that_fit(widths, dict(enumerate(table)), cells, len(_GAP))
     headings = [column.title for column in table]
     figures = [number for number, position in enumerate(kept) if not table[position].is_text]
     return columns([[row[position] or "" for position in kept] for row in (headings, *rows)], right=figures)

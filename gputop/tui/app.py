@@ -1,11 +1,15 @@
-"""The app: it takes in snapshots, opens pages, and has the page in front redrawn."""
+"""The app: it takes in snapshots, opens pages, has the page in front redrawn, and ends on a signal."""
 
 import asyncio
 import gc
+import os
+import signal
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from textual import events
@@ -27,7 +31,7 @@ from gputop.tui.screens.keys import key, name_of
 from gputop.tui.screens.live_screen import LiveScreen
 from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
-from gputop.tui.terminal import internals, process_signals
+from gputop.tui.terminal import internals
 from gputop.tui.terminal.painter import AsciiFilter, ColourFilter, Painter
 
 # The least time between two frames. Whatever comes sooner shares the next one.
@@ -39,6 +43,10 @@ _LONGEST_S = 1.5
 
 _MOST_WAITING = 256  # snapshots
 
+_STDOUT = 1
+_TIME_TO_END_S = 3.0
+_HUNG_UP = 129  # as a shell reports SIGHUP
+
 
 class Feed:
     """Carries snapshots from a source's thread to the app, as messages.
@@ -46,17 +54,15 @@ class Feed:
     It never holds the source up, which may be recording: while the terminal is blocked, snapshots are dropped.
     """
 
+    @dataclass
     class Arrived(Message):
-        def __init__(self, feed: "Feed", snapshot: Snapshot, at: float) -> None:
-            super().__init__()
-            self.feed = feed
-            self.snapshot = snapshot
-            self.at = at
+        feed: "Feed"
+        snapshot: Snapshot
+        at: float
 
+    @dataclass
     class Failed(Message):
-        def __init__(self, error: Exception) -> None:
-            super().__init__()
-            self.error = error
+        error: Exception
 
     def __init__(self, source: Source, clock: Callable[[], float], post: Callable[[Message], object]) -> None:
         self._source = source
@@ -126,13 +132,14 @@ class MonitorApp(App[None], inherit_bindings=False):
         return binding.key_display or name_of(binding.key)
 
     def _leave_at_once(self) -> None:
+        """There is no terminal left to restore, and writing to it could block."""
         self.store.source.close()
         self.store.source.finish()
-        process_signals.exit_without_terminal()
+        os._exit(_HUNG_UP)
 
     def on_load(self) -> None:
         if not self.is_headless:
-            process_signals.end_on_signals(self.exit, self._leave_at_once)
+            _end_on_signals(self.exit, self._leave_at_once)
 
     def on_app_blur(self, event: events.AppBlur) -> None:
         """Textual would take the focus away, and the cursor with it. But a monitor's pane is seldom the active one."""
@@ -288,3 +295,37 @@ class MonitorApp(App[None], inherit_bindings=False):
         if not self.is_headless:
             gc.freeze()  # Textual's own objects are here to stay, so collections needn't search them
         gc.enable()
+
+
+def _end_on_signals(end: Callable[[], object], leave_at_once: Callable[[], None]) -> None:
+    """`end` restores the terminal. A signal that is ignored, as SIGHUP is under nohup, stays so."""
+    if sys.platform == "win32":
+        return
+
+    import termios
+
+    loop = asyncio.get_running_loop()
+    modes = termios.tcgetattr(_STDOUT) if os.isatty(_STDOUT) else None
+
+    def leave_if_stuck() -> None:
+        """A terminal that has stopped reading holds up the event loop, and takes no more than its modes back."""
+        if loop.is_closed():
+            return
+        if modes:
+            with suppress(termios.error):
+                termios.tcsetattr(_STDOUT, termios.TCSANOW, modes)
+        leave_at_once()
+
+    def on_signal(number: int, _frame: object) -> None:
+        with suppress(OSError):
+            # For `kill %1` after Ctrl-Z: restoring the terminal from there would only stop the process again.
+            if number == signal.SIGTERM and os.tcgetpgrp(_STDOUT) != os.getpgrp():
+                leave_at_once()
+        deadline = threading.Timer(_TIME_TO_END_S, leave_if_stuck)
+        deadline.daemon = True
+        deadline.start()
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            loop.add_signal_handler(number, end)
+            signal.signal(number, on_signal)  # the event loop still hears of it

@@ -78,7 +78,7 @@ def test_the_screen_ends_on_term_though_its_terminal_has_stopped_reading(machine
     rig = machine(gpus=4, moving=True)
     import termios
 
-    quick = "from gputop.tui.terminal import process_signals; process_signals._TIME_TO_END_S = 0.3"
+    quick = "from gputop.tui import app; app._TIME_TO_END_S = 0.3"
     tui = rig.tui([*patched(quick), "--record", tmp_path / "r", "--interval", "0.1"])
     assert tui.wait_for("H100", 30)
     with open(f"/proc/{tui.proc.pid}/fd/1", "wb", opener=lambda path, flags: os.open(path, flags | os.O_NOCTTY)) as tty:

@@ -12,10 +12,10 @@ from gputop.model import Activity, Error, GpuWarning, Host, Memory, NvLink, Unkn
 from gputop.text.commands import short_command
 from gputop.tui.data.view import LAYOUTS
 from gputop.tui.drawing import cells
+from gputop.tui.drawing.top_bar import top_lines
 from gputop.tui.widgets.gpu_list import LineOptions, gpu_lines
 from gputop.tui.widgets.gpu_panel import draw_panel
 from gputop.tui.widgets.process_list import ProcessListView
-from gputop.tui.widgets.top_bar import top_lines
 from gputop.units import GIB, MIB
 from tests.support.scenes import cluster, follow, gpu, motley, process, snapshot
 

@@ -19,7 +19,7 @@ def written(monkeypatch):
     texts = []
     monkeypatch.setattr(HeadlessDriver, "is_headless", False)
     monkeypatch.setattr(HeadlessDriver, "write", lambda _, text: texts.append(text))
-    monkeypatch.setattr("gputop.tui.app.process_signals.end_on_signals", lambda *_: None)
+    monkeypatch.setattr("gputop.tui.app._end_on_signals", lambda *_: None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     return texts
 

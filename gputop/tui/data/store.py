@@ -201,6 +201,9 @@ class Store:
                 cards.append(GpuCard((host, gpu.index), host, place, gpu, *self._tracks_of(snapshot, gpu), now, age_s))
         return cards
 
+    def processes_on(self, gpu_key: Key) -> Sequence[Process]:
+        return [entry.process for entry in self.entries if (entry.host, entry.gpu.index) == gpu_key]
+
     def track_of(self, entry: ProcessEntry) -> Track | None:
         return self._process_tracks[entry.host].get(entry.key)
 
@@ -237,9 +240,6 @@ class Store:
     def has_a_list(self) -> bool:
         """Whether there are GPUs or hosts to list. Otherwise the driver is still starting, or can't."""
         return self.has_several_hosts or any(snapshot.gpus for snapshot in self.shown.values())
-
-    def processes_on(self, gpu_key: Key) -> Sequence[Process]:
-        return next((card.gpu.processes or () for card in self.cards() if card.key == gpu_key), ())
 
     @property
     def is_local(self) -> bool:

@@ -154,14 +154,11 @@ class TableLayout:
     def __init__(self, columns: Mapping[str, Column], rows: Sequence[Cells], width: int, gap: int) -> None:
         self._columns = columns
         self._gap = gap
-        names = list(columns)
         needed = {}
-        for position, (name, column) in enumerate(columns.items()):
-            lengths = [len(row[name][0]) for row in rows if name in row]
-            if lengths:
-                needed[position] = max(column.width, len(column.title), *lengths)
-        kept = columns_that_fit(needed, list(columns.values()), width, gap)
-        self.widths = {names[position]: cells for position, cells in kept.items()}
+        for name, column in columns.items():
+            if lengths := [len(row[name][0]) for row in rows if name in row]:
+                needed[name] = max(column.width, len(column.title), *lengths)
+        self.widths = columns_that_fit(needed, columns, width, gap)
 
     @property
     def width(self) -> int:

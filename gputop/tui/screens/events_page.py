@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import ClassVar
 
-from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
@@ -19,7 +18,6 @@ from gputop.tui.drawing.status import FAULT_MARK
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.widgets.document import DocumentView
 
 _COLUMNS = {
     "ended": Column("ENDED", 0, is_text=True),
@@ -45,9 +43,6 @@ class EventsPage(DetailsPage):
 
     _shown_for: object = None
 
-    def compose_details(self) -> ComposeResult:
-        yield DocumentView()
-
     def show_details(self) -> None:
         log, with_dates = self.store.log, self.app.size.width >= _WIDTH_FOR_DATES
         count, logged = log.count, log.entries()
@@ -67,7 +62,7 @@ class EventsPage(DetailsPage):
         elif (earlier := count - later - len(events)) > 0:
             blocks.append(Paragraph([(f"Not shown: {units.plural(earlier, 'earlier event')}.", DIM)]))
         jobs = [self._row(job, clock) for job in log.ended_jobs()]
-        self.query_one(DocumentView).show(_arranged(jobs, blocks))
+        self.document.show(_arranged(jobs, blocks))
 
     def _event_lines(self, events: Sequence[HostEvent], ahead: int, clock: text.Clock) -> Iterator[Paragraph]:
         """In a replay, those that are still to come are dim, and the last that has come is marked."""

@@ -20,14 +20,14 @@ from gputop.tui.data import faults, series
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import GpuCard, Store
 from gputop.tui.data.view import View
-from gputop.tui.drawing import levels, status
+from gputop.tui.drawing import meters, status
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
 from gputop.tui.widgets.document import DocumentView
 from gputop.tui.widgets.graph import Chart, Graph
 
-_WORTH_TELLING_S = 5
+_LEAST_OBSERVED_S = 5
 _OTHER_ROWS = 12
 _SLICE_COLUMNS = (
     Column("", 0),
@@ -42,10 +42,10 @@ class GpuPage(DetailsPage):
     """It is dismissed with the key of the GPU that it showed last."""
 
     DEFAULT_CSS = """
-    GpuPage #head, GpuPage #readings { margin-bottom: 1; }
+    GpuPage #document, GpuPage #readings { margin-bottom: 1; }
     GpuPage #columns { height: auto; padding-right: 1; }
     GpuPage.-wide #columns { layout: horizontal; }
-    GpuPage.-wide #particulars { width: 45%; max-width: 72; margin-left: 3; }
+    GpuPage.-wide #facts { width: 45%; max-width: 72; margin-left: 3; }
     """
     BINDINGS: ClassVar[list[BindingType]] = [
         key("n,right", "next_gpu(1)", footer="Next GPU"),
@@ -57,32 +57,31 @@ class GpuPage(DetailsPage):
     def __init__(self, store: Store, view: View, gpu: Key) -> None:
         super().__init__(store, view)
         self._key = gpu
-        self._head = DocumentView(id="head")
         self._graph = Graph()
         self._lacking = DocumentView()
-        self._particulars = DocumentView(id="particulars")
+        self._facts = DocumentView(id="facts")
         readings = VerticalGroup(self._graph, self._lacking, id="readings")
-        self._columns = Container(readings, self._particulars, id="columns")
+        self._columns = Container(readings, self._facts, id="columns")
 
     @property
     def subject(self) -> Sequence[Process]:
         return self.store.processes_on(self._key)
 
     def compose_details(self) -> ComposeResult:
-        yield self._head
+        yield self.document
         yield self._columns
 
     def show_details(self) -> None:
         card = next((card for card in self.store.cards() if card.key == self._key), None)
         self._columns.display = card is not None
         if card is None:
-            self._head.show([Heading("This GPU is no longer listed.")])
+            self.document.show([Heading("This GPU is no longer listed.")])
             return
         gpu = card.gpu
-        self._head.show(_head(card))
+        self.document.show(_head(card))
         self._show_readings(card)
         events = [(phrases.clock_time(event.time), event.text) for event in reversed(gpu.events)]
-        self._particulars.show(
+        self._facts.show(
             [
                 Fields([(f"{status.FAULT_MARK} {fault.label}", fault.text) for fault in faults.of_gpu(gpu)], "Faults"),
                 Fields(_work(gpu), "Work"),
@@ -99,7 +98,7 @@ class GpuPage(DetailsPage):
         known = []
         lacking: dict[str, list[str]] = {}  # by reason
         for reading in series.OF_A_GPU:
-            if levels.is_worth_a_row(card, reading, span_s):
+            if meters.is_worth_a_row(card, reading, span_s):
                 known.append(reading)
             elif reading.value(card.gpu) is None:
                 lacking.setdefault(phrases.reason(card.gpu.why_missing(reading.path)), []).append(reading.label)
@@ -125,7 +124,7 @@ class GpuPage(DetailsPage):
 def _head(card: GpuCard) -> Document:
     gpu = card.gpu
     verdict = status.verdict(card)
-    if gpu.verdict.observed_s >= _WORTH_TELLING_S:
+    if gpu.verdict.observed_s >= _LEAST_OBSERVED_S:
         verdict.append((f"  Seen for {units.duration(gpu.verdict.observed_s)}.", DIM))
     return [Heading(f"GPU {card.place}  {gpu.name or ''}"), Paragraph(verdict)]
 
@@ -146,7 +145,7 @@ def _work(gpu: Gpu) -> list[Field]:
     activity = gpu.activity
     if activity.sm_pct is None:
         return []
-    tensor = f"{levels.tensor_work(activity)}, as dense BF16"
+    tensor = f"{meters.tensor_work(activity)}, as dense BF16"
     dram = units.bandwidth_of(activity.dram_bytes_per_s, activity.dram_peak_bytes_per_s)
     facts = [
         _fact(gpu, "activity.tensor_tflops", tensor),

@@ -79,11 +79,11 @@ def _panels(width: int, height: int, contents: Contents, layout: str) -> Plan | 
         each = room // rows
         return Plan(each * rows, height - each * rows, choices[-1], each)
 
-    def merit(columns: int) -> float:
+    def score(columns: int) -> float:
         empty_places = -gpus % columns
         return min(width / columns / _BEST_ASPECT, panel_height(columns)) - empty_places
 
-    columns = max(fitting, key=merit)
+    columns = max(fitting, key=score)
     rows = ceil(gpus / columns)
     table = min(_wanted_by_table(contents.processes), max(height * 2 // 5, least_table)) if least_table else 0
     each = max((height - table) // rows, min(panel_height(columns), max(_ROOMY_PANEL, least_height)))

@@ -8,7 +8,8 @@ from textual.screen import ModalScreen, Screen
 
 from gputop.tui.data import faults
 from gputop.tui.data.store import Store
-from gputop.tui.widgets.top_bar import TopBar, top_lines
+from gputop.tui.drawing.top_bar import top_lines
+from gputop.tui.widgets.base import Banner
 
 T = TypeVar("T")
 
@@ -22,15 +23,15 @@ class LiveScreen(Screen[T], inherit_bindings=False):
     def __init__(self, store: Store) -> None:
         super().__init__()
         self.store = store
-        self.top_bar = TopBar()
+        self.top_bar = Banner()
 
     def show(self) -> None:
         """Hand the widgets what the store holds now."""
         self.show_top_bar(*self.app.size)
 
     def show_top_bar(self, width: int, height: int) -> None:
-        wrong = faults.of_all(self.store, self.store.cards())
-        self.top_bar.show(top_lines(self.store, wrong, width, height, height >= LEAST_HEIGHT_FOR_HEADER))
+        all_faults = faults.of_all(self.store, self.store.cards())
+        self.top_bar.show(top_lines(self.store, all_faults, width, height, height >= LEAST_HEIGHT_FOR_HEADER))
 
     def take_typed(self, character: str, key: str) -> bool:
         """Whether it has dealt with a printable key. Unlike `on_key`, this is called before the next key is read."""

@@ -12,23 +12,25 @@ from textual.widgets import Static
 
 from gputop import units
 from gputop.model import Process
+from gputop.outputs import phrases
 from gputop.text import crop, printable
+from gputop.text.styles import DIM
 from gputop.tui.data import faults
 from gputop.tui.data.rows import Key
 from gputop.tui.data.store import GpuCard, Store
 from gputop.tui.data.view import GRAPHS, LAYOUTS, SORTS, View, following
-from gputop.tui.drawing.cells import Line
+from gputop.tui.drawing.cells import Line, styled
+from gputop.tui.drawing.top_bar import top_lines
 from gputop.tui.screens import keys, layout
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.layout import Contents, Plan
 from gputop.tui.screens.live_screen import LEAST_HEIGHT_FOR_HEADER
 from gputop.tui.screens.page import Page
-from gputop.tui.widgets.base import Selectable
-from gputop.tui.widgets.bottom_bars import FilterBar, LastEnd
+from gputop.tui.widgets.base import Banner, Selectable
+from gputop.tui.widgets.bottom_bars import FilterBar
 from gputop.tui.widgets.gpu_list import GpuList, HostLine, Item, host_line
 from gputop.tui.widgets.gpu_panel import GpuGrid, shows_every_fault
 from gputop.tui.widgets.process_list import ProcessListView
-from gputop.tui.widgets.top_bar import top_lines
 
 _PAGE_ROWS = 10
 _ALL_ROWS = 10**6
@@ -37,7 +39,8 @@ _HEADER_ALWAYS_FROM = 8
 _LEAST_HEIGHT_FOR_LAST_END = 14
 _NEED_A_LIST = ("details", "filter", "next_sort", "signal", "zoom", "next_graph", "next_layout", "only_mine")
 
-_PATIENCE_S = 3
+_SLOW_START_S = 3
+_DAY_S = 86400
 
 
 class Overview(Page):
@@ -84,7 +87,7 @@ class Overview(Page):
         self._grid = GpuGrid(view)
         self._list = GpuList(view)
         self._table = ProcessListView(store, view)
-        self._last_end = LastEnd()
+        self._last_end = Banner()
         self._filter_bar = FilterBar()
         self._gpus: Selectable = self._list
         """The grid or the list, whichever is in use."""
@@ -102,13 +105,13 @@ class Overview(Page):
     def show_body(self, width: int, height: int) -> None:
         store = self.store
         self._table.show()
-        summary = self._narrowing() if height >= LEAST_HEIGHT_FOR_HEADER else ""
+        summary = self._filter_summary() if height >= LEAST_HEIGHT_FOR_HEADER else ""
         self._filter_bar.show(summary, self.is_typing)
         if summary or self.is_typing:
             height -= 1
-        self._last_end.show(store, has_room=height >= _LEAST_HEIGHT_FOR_LAST_END)
-        if self._last_end.display:
-            height -= 1
+        last_end = _last_end(store) if height >= _LEAST_HEIGHT_FOR_LAST_END else []
+        self._last_end.show(last_end)
+        height -= len(last_end)
         if not store.has_a_list:
             self._welcome.show(store)
             self.top_bar.show(top_lines(store, (), width, height, height >= LEAST_HEIGHT_FOR_HEADER))
@@ -127,7 +130,7 @@ class Overview(Page):
             self._list.show(items)
         self.plan = plan
 
-    def _narrowing(self) -> str:
+    def _filter_summary(self) -> str:
         parts = []
         if self._table.search:
             parts.append(f"filter: {crop(printable(self._table.search), 20)}")
@@ -200,12 +203,12 @@ class Overview(Page):
     def action_move(self, step: int) -> None:
         """One cursor runs through the GPUs and on into the processes."""
         gpus, table = self._gpus, self._table
-        if gpus.selected and (position := gpus.position) is not None:
+        if (position := gpus.selected_position) is not None:
             if step == 1 and position == len(gpus.keys) - 1:
                 table.select_position(0)
             else:
                 gpus.select_position(position + step)
-        elif table.selected and (position := table.position) is not None:
+        elif (position := table.selected_position) is not None:
             if step == -1 and position == 0:
                 gpus.select_position(_ALL_ROWS)
             else:
@@ -219,7 +222,7 @@ class Overview(Page):
 
     def action_next_gpu(self, step: int) -> None:
         gpus = self._gpus
-        if gpus.selected and (position := gpus.position) is not None:
+        if (position := gpus.selected_position) is not None:
             gpus.select_position((position + step) % len(gpus.keys))
         else:
             gpus.select_position(_ALL_ROWS if step < 0 else 0)
@@ -360,6 +363,15 @@ class Overview(Page):
         self.tell(f"Graph: {self.view.graph}")
 
 
+def _last_end(store: Store) -> list[Line]:
+    """A line about the job that ended last, if one has."""
+    end = store.log.last_end(store.shown_at)
+    if end is None:
+        return []
+    time = phrases.clock_time(end.event.time, with_date=store.shown_at - end.at >= _DAY_S)
+    return [styled([(f" {time}  {end.event.placed_text(store.has_several_hosts)}", DIM)])]
+
+
 def _panels_show_every_fault(troubled: Sequence[GpuCard], gpus: int, plan: Plan, width: int) -> bool:
     if not plan.columns or ceil(gpus / plan.columns) * plan.panel_height > plan.gpu_height:
         return False
@@ -381,7 +393,7 @@ def _welcome_sentences(store: Store) -> list[tuple[str, str]]:
     if not store.shown:
         sentences = [("Reading the recording…" if store.playback else "Starting the GPU driver…", "bold")]
         waited_s = store.clock() - store.started_at
-        if waited_s >= _PATIENCE_S:
+        if waited_s >= _SLOW_START_S:
             remark = f"{units.duration(waited_s)} so far. Without persistence mode it can take half a minute."
             sentences.append((remark, "dim"))
         return sentences

@@ -20,13 +20,14 @@ from gputop.tui.screens.keys import key
 from gputop.tui.screens.live_screen import LiveScreen
 from gputop.tui.widgets.base import Scroller
 from gputop.tui.widgets.bottom_bars import KeyFooter
+from gputop.tui.widgets.document import DocumentView
 
-_SPEEDS = (0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 _LEAST_HEIGHT_FOR_FOOTER = 12
 _LEAST_HEIGHT_FOR_NOTICE = 3
 _NOTICE_S = 2.5
 _WIDE = 116
 _TALL = 24
+_SPEEDS = (0.25, 0.5, 1.0, 2.0, 5.0, 10.0, 30.0, 60.0, 300.0, 1800.0)
 
 
 class Page(LiveScreen[Key | None]):
@@ -178,13 +179,17 @@ class DetailsPage(Page):
         keys.EVENTS,
     ]
 
+    def __init__(self, store: Store, view: View) -> None:
+        super().__init__(store, view)
+        self.document = DocumentView(id="document")
+
     def compose_body(self) -> ComposeResult:
         self._set_size_classes()
         with Scroller():
             yield from self.compose_details()
 
     def compose_details(self) -> ComposeResult:
-        raise NotImplementedError
+        yield self.document
 
     def show_details(self) -> None:
         raise NotImplementedError

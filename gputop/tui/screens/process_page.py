@@ -12,10 +12,9 @@ from gputop import units
 from gputop.catalog.readings import PROCESS_READINGS
 from gputop.host.activity.model import CpuLoad, JobActivity, JobReading, activity_between
 from gputop.host.activity.reader import JobReader
-from gputop.host.relatives import Relative, Relatives, label_of, relatives_of
+from gputop.host.relatives import Relatives, label_of, relatives_of
 from gputop.model import Process
 from gputop.outputs import phrases
-from gputop.outputs.phrases import index_ranges
 from gputop.text.document import Field, Fields
 from gputop.tui.data import history, series
 from gputop.tui.data.rows import ProcessEntry
@@ -23,19 +22,17 @@ from gputop.tui.data.store import Store
 from gputop.tui.data.view import SPANS, View
 from gputop.tui.screens import keys
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.widgets.document import DocumentView
 from gputop.tui.widgets.graph import Chart, Graph
 
 _ENDED = ("State", "It has ended, or its GPU no longer lists it.")
 _UNREADABLE = f"{units.UNKNOWN} can't be read"
 # These have words of their own here, or a column in the table of processes.
 _SHOWN_APART = ("peak_memory_bytes", "run_time_s", "idle_s", "workers_cpu_pct", "shared_memory_bytes")
-_MOST_RELATIVES = 9
+_MOST_PARENTS = 9
+_MOST_WORKERS = 32
 _FIRST_WORKERS_S = 0.5
 _WORKERS_EVERY_S = 2.0
 _LONGEST_SPAN_S = max(span for span in SPANS.values() if span <= history.SHORT[-1].buckets * history.SHORT[-1].step_s)
-
-_MOST_WORKERS = 32
 
 
 class ProcessPage(DetailsPage):
@@ -46,9 +43,8 @@ class ProcessPage(DetailsPage):
         super().__init__(store, view)
         self._key = entry.key
         self._process = entry.process
-        self._document = DocumentView()
         self._graph = Graph()
-        self._family: list[Field] = []
+        self._ancestry: list[Field] = []
         self._workers: list[Field] = []
         self._has_gone = threading.Event()
 
@@ -58,20 +54,20 @@ class ProcessPage(DetailsPage):
         return [entry.process] if entry else []
 
     def compose_details(self) -> ComposeResult:
-        yield self._document
+        yield self.document
         yield self._graph
 
     def on_mount(self) -> None:
         if self.store.is_local and self._process.start_id is not None:
-            self._family = [("Directory", "reading…")]
+            self._ancestry = [("Directory", "reading…")]
             # Textual would wait for a worker at exit, and this read can be stuck in the kernel for good.
-            threading.Thread(target=self._read_family, daemon=True).start()
+            threading.Thread(target=self._read_ancestry, daemon=True).start()
 
     def on_unmount(self) -> None:
         self._has_gone.set()
 
-    def _read_family(self) -> None:
-        self._family = _family(relatives_of(self._process.pid, self._process.start_id, self.store.wanted.redact))
+    def _read_ancestry(self) -> None:
+        self._ancestry = _ancestry(relatives_of(self._process.pid, self._process.start_id, self.store.wanted.redact))
         self.outdated()
         self._follow_workers()
 
@@ -95,8 +91,8 @@ class ProcessPage(DetailsPage):
         store, entry = self.store, self._entry()
         track = store.track_of(entry) if entry else None
         self._graph.display = track is not None
-        facts = [*_facts(entry, store), *self._family, *self._workers] if entry else [_ENDED]
-        self._document.show([Fields(facts, f"Process {self._process.pid}")])
+        facts = [*_facts(entry, store), *self._ancestry, *self._workers] if entry else [_ENDED]
+        self.document.show([Fields(facts, f"Process {self._process.pid}")])
         if entry and track:
             span_s = min(self.view.span_s, _LONGEST_SPAN_S)
             is_stale = store.silent_s(entry.host) > 0
@@ -141,38 +137,31 @@ def _facts(entry: ProcessEntry, store: Store) -> list[Field]:
     return facts
 
 
-def _family(found: Relatives) -> list[Field]:
-    directory = ("Directory", found.directory or _UNREADABLE)
-    return [directory, *_listed("Parents", found.parents)]
+def _ancestry(found: Relatives) -> list[Field]:
+    parents = [units.UNKNOWN] if found.parents is None else [f"{pid} {name}" for pid, name in found.parents]
+    return [("Directory", found.directory or _UNREADABLE), *_listed("Parents", parents, _MOST_PARENTS)]
 
 
-def _listed(label: str, relatives: list[Relative] | None) -> list[Field]:
-    if not relatives:
-        return [(label, units.UNKNOWN if relatives is None else "none")]
-    names = [f"{pid} {name}" for pid, name in relatives]
-    if len(names) > _MOST_RELATIVES:
-        names[_MOST_RELATIVES - 1 :] = [f"and {len(names) - _MOST_RELATIVES + 1} more"]
-    return [(label, names[0]), *(("", name) for name in names[1:])]
+def _listed(label: str, rows: list[str], most: int) -> list[Field]:
+    if len(rows) > most:
+        rows = [*rows[: most - 1], f"and {len(rows) - most + 1} more"]
+    first, *others = rows or ["none"]
+    return [(label, first), *(("", row) for row in others)]
 
 
 def _worker_facts(reading: JobReading, activity: JobActivity | None, labels: Mapping[int, str]) -> list[Field]:
     """`activity` is None until there have been two readings. `labels` are by PID."""
-    cores = f"{len(reading.cores)} ({index_ranges(sorted(reading.cores))})"
+    cores = f"{len(reading.cores)} ({phrases.index_ranges(reading.cores)})"
     quota = units.cores(reading.quota.cores) if reading.quota else "none"
     if activity and activity.free_cores is not None:
         cores += f", {activity.free_cores:.1f} free"
     if activity and activity.throttled_pct and activity.quota_cores:  # which may be a looser one, further up
         quota = f"{units.cores(activity.quota_cores)}, used up in {activity.throttled_pct:.0f}% of its periods"
-    tree = list(_tree(reading, activity, labels))
-    if len(tree) > _MOST_WORKERS:
-        tree[_MOST_WORKERS - 1 :] = [f"and {len(tree) - _MOST_WORKERS + 1} more"]
-    first, *others = tree or ["none"]
     return [
         ("Cores", cores),
         ("CPU quota", quota),
         ("Main thread", _cpu(activity.main_thread if activity else None).strip()),
-        ("Workers", first),
-        *(("", row) for row in others),
+        *_listed("Workers", list(_tree(reading, activity, labels)), _MOST_WORKERS),
     ]
 
 

@@ -26,7 +26,6 @@ from gputop.tui.widgets.bottom_bars import KeyFooter
 from gputop.tui.widgets.document import DocumentView
 
 _LOOK_AGAIN_S = 0.25
-
 _GRACE_S = 2.0
 _COMMAND_CELLS = 60
 
@@ -57,7 +56,7 @@ class _SignalRequest:
         self.unreachable = [process for process in processes.values() if process.start_id is None]
         others = {pid: self._target(process) for pid, process in processes.items() if process.start_id is not None}
         self.targets = list((launchers | others).values())  # launchers first, or they would start their ranks again
-        self.signal = signals.SIGNALS[0]
+        self.signal = SIGNALS[0]
         self._refusals: dict[int, str | None] = {}
         self._sent_at: float | None = None
 

@@ -2,7 +2,6 @@
 
 from typing import ClassVar
 
-from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
@@ -14,7 +13,6 @@ from gputop.text.tables import Column
 from gputop.tui.screens import keys
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.widgets.document import DocumentView
 
 _COLUMNS = (
     Column("HOST", 1, is_text=True),
@@ -30,9 +28,6 @@ _NOBODY = Paragraph([("Nobody that can be named holds memory.", DIM)])
 class UsagePage(DetailsPage):
     BINDINGS: ClassVar[list[BindingType]] = [key("u", "back"), *keys.TIME]
 
-    def compose_details(self) -> ComposeResult:
-        yield DocumentView()
-
     def show_details(self) -> None:
         rows = [
             [
@@ -46,4 +41,4 @@ class UsagePage(DetailsPage):
             for host, snapshot in self.store.shown.items()
             for usage in snapshot.usage
         ]
-        self.query_one(DocumentView).show([Table(_COLUMNS, rows, "Who holds the memory") if rows else _NOBODY])
+        self.document.show([Table(_COLUMNS, rows, "Who holds the memory") if rows else _NOBODY])

@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import ClassVar
 
-from textual.app import ComposeResult
 from textual.binding import BindingType
 
 from gputop import units
@@ -21,7 +20,6 @@ from gputop.tui.data.view import View
 from gputop.tui.drawing import status
 from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
-from gputop.tui.widgets.document import DocumentView
 from gputop.why import text
 from gputop.why.answer import JobAnswer, WhyAnswer
 from gputop.why.query import DEFAULT_SECONDS, LONGEST_INTERVAL_S, WhyQuery
@@ -61,15 +59,11 @@ class WhyPage(DetailsPage):
         """Without a PID it is about each of the user's jobs."""
         super().__init__(store, view)
         self._pid = pid
-        self._document = DocumentView()
         self._query: WhyQuery | None = None
         self._source: Source | None = None
         self._outcome: WhyAnswer | GputopError | None = None
         self._changed_at = time.monotonic()
         """When the watching began, and then when it ended."""
-
-    def compose_details(self) -> ComposeResult:
-        yield self._document
 
     def on_mount(self) -> None:
         self.action_ask_again()
@@ -106,7 +100,7 @@ class WhyPage(DetailsPage):
         self.outdated()
 
     def show_details(self) -> None:
-        self._document.show(list(self._blocks()))
+        self.document.show(list(self._blocks()))
 
     def _blocks(self) -> Iterator[Block]:
         outcome = self._outcome

@@ -33,7 +33,7 @@ _BYTES_OF_A_CELL = 4
 # Changed cells. Rewriting up to five unchanged ones between them is cheaper than a jump.
 _CHANGED_CELLS = re.compile(rb"[^\0]+(?:\0{1,5}[^\0]+)*")
 
-_STAND_INS = {
+_ASCII_FALLBACKS = {
     "+": "╭╮",
     "'": "╰╯",
     "|": "│├",
@@ -52,7 +52,7 @@ _STAND_INS = {
     "^": "▲",
     "v": "▾▼",
 }
-_TO_STAND_INS = str.maketrans({symbol: stand_in for stand_in, symbols in _STAND_INS.items() for symbol in symbols})
+_TO_ASCII = str.maketrans({symbol: fallback for fallback, symbols in _ASCII_FALLBACKS.items() for symbol in symbols})
 
 
 class Painter:
@@ -164,7 +164,7 @@ def _as_number(text: str) -> int:
 
 def _in_ascii(text: str) -> str:
     """The same number of cells."""
-    return to_ascii(text.translate(_TO_STAND_INS))
+    return to_ascii(text.translate(_TO_ASCII))
 
 
 class AsciiFilter(LineFilter):

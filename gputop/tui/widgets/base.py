@@ -1,6 +1,7 @@
 """What the widgets are built on: lines that change with every snapshot, a cursor, and scrolling."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
@@ -16,7 +17,7 @@ from textual.widget import Widget
 
 from gputop.text.styles import STYLES
 from gputop.tui.data.rows import Key
-from gputop.tui.drawing.cells import Line, runs
+from gputop.tui.drawing.cells import Line, line, padded, runs
 
 _RICH_STYLES = {code: Style.parse(words) for code, words in STYLES.items()}
 
@@ -53,18 +54,33 @@ def _strip(line: Line) -> Strip:
     return Strip([Segment(text, _RICH_STYLES[style]) for text, style in runs(line)], len(line[0]))
 
 
+class Banner(LineWidget):
+    """A few lines that its page draws, since how many they are decides what room is left for the rest."""
+
+    DEFAULT_CSS = "Banner { width: 1fr; height: 0; }"
+
+    _shown: Sequence[Line] = ()
+
+    def show(self, lines: Sequence[Line]) -> None:
+        if len(lines) != len(self._shown):
+            self.styles.height = len(lines)
+        self._shown = lines
+
+    def draw(self, width: int, height: int) -> list[Line]:
+        return padded([line([each], width) for each in self._shown], width, height)
+
+
 class Selectable(Widget):
     """A list that the cursor runs through.
 
     The cursor stays with one GPU or process however they are ordered, and shows while the list has the focus.
     """
 
+    @dataclass
     class Clicked(Message):
-        def __init__(self, selectable: "Selectable", key: Key, is_double: bool) -> None:
-            super().__init__()
-            self.selectable = selectable
-            self.key = key
-            self.is_double = is_double
+        selectable: "Selectable"
+        key: Key
+        is_double: bool
 
     cursor: Key | None = None
 
@@ -88,6 +104,10 @@ class Selectable(Widget):
         """That of the cursor, or None if its item has gone."""
         keys = self.keys
         return keys.index(self.cursor) if self.cursor in keys else None
+
+    @property
+    def selected_position(self) -> int | None:
+        return self.position if self.selected else None
 
     def select(self, key: Key) -> None:
         self.cursor = key

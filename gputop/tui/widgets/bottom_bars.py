@@ -1,4 +1,4 @@
-"""The lines at the foot of a page: the job that ended last, the filter, and the keys."""
+"""The lines at the foot of a page: the filter, and the keys."""
 
 import asyncio
 from dataclasses import replace
@@ -10,36 +10,9 @@ from textual.containers import Horizontal
 from textual.screen import Screen
 from textual.widgets import Footer, Input, Label
 
-from gputop.outputs import phrases
-from gputop.text.styles import DIM
-from gputop.tui.data.store import Store
-from gputop.tui.drawing.cells import Line, cells, line, padded
-from gputop.tui.widgets.base import LineWidget
-
-_DAY_S = 86400
-
 _LONGEST_FILTER = 200
 _WITHOUT_CONTROLS = r"[^\x00-\x1f\x7f-\x9f]*"
-
 _AFTER_THE_ANSWER_S = 0.05
-
-
-class LastEnd(LineWidget):
-    DEFAULT_CSS = "LastEnd { width: 1fr; height: 1; display: none; }"
-
-    _text = ""
-
-    def show(self, store: Store, has_room: bool) -> None:
-        """It is displayed only if a job has ended."""
-        end = store.log.last_end(store.shown_at) if has_room and store.log.count else None
-        if self.display != (end is not None):
-            self.display = end is not None
-        if end:
-            time = phrases.clock_time(end.event.time, with_date=store.shown_at - end.at >= _DAY_S)
-            self._text = cells(f" {time}  {end.event.placed_text(store.has_several_hosts)}")
-
-    def draw(self, width: int, height: int) -> list[Line]:
-        return padded([line([(self._text, DIM)], width)], width, height)
 
 
 class FilterInput(Input):

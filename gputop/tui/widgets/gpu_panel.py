@@ -16,7 +16,7 @@ from gputop.tui.data.rows import Key
 from gputop.tui.data.series import Series
 from gputop.tui.data.store import GpuCard
 from gputop.tui.data.view import GRAPHS, View, following
-from gputop.tui.drawing import levels, status
+from gputop.tui.drawing import meters, status
 from gputop.tui.drawing.cells import (
     Line,
     blank,
@@ -125,7 +125,7 @@ class GpuPanel(LineWidget):
 
     def _readings_in(self, graph: str) -> list[Series]:
         readings = series.in_graph(graph, self.card.gpu)
-        return [each for each in readings if levels.is_worth_a_row(self.card, each, self._view.span_s)]
+        return [each for each in readings if meters.is_worth_a_row(self.card, each, self._view.span_s)]
 
     def draw(self, width: int, height: int) -> list[Line]:
         size = Size(width, height)
@@ -179,15 +179,15 @@ def draw_panel(
     room -= len(words)
     top = 1 + len(words)
     if _stacks(inner, room):
-        bars = levels.in_columns(card, span_s, inner, max(room * 2 // 7, _LEAST_BARS + 1))
+        bars = meters.in_columns(card, span_s, inner, max(room * 2 // 7, _LEAST_BARS + 1))
         top += len(bars) + 1 if room >= 12 else len(bars)
         graph = Region(_SIDE, top, inner, height - top)
     elif inner >= _LEAST_WIDTH_FOR_TWO_PARTS and room > 0:
         bars_width = _bars_width(card, inner, room)
-        bars = levels.draw(card, span_s, bars_width, room)
+        bars = meters.draw(card, span_s, bars_width, room)
         graph = Region(_SIDE + bars_width + 3, top, inner - bars_width - 3, height - top)
     else:
-        bars = levels.draw(card, span_s, inner, room) if room > 0 else []
+        bars = meters.draw(card, span_s, inner, room) if room > 0 else []
         graph = NULL_REGION
     if card.age_s:
         bars = [restyled(each, DIM) for each in bars]
@@ -203,8 +203,8 @@ def draw_panel(
 
 def _bars_width(card: GpuCard, inner: int, room: int) -> int:
     """Beside the graphs. The rates need more, but stand in rows that a low panel leaves out."""
-    if levels.has_rates(card.gpu) and inner >= _LEAST_WIDTH_FOR_RATES and room > _LEAST_BARS:
-        return min(max(inner * 4 // 10, levels.WIDTH_FOR_RATES), 50)
+    if meters.has_rates(card.gpu) and inner >= _LEAST_WIDTH_FOR_RATES and room > _LEAST_BARS:
+        return min(max(inner * 4 // 10, meters.WIDTH_FOR_RATES), 50)
     return min(max(inner * 3 // 10, 30 if inner >= 64 else 24), 40)
 
 

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from functools import lru_cache
 
 from textual import events
@@ -46,10 +47,9 @@ _FOLDERS = re.compile(r"(?<=[ =])[^ =]{2,}/(?=[^ /]+)")
 class ProcessListView(ScrollView, LineWidget, Selectable, inherit_bindings=False):
     DEFAULT_CSS = "ProcessListView { height: 1fr; overflow-x: hidden; scrollbar-size: 0 0; }"
 
+    @dataclass
     class HeadingClicked(Message):
-        def __init__(self, column: str) -> None:
-            super().__init__()
-            self.column = column
+        column: str
 
     class TaggedEnded(Message):
         """All of the tagged processes have ended."""
@@ -110,8 +110,8 @@ class ProcessListView(ScrollView, LineWidget, Selectable, inherit_bindings=False
 
     @property
     def selected_row(self) -> Row | None:
-        position = self.position
-        return self._rows[position] if position is not None and self.selected else None
+        position = self.selected_position
+        return None if position is None else self._rows[position]
 
     def toggle_fold(self) -> None:
         """Of the selected job, or of all jobs."""
@@ -130,7 +130,7 @@ class ProcessListView(ScrollView, LineWidget, Selectable, inherit_bindings=False
         self._forget_the_ended()
         self.virtual_size = Size(0, 1 + len(self.rows))
         self._store.followed = self.cursor
-        position = self.position if self.selected else None
+        position = self.selected_position
         if position != self._last_position:  # otherwise it would undo what the wheel has scrolled
             self._last_position = position
             self.scroll_to_cursor()

@@ -1,4 +1,4 @@
-"""A GPU's readings as bars."""
+"""A GPU's readings as meters: a label, a bar and a value each."""
 
 from collections.abc import Iterator
 from itertools import islice
@@ -74,11 +74,11 @@ def draw(card: GpuCard, span_s: float, width: int, height: int) -> list[Line]:
     shows_rates = has_rates(gpu) and width >= WIDTH_FOR_RATES
     value_width = _RATE_WIDTH if shows_rates else _VALUE_WIDTH
     lines = [
-        _level(each.label, each.share(gpu), each.style, _value(each, gpu, shows_rates), width, value_width)
+        _meter(each.label, each.share(gpu), each.style, _value(each, gpu, shows_rates), width, value_width)
         for each in chosen
     ]
     if gpu.memory.shared_bytes is not None and len(lines) < height:
-        lines.append(_level("Shared", None, PLAIN, (units.size(gpu.memory.shared_bytes), PLAIN), width))
+        lines.append(_meter("Shared", None, PLAIN, (units.size(gpu.memory.shared_bytes), PLAIN), width))
     if len(lines) < height and chosen[-1] is not series.MEMORY:
         lines.insert(chosen.index(series.MEMORY) + 1, blank(width))
     return lines
@@ -129,14 +129,14 @@ def _value(reading: Series, gpu: Gpu, with_rate: bool) -> Span:
 
 def _slices(gpu: Gpu, width: int) -> list[Line]:
     memory = series.MEMORY
-    lines = [_level(memory.label, memory.share(gpu), memory.style, status.free_memory(gpu), width)]
+    lines = [_meter(memory.label, memory.share(gpu), memory.style, status.free_memory(gpu), width)]
     for piece in gpu.mig:
         amount = status.free_memory(piece) if phrases.has_little_free(piece) else (phrases.memory(piece), PLAIN)
-        lines.append(_level(f"MIG {piece.index}", memory.share(piece), memory.style, amount, width))
+        lines.append(_meter(f"MIG {piece.index}", memory.share(piece), memory.style, amount, width))
     return lines
 
 
-def _level(
+def _meter(
     label: str, share: float | None, style: str, value: Span, width: int, value_width: int = _VALUE_WIDTH
 ) -> Line:
     """The value follows its bar, or its label if it has no bar. The bars are of one length if there is room."""

@@ -5,31 +5,13 @@ from collections.abc import Sequence
 
 from gputop import units
 from gputop.outputs import phrases
-from gputop.outputs.phrases import LOCKS_OUT
 from gputop.text.styles import ACCENT, ALARM, BADGE, BOLD, DIM, RED, SELECTED, YELLOW, Span, bold
 from gputop.tui.data.faults import Fault
 from gputop.tui.data.store import Store
 from gputop.tui.drawing import status
-from gputop.tui.drawing.cells import NOTHING, Line, blank, cells, crop, fitting, join, line, padded, spread, wrap
-from gputop.tui.widgets.base import LineWidget
+from gputop.tui.drawing.cells import NOTHING, Line, blank, cells, crop, fitting, join, line, spread, wrap
 
 _LEAST_HEIGHT_FOR_A_NOTE = 16
-
-
-class TopBar(LineWidget):
-    """Its page draws its lines, since how many they are decides what room is left for the rest."""
-
-    DEFAULT_CSS = "TopBar { width: 1fr; height: 0; }"
-
-    _shown: Sequence[Line] = ()
-
-    def show(self, lines: Sequence[Line]) -> None:
-        if len(lines) != len(self._shown):
-            self.styles.height = len(lines)
-        self._shown = lines
-
-    def draw(self, width: int, height: int) -> list[Line]:
-        return padded([line([each], width) for each in self._shown], width, height)
 
 
 def top_lines(store: Store, faults: Sequence[Fault], width: int, height: int, wants_header: bool) -> list[Line]:
@@ -52,7 +34,7 @@ def _about_counters(store: Store, width: int) -> str | None:
     wordings = []
     if store.is_profiling:
         to_free = "pause or quit" if store.source.can_rest else "quit"
-        wordings = [f"The profiler {LOCKS_OUT} until you {to_free}.", "The profiler locks out Nsight and DCGM."]
+        wordings = [f"The profiler {phrases.LOCKS_OUT} until you {to_free}.", "The profiler locks out Nsight and DCGM."]
     elif store.could_profile:
         command = "gputop --counters profiler"
         wordings = [
