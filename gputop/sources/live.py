@@ -36,7 +36,7 @@ _MAX_EXIT_CODE = 255  # a higher status is the code of a Windows exception, such
 
 
 class Live(Source):
-    can_rest = True
+    pause_frees_gpus = True
 
     def __init__(self, config: SamplerConfig) -> None:
         """Starts the child at once, so that it gets going while the caller is still importing."""

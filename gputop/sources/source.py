@@ -22,8 +22,7 @@ class Source(ABC):
     hosts_count = 1
     """How many snapshots make one tick: one for each host."""
 
-    can_rest = False
-    """Whether a pause lets go of the GPUs."""
+    pause_frees_gpus = False
 
     @abstractmethod
     def __iter__(self) -> Iterator[Snapshot]:
@@ -36,8 +35,8 @@ class Source(ABC):
     def finish(self) -> None:  # noqa: B027 - most sources owe nobody anything
         """The process is about to end, perhaps without leaving `with`. It may take a few seconds for what is due."""
 
-    def set_paused(self, paused: bool) -> None:  # noqa: B027 - a source that can't rest just goes on
-        """Nobody is looking: rest if possible."""
+    def set_paused(self, paused: bool) -> None:  # noqa: B027 - a source that can't pause just goes on
+        """Nobody is looking: pause if possible."""
 
     def set_power_samples(self, wanted: bool) -> None:  # noqa: B027 - only this machine's driver has them
         """Deliver a `SnapshotWithPower` at least once a second if possible, or no longer. Any thread may call this."""

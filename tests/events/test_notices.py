@@ -89,6 +89,13 @@ def test_a_command_that_is_terminated_is_run_once_more_and_its_secrets_are_maske
     assert said[1].endswith("exited with 143: bad URL https://hooks.slack.com/services/***.")
 
 
+def test_a_notice_beyond_the_limit_is_not_run_and_that_is_said(tmp_path, monkeypatch):
+    monkeypatch.setattr(notices, "_MOST_UNFINISHED", 1)
+    with alerter([*A_JOB, A_JOB[-1]], python(tmp_path, "import time; time.sleep(0.5)")) as source:
+        (error,) = list(source)[-1].errors
+    assert "was not run, since 1 notices are waiting" in error.message
+
+
 def test_a_command_that_hangs_holds_nothing_up_and_is_killed(tmp_path, monkeypatch):
     monkeypatch.setattr(notices, "_TIME_LIMIT_S", 2.0)
     pid_file = tmp_path / "pid"

@@ -251,7 +251,7 @@ class Store:
     @property
     def is_profiling(self) -> bool:
         """Whether a profiler of this gputop's holds some GPU's counters now."""
-        if self.playback or (self.paused and self.source.can_rest):
+        if self.playback or (self.paused and self.source.pause_frees_gpus):
             return False
         return any(gpu.activity.source == "profiler" for snapshot in self.shown.values() for gpu in snapshot.gpus)
 

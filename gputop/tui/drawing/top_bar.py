@@ -33,7 +33,7 @@ def _about_counters(store: Store, width: int) -> str | None:
     """The longest wording that fits."""
     wordings = []
     if store.is_profiling:
-        to_free = "pause or quit" if store.source.can_rest else "quit"
+        to_free = "pause or quit" if store.source.pause_frees_gpus else "quit"
         wordings = [f"The profiler {phrases.LOCKS_OUT} until you {to_free}.", "The profiler locks out Nsight and DCGM."]
     elif store.could_profile:
         command = "gputop --counters profiler"
