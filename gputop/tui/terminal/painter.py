@@ -154,6 +154,7 @@ def _changed(before: Line, after: Line) -> Iterator[tuple[int, int]]:
         yield start, end
 
 
+@lru_cache(maxsize=256)  # a line that is new now is the old one in the next frame
 def _as_number(text: str) -> int:
     encoded, _length = utf_32_le_encode(text)  # `encode` would look the codec up each time
     return int.from_bytes(encoded, "little")
