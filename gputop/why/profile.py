@@ -204,6 +204,9 @@ class JobProfile:
             notes.append(others + _explain(refusal, process, self._is_whole_job))
         elif not still_time.sampled_s:
             notes.append("It was watched too briefly for any stacks.")
+        elif ranks and len(shown) < len(self.present):
+            sampled = f"Only {len(shown)} of its {len(self.present)} processes were sampled"
+            notes.append(f"{sampled}, so the one that holds up the others may be missing: watch for longer.")
         return notes
 
 

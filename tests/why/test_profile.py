@@ -122,6 +122,11 @@ def test_a_verdict_keeps_its_cause_when_the_sampler_has_only_lost_it():
     assert [watch(ticks[:count], {}).verdict.cause for count in (2, 3)] == ["loader_workers", None]
 
 
+def test_ranks_that_have_had_no_turn_are_said_to_be_missing():
+    [note] = watch([HUNG] * 3, {100: BACKWARD, 101: BACKWARD}).notes
+    assert note.startswith("Only 2 of its 4 processes were sampled")
+
+
 def test_ranks_are_grouped_only_if_no_gpu_worked_all_the_while():
     working = ranks({}, {}, {}, {})
     assert watch([working, HUNG, HUNG], HUNG_STACKS).ranks == []

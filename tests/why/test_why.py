@@ -394,7 +394,7 @@ def test_the_screens_key_gives_the_same_answer_from_the_screens_own_snapshots(ma
 
 @reads_stacks
 @pytest.mark.parametrize(("flags", "keys"), [(["--interval", "600"], "y"), ([], " y")], ids=["slow", "paused"])
-def test_the_screens_key_needs_no_snapshot_of_a_slow_or_paused_screen(machine, slow_job, flags, keys):
+def test_the_screens_key_is_answered_on_a_slow_or_paused_screen(machine, slow_job, flags, keys):
     rig = machine(*STARVED)
     slow_job("checkpoints", rig)
     briefly = patched("from gputop.why import query; query.DEFAULT_SECONDS = 3")

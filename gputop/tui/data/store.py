@@ -2,7 +2,8 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache
 from typing import NamedTuple
 
@@ -65,8 +66,7 @@ class Store:
         sampler_config: SamplerConfig | None = None,
     ) -> None:
         self.sampler_config = sampler_config or SamplerConfig()
-        self.listeners: set[Callable[[Snapshot], None]] = set()
-        """They get each live snapshot, unfiltered. Any thread may remove one."""
+        self._listeners: set[Callable[[Snapshot], None]] = set()
         self.readonly = readonly
         self.clock = clock
         self._is_remote = is_remote
@@ -108,7 +108,7 @@ class Store:
             self.wanted.check(snapshot)
         if not self.playback:
             self._remember(snapshot, arrived_at)
-            for listener in self.listeners.copy():
+            for listener in self._listeners.copy():
                 listener(snapshot)
             if self.paused:
                 return
@@ -163,7 +163,25 @@ class Store:
     def set_paused(self, paused: bool) -> None:
         self.paused = paused
         self._resumed_at = self.clock()
-        self.source.set_paused(paused)
+        self._steer_source()
+
+    @contextmanager
+    def sharing_snapshots(self, listener: Callable[[Snapshot], None]) -> Iterator[None]:
+        """Meanwhile the listener gets each one, unfiltered and with the driver's power samples, even in a pause.
+
+        Any thread may use this.
+        """
+        self._listeners.add(listener)
+        self._steer_source()
+        try:
+            yield
+        finally:
+            self._listeners.remove(listener)
+            self._steer_source()
+
+    def _steer_source(self) -> None:
+        self.source.set_power_samples(bool(self._listeners))
+        self.source.set_paused(self.paused and not self._listeners)
 
     def seek_by(self, seconds: float) -> None:
         if self.playback and self.shown:

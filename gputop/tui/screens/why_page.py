@@ -11,8 +11,6 @@ from textual.binding import BindingType
 from gputop import units
 from gputop.errors import GputopError
 from gputop.model import Snapshot
-from gputop.sources.live import Live
-from gputop.sources.source import Source
 from gputop.text.document import Block, Heading, Paragraph
 from gputop.text.styles import DIM, PLAIN, bold
 from gputop.tui.data.store import Store
@@ -22,34 +20,7 @@ from gputop.tui.screens.keys import key
 from gputop.tui.screens.page import DetailsPage
 from gputop.why import text
 from gputop.why.answer import JobAnswer, WhyAnswer
-from gputop.why.query import DEFAULT_SECONDS, LONGEST_INTERVAL_S, WhyQuery
-
-
-class _SharedSource(Source):
-    """The screen's own snapshots from now on, unfiltered and with the driver's power samples."""
-
-    def __init__(self, store: Store) -> None:
-        self._store = store
-        self._queue: SimpleQueue[Snapshot | None] = SimpleQueue()
-        store.listeners.add(self._queue.put)
-        store.source.set_power_samples(True)
-
-    def __iter__(self) -> Iterator[Snapshot]:
-        return iter(self._queue.get, None)
-
-    def close(self) -> None:
-        self._store.listeners.discard(self._queue.put)
-        self._store.source.set_power_samples(bool(self._store.listeners))
-        self._queue.put(None)
-
-
-def _open_source(store: Store) -> Source:
-    """A second sampler is started only where the screen's is paused, or too slow."""
-    config = store.sampler_config
-    if config.interval_s <= LONGEST_INTERVAL_S and not store.paused:
-        return _SharedSource(store)
-    counters = "auto" if config.counters == "profiler" else config.counters  # there can be only one profiler
-    return Live(config._replace(interval_s=LONGEST_INTERVAL_S, counters=counters, power_samples=True))
+from gputop.why.query import DEFAULT_SECONDS, WhyQuery
 
 
 class WhyPage(DetailsPage):
@@ -60,7 +31,7 @@ class WhyPage(DetailsPage):
         super().__init__(store, view)
         self._pid = pid
         self._query: WhyQuery | None = None
-        self._source: Source | None = None
+        self._snapshots: SimpleQueue[Snapshot | None] = SimpleQueue()
         self._outcome: WhyAnswer | GputopError | None = None
         self._changed_at = time.monotonic()
         """When the watching began, and then when it ended."""
@@ -69,27 +40,23 @@ class WhyPage(DetailsPage):
         self.action_ask_again()
 
     def on_unmount(self) -> None:
-        if self._source and self._query:
-            self._source.close()
+        self._snapshots.put(None)
+        if self._query:
             self._query.close()
 
     def action_ask_again(self) -> None:
         if self._query and self._outcome is None:
             return
         self._set_outcome(None)
-        try:
-            self._source = _open_source(self.store)
-        except GputopError as error:
-            self._set_outcome(error)
-            return
+        self._snapshots = SimpleQueue()
         self._query = WhyQuery(self._pid, DEFAULT_SECONDS, self.store.wanted.redact)
         # Textual would wait for a worker at exit, and reading a job's files can be stuck for good.
-        threading.Thread(target=self._watch, args=[self._query, self._source], daemon=True).start()
+        threading.Thread(target=self._watch, args=[self._query], daemon=True).start()
 
-    def _watch(self, query: WhyQuery, source: Source) -> None:
+    def _watch(self, query: WhyQuery) -> None:
         try:
-            with source:
-                query.watch(source)
+            with self.store.sharing_snapshots(self._snapshots.put):
+                query.watch(iter(self._snapshots.get, None))
             self._set_outcome(query.answer())
         except GputopError as error:
             self._set_outcome(error)
