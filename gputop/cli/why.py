@@ -12,7 +12,7 @@ from gputop.sources.live import Live, profile_only
 from gputop.text.printer import Printer
 from gputop.why import text
 from gputop.why.answer import WhyAnswer
-from gputop.why.query import DEFAULT_SECONDS, LONGEST_INTERVAL_S, WhyQuery, gpus_of_jobs
+from gputop.why.query import DEFAULT_SECONDS, WhyQuery, gpus_of_jobs
 
 _EXAMPLES = """examples:
   gputop why                   # each of your jobs that is on a GPU
@@ -38,9 +38,7 @@ def run(args: argparse.Namespace) -> int:
     options.obey_redact_setting(args)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that `timeout` gets an answer too
     config = profile_only(options.sampler_config(args), lambda snapshot: gpus_of_jobs(snapshot, args.pid))
-    config = config._replace(
-        interval_s=min(config.interval_s, LONGEST_INTERVAL_S), power_samples=True, profiler_wait_s=PROFILER_WAIT_S
-    )
+    config = config._replace(power_samples=True, profiler_wait_s=PROFILER_WAIT_S)
     query = WhyQuery(args.pid, args.seconds, config.redact)
     if sys.stderr.isatty():
         complain(f"watching for {units.duration(args.seconds)}; Ctrl-C prints what there is")

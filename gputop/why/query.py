@@ -19,7 +19,6 @@ from gputop.why.permission import is_ours, is_root
 from gputop.why.sampler import StackSampler
 
 DEFAULT_SECONDS = 10.0
-LONGEST_INTERVAL_S = 1.0  # between the snapshots that a query watches
 _LAST_STRETCH_S = 2.0  # for one that began late, or that py-spy drew out
 
 
