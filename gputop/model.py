@@ -6,6 +6,7 @@ strings. Keys may be added, each with a default and after the others, but never 
 
 from datetime import datetime, timezone
 from enum import Enum
+from functools import lru_cache
 from typing import Annotated
 
 import msgspec
@@ -426,6 +427,7 @@ def format_time(timestamp: float) -> str:
     return datetime.fromtimestamp(timestamp, timezone.utc).isoformat(timespec="milliseconds")[:-6] + "Z"
 
 
+@lru_cache(maxsize=4)  # all that follow a snapshot ask for its time, and for that of the one before
 def parse_time(time: str) -> float:
     moment: datetime = msgspec.convert(time, datetime)
     return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()

@@ -126,6 +126,7 @@ class Track:
         self._columns = {each: column for column, each in enumerate(series)}
         self._read = attrgetter(*(each.path for each in series))
         self._tiers = [_Tier(resolution, len(series)) for resolution in resolutions]
+        self._highest_ever = [-inf] * len(series)
         self._lock = threading.Lock()
         self.end = -inf
 
@@ -135,6 +136,9 @@ class Track:
         values = self._read(subject)
         lows = [inf if value is None else value for value in values]
         negated = [inf if value is None else -value for value in values]
+        for column, value in enumerate(values):
+            if value is not None and value > self._highest_ever[column]:
+                self._highest_ever[column] = value
         reading = array("f", [*lows, *negated, *lows, 1])
         start = covered_since(self.end, at, interval_s)
         with self._lock:
@@ -161,6 +165,12 @@ class Track:
             counts = tier.values[first + 3 * count : stop : tier.stride]
         means = [total / readings for total, readings in zip(sums, counts, strict=True) if total < inf]
         return Summary(low, sum(means) / len(means) if means else low, high)
+
+    def has_reached(self, series: Series, least: float, start: float, end: float) -> bool:
+        if self._highest_ever[self._columns[series]] < least:
+            return False  # most units never work, and each frame asks about all of them
+        summary = self.summary(series, start, end)
+        return summary is not None and summary.high >= least
 
     def _tier_for(self, start: float, end: float) -> _Tier | None:
         """The coarsest that has four buckets in the stretch, or else the finest that still remembers it."""

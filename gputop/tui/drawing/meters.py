@@ -57,8 +57,7 @@ def _reached(card: GpuCard, reading: Series, least: float, span_s: float) -> boo
     value = reading.value(card.gpu)
     if value is not None and value >= least:
         return True
-    summary = card.track.summary(reading, card.now - span_s, card.now)
-    return summary is not None and summary.high >= least
+    return card.track.has_reached(reading, least, card.now - span_s, card.now)
 
 
 def draw(card: GpuCard, span_s: float, width: int, height: int) -> list[Line]:
