@@ -133,7 +133,7 @@ class ProcessReader:
             for pid, description in self._descriptions.items()
             if "start_id" in self._details[pid].fields  # only an identified process has one
         }
-        if not identities:
+        if not any(each.job or each.rank is not None or each.local_rank is not None for each in identities.values()):
             return
         from gputop.host.jobs import reconcile
 

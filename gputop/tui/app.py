@@ -9,7 +9,6 @@ import threading
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from contextvars import copy_context
-from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from textual import events
@@ -17,11 +16,9 @@ from textual.app import App
 from textual.binding import Binding, BindingType
 from textual.driver import Driver
 from textual.filter import LineFilter
-from textual.message import Message
 from textual.timer import Timer
 
 from gputop.analysis.holders import is_job
-from gputop.errors import GputopError
 from gputop.model import Snapshot
 from gputop.sources.filters import Filter
 from gputop.sources.source import Source
@@ -49,46 +46,36 @@ _HUNG_UP = 129  # as a shell reports SIGHUP
 
 
 class Feed:
-    """Carries snapshots from a source's thread to the app, as messages.
+    """Carries snapshots from a source's thread to the app's event loop.
 
     It never holds the source up, which may be recording: while the terminal is blocked, snapshots are dropped.
+    They don't come as Textual's messages, whose dispatch measurably adds to the screen's use of the CPU.
     """
 
-    @dataclass
-    class Arrived(Message):
-        feed: "Feed"
-        snapshot: Snapshot
-        at: float
-
-    @dataclass
-    class Failed(Message):
-        error: Exception
-
-    def __init__(self, source: Source, clock: Callable[[], float], post: Callable[[Message], object]) -> None:
-        self._source = source
-        self._clock = clock
-        self._post = post
+    def __init__(self, app: "MonitorApp") -> None:
+        self._app = app
+        self._source = app.store.source
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()
-        self._room = threading.Semaphore(max(_MOST_WAITING, 2 * source.hosts_count))
+        self._room = threading.Semaphore(max(_MOST_WAITING, 2 * self._source.hosts_count))
         threading.Thread(target=self._listen, daemon=True).start()
-
-    def acknowledge(self) -> None:
-        """One of its snapshots has been dealt with."""
-        self._room.release()
 
     def _listen(self) -> None:
         try:
             for snapshot in self._source:
                 if self._room.acquire(blocking=False):
-                    self._send(self.Arrived(self, snapshot, self._clock()))
+                    self._call_in_the_loop(self._deliver, snapshot, self._app.store.clock())
         except Exception as error:
-            self._send(self.Failed(error))
+            self._call_in_the_loop(self._app.fail, error)
 
-    def _send(self, message: Message) -> None:
-        """Posting from this thread would work too, but Textual makes a task for each such message."""
+    def _call_in_the_loop(self, function: Callable[..., None], *arguments: object) -> None:
         with suppress(RuntimeError):  # the app has ended
-            self._loop.call_soon_threadsafe(self._post, message, context=self._context)
+            self._loop.call_soon_threadsafe(function, *arguments, context=self._context)
+
+    def _deliver(self, snapshot: Snapshot, at: float) -> None:
+        self._room.release()
+        if self._source is self._app.store.source:  # the demo may have taken its place
+            self._app.receive(snapshot, at)
 
 
 class MonitorApp(App[None], inherit_bindings=False):
@@ -106,7 +93,7 @@ class MonitorApp(App[None], inherit_bindings=False):
     ) -> None:
         self.store = store
         self.failure: Exception | None = None
-        """What the source raised. The caller reports it, once the terminal is restored."""
+        """What failed with the source or its snapshots. The caller reports it, once the terminal is restored."""
         super().__init__(ansi_color=True)
         self.animation_level = "none"
         self._view = view
@@ -175,7 +162,7 @@ class MonitorApp(App[None], inherit_bindings=False):
     def on_mount(self) -> None:
         self.app_suspend_signal.subscribe(self, lambda _: self._before_suspending(), immediate=True)
         self.app_resume_signal.subscribe(self, lambda _: self._after_resuming())
-        self.feed = Feed(self.store.source, self.store.clock, self.post_message)
+        Feed(self)
 
     def _before_suspending(self) -> None:
         if self.store.is_profiling and not self.store.paused:  # the user may be about to start Nsight
@@ -188,22 +175,17 @@ class MonitorApp(App[None], inherit_bindings=False):
             self.store.set_paused(False)
         self.action_repaint()  # a shell has written over it
 
-    def on_feed_arrived(self, event: Feed.Arrived) -> None:
-        event.feed.acknowledge()
-        if event.feed is not self.feed:
-            return
+    def receive(self, snapshot: Snapshot, at: float) -> None:
+        least_s = _WITH_SEVERAL_HOSTS_S if self.store.has_several_hosts else _AFTER_A_SNAPSHOT_S
         is_the_first = not self.store.shown
         try:
-            self.store.receive(event.snapshot, event.at)
-        except GputopError as error:
-            self.on_feed_failed(Feed.Failed(error))
-        if is_the_first:
-            self._redraw_soon(0)
-        else:
-            self._redraw_soon(_WITH_SEVERAL_HOSTS_S if self.store.has_several_hosts else _AFTER_A_SNAPSHOT_S)
+            self.store.receive(snapshot, at)
+            self._redraw_soon(0 if is_the_first else least_s)
+        except Exception as error:  # the event loop would only log it
+            self.fail(error)
 
-    def on_feed_failed(self, event: Feed.Failed) -> None:
-        self.failure = event.error
+    def fail(self, error: Exception) -> None:
+        self.failure = error
         self.exit()
 
     # --- Frames
@@ -254,7 +236,7 @@ class MonitorApp(App[None], inherit_bindings=False):
     def action_demo(self) -> None:
         self.store.source.close()
         self.store.start(self._open_demo(), Filter())
-        self.feed = Feed(self.store.source, self.store.clock, self.post_message)
+        Feed(self)
 
     async def action_help(self) -> None:
         from gputop.tui.screens.help import Help

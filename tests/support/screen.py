@@ -9,8 +9,9 @@ from textual import events, messages
 from textual.geometry import Size
 from textual.keys import _character_to_key
 
+from gputop.errors import GputopError
 from gputop.sources.source import Source
-from gputop.tui.app import Feed, MonitorApp
+from gputop.tui.app import MonitorApp
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
 from gputop.tui.widgets.base import LineWidget
@@ -83,6 +84,8 @@ class Screen:
         self._loop.run_until_complete(asyncio.wait([done, self._task], return_when=asyncio.FIRST_COMPLETED))
         if self._task.done():
             self._task.result()
+        if self.app.failure and not isinstance(self.app.failure, GputopError):
+            raise self.app.failure
         if self.app.return_code:  # what a handler raised comes out when the app is shut down
             self._steps.put_nowait(None)
             self._loop.run_until_complete(self._task)
@@ -109,7 +112,7 @@ class Screen:
         return self.do(step)
 
     def show(self, *snapshots, seconds=1.0):
-        """All but the last go straight to the store, which is quicker than a message for each."""
+        """All but the last go straight to the store, which is quicker than a frame for each."""
 
         async def step(pilot):
             for number, each in enumerate(snapshots, 1):
@@ -118,7 +121,7 @@ class Screen:
                 if number < len(snapshots):
                     self.store.receive(each, self.now)
                 else:
-                    self.app.post_message(Feed.Arrived(self.app.feed, each, self.now))
+                    self.app.call_later(self.app.receive, each, self.now)
 
         return self.do(step)
 

@@ -12,7 +12,6 @@ from textual.widget import Widget
 
 from gputop.model import Activity, Error, Event, Job, Memory, Owner, Power
 from gputop.sources.source import Playback
-from gputop.tui.app import Feed
 from gputop.tui.screens.overview import Overview
 from gputop.tui.screens.page import Page
 from gputop.units import GIB
@@ -183,9 +182,10 @@ def test_what_the_source_raises_ends_the_app_and_is_kept_for_the_caller(open_scr
     screen, error = open_screen(three(1)), OSError("broken")
 
     async def fail(pilot):
-        pilot.app.post_message(Feed.Failed(error))
+        pilot.app.fail(error)
 
-    screen.do(fail)
+    with pytest.raises(OSError, match="broken"):  # the fixture reports it, as the caller does
+        screen.do(fail)
     assert (screen.is_running, screen.app.failure) == (False, error)
 
 
