@@ -8,7 +8,7 @@ from gputop.analysis.causes.tracker import CauseTracker, Probe
 from gputop.analysis.holders import ExitTracker, IdleTracker
 from gputop.analysis.levels import is_warm
 from gputop.analysis.no_readings import silent_verdict
-from gputop.analysis.teams import Team, find_teams
+from gputop.analysis.peers import PeerGroup, find_peer_groups
 from gputop.analysis.timeline import SAME_READING_S
 from gputop.analysis.verdicts.evidence import Evidence, gather_evidence
 from gputop.catalog.codes import VERDICTS
@@ -28,13 +28,13 @@ class Annotator:
         self, gpus: Sequence[Gpu], now: float, rested_s: Mapping[int, float | None] | None = None
     ) -> list[Gpu]:
         """`now` is on a monotonic clock. `rested_s` says, by index, how long before the start each last worked."""
-        teams = find_teams(gpus)
+        groups = find_peer_groups(gpus)
         annotated = []
         for gpu in gpus:
             if gpu.index not in self._by_index:
                 own_rested_s = rested_s.get(gpu.index) if rested_s else None
                 self._by_index[gpu.index] = _GpuAnnotator(own_rested_s, self._first_window_s, self._probe)
-            annotated.append(self._by_index[gpu.index].annotate(gpu, teams, now))
+            annotated.append(self._by_index[gpu.index].annotate(gpu, groups, now))
         return annotated
 
 
@@ -52,7 +52,7 @@ class _GpuAnnotator:
         self._exits = ExitTracker()
         self._last_read_at: float | None = None
 
-    def annotate(self, gpu: Gpu, teams: Sequence[Team], now: float) -> Gpu:
+    def annotate(self, gpu: Gpu, groups: Sequence[PeerGroup], now: float) -> Gpu:
         read_at = now - gpu.age_s
         if gpu.status != "ok":
             self._reset()
@@ -61,7 +61,7 @@ class _GpuAnnotator:
             return replace(self._last, age_s=gpu.age_s)  # the same reading again is no new evidence
         else:
             seconds = self._seconds_covered(gpu, read_at)
-            evidence = gather_evidence(gpu, seconds, teams, self._exits.update(gpu, seconds))
+            evidence = gather_evidence(gpu, seconds, groups, self._exits.update(gpu, seconds))
             work_is_not_the_jobs = evidence.levels.util_pct != gpu.util_pct
             if self._last_read_at is None and work_is_not_the_jobs:  # nor is the work that the driver remembers
                 self._verdicts = CauseTracker(self._probe, rested_s=None)

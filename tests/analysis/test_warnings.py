@@ -158,7 +158,7 @@ def test_an_outlier_on_the_line_does_not_flicker():
     assert all("job_outlier" in warned(gpus[2]) for gpus in results)
 
 
-def test_a_stray_context_makes_no_team():
+def test_a_stray_context_makes_no_peers():
     stray = [gpu(0, processes=(process(1, 40 * GIB),)), gpu(1, **STILL, processes=(process(1, GIB // 2),))]
     assert not any(map(warned, follow([stray])[0]))
 

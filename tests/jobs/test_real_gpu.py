@@ -54,8 +54,8 @@ def test_a_leak_is_forecast_and_its_end_is_told(jobs, tmp_path):
     with jobs["growing"].running() as job:
         assert watch(400, "--record", path, "--notify", f"cat >> {notices}", "--fail-on", "job_ended") == 1
     events = [json.loads(line) for line in notices.read_text().splitlines()]
-    story = report(path)
-    assert events == story["events"]
+    night = report(path)
+    assert events == night["events"]
     (warning,) = (event for event in events if event["code"] == "memory_growing")
     assert (warning["pid"], events[-1]["code"], events[-1]["pid"]) == (job.pid, "job_ended", job.pid)
     assert "nearly full" in events[-1]["text"]
@@ -65,19 +65,19 @@ def test_a_leak_is_forecast_and_its_end_is_told(jobs, tmp_path):
     left_s = fullest.timestamp - parse_time(warning["time"])
     forecast_s = next(each.gpus[0].memory.full_in_s for each in snapshots if each.time == warning["time"])
     print(f"warned {left_s:.0f} s before the memory was full, with a forecast of {forecast_s:.0f} s")
-    assert left_s > 0.3 * story["jobs"][0]["wall_s"]
+    assert left_s > 0.3 * night["jobs"][0]["wall_s"]
     assert forecast_s == pytest.approx(left_s, rel=0.25)
 
 
 @pytest.mark.parametrize("name", ["bf16", "varying_lengths"])
 def test_a_job_that_does_not_leak_gets_no_warning(recording_of, name):
-    story = report(recording_of(name, 100))
-    assert (len(story["jobs"]), story["events"]) == (1, [])
+    night = report(recording_of(name, 100))
+    assert (len(night["jobs"]), night["events"]) == (1, [])
 
 
 def test_fp32_beside_bf16(recording_of):
     both = report(recording_of("fp32", 20), recording_of("bf16", 100))
-    (fp32,), (bf16,) = (story["jobs"] for story in both["reports"])
+    (fp32,), (bf16,) = (night["jobs"] for night in both["reports"])
     assert fp32["main_limit"]["cause"] == "tensor_unused"
     assert bf16["activity"]["tensor_pct"] > fp32["activity"]["tensor_pct"] + 15
 

@@ -9,7 +9,7 @@ from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import Holder, Vacated, holder_of, jobs_rest, only_draws
 from gputop.analysis.levels import Levels, highest, levels_of
-from gputop.analysis.teams import Team, has_peers
+from gputop.analysis.peers import PeerGroup, has_peers
 from gputop.analysis.verdicts.pauses import Stillness
 from gputop.catalog.chips import is_geforce
 from gputop.model import Gpu, MigSlice, Process
@@ -60,10 +60,12 @@ class Evidence(NamedTuple):
         return self.levels.util_pct is not None and self.levels.util_pct < thresholds.BLIP_PCT
 
 
-def gather_evidence(gpu: Gpu, seconds: float, teams: Iterable[Team] = (), vacated: Vacated | None = None) -> Evidence:
-    """From one snapshot of a GPU, whose readings cover `seconds`. `teams` are those of its machine."""
+def gather_evidence(
+    gpu: Gpu, seconds: float, groups: Iterable[PeerGroup] = (), vacated: Vacated | None = None
+) -> Evidence:
+    """From one snapshot of a GPU, whose readings cover `seconds`. `groups` are the peer groups of its machine."""
     vacated = vacated or {}
-    own_teams = [team for team in teams if gpu.uuid in team.uuids]
+    own_groups = [group for group in groups if gpu.uuid in group.uuids]
     levels = levels_of(gpu, seconds)
     if None in vacated and gpu.memory.used_bytes is not None:
         gpu = replace(gpu, memory=replace(gpu.memory, used_bytes=min(gpu.memory.used_bytes, vacated[None])))
@@ -72,12 +74,12 @@ def gather_evidence(gpu: Gpu, seconds: float, teams: Iterable[Team] = (), vacate
         levels = levels._replace(util_pct=0.0, video_pct=None)  # what it shows is the work of the job that has gone
     elif holder is Holder.JOB and jobs_rest(gpu, levels):
         levels = levels._replace(util_pct=0.0)  # the verdict is about the job
-    takes_turns = any(not team.works_in_step for team in own_teams)
+    takes_turns = any(not group.works_in_step for group in own_groups)
     return Evidence(
         levels,
         Workload(
             holder,
-            has_peers(gpu, own_teams),
+            has_peers(gpu, own_groups),
             only_draws(gpu),
             takes_turns,
             is_geforce(gpu.name),

@@ -1,4 +1,4 @@
-"""The GPU that differs from the rest of its team, and so may hold up their job.
+"""The GPU that differs from the rest of its group, and so may hold up their job.
 
 The slow rank often has the lowest utilization, since its peers spin while they wait for it.
 """
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gputop.analysis import thresholds
 from gputop.analysis.holders import is_job
 from gputop.analysis.levels import Levels, lasts, latest, mean
-from gputop.analysis.teams import find_teams
+from gputop.analysis.peers import find_peer_groups
 from gputop.analysis.warnings.detector import Detector, GpuTick, HostTick, Warnings
 from gputop.analysis.warnings.slowdown import SLOWDOWNS
 from gputop.model import Gpu, GpuWarning
@@ -27,7 +27,7 @@ class _Recent(NamedTuple):
 
 
 class _Usual(NamedTuple):
-    """What the members of a team are compared with. None is for a comparison that means nothing in this team."""
+    """What the members of a group are compared with. None is for a comparison that means nothing in this group."""
 
     util_pct: float | None
     sm_pct: float | None
@@ -40,18 +40,18 @@ class OutlierDetector(Detector):
 
     def __init__(self) -> None:
         self._recent: dict[int, _Recent] = {}
-        """By index, for the GPUs that are in a team."""
+        """By index, for the GPUs that are in a group."""
         self._outliers: set[int] = set()
         """A GPU that was one on the last tick stays one in a close call."""
 
     def update(self, tick: HostTick) -> Warnings:
-        teams = find_teams(tick.gpus) if len(tick.gpus) > 1 else []
-        uuids = {uuid for team in teams for uuid in team.uuids}
+        groups = find_peer_groups(tick.gpus) if len(tick.gpus) > 1 else []
+        uuids = {uuid for group in groups for uuid in group.uuids}
         self._recent = {each.gpu.index: self._extended(each) for each in tick.answering if each.gpu.uuid in uuids}
         found: dict[int, tuple[Gpu, GpuWarning]] = {}
-        for team in teams:
-            peers = self._peers([gpu for gpu in tick.gpus if gpu.uuid in team.uuids and gpu.index in self._recent])
-            found |= {gpu.index: (gpu, warning) for gpu, warning in self._compare(peers, team.works_in_step)}
+        for group in groups:
+            peers = self._peers([gpu for gpu in tick.gpus if gpu.uuid in group.uuids and gpu.index in self._recent])
+            found |= {gpu.index: (gpu, warning) for gpu, warning in self._compare(peers, group.works_in_step)}
         self._outliers = set(found)
         return found.values()
 
@@ -74,12 +74,12 @@ class OutlierDetector(Detector):
             if len(ticks[peer.gpu.index]) == most_ticks or lasts(peer.levels.seconds, thresholds.OUTLIER_WINDOW_S)
         ]
 
-    def _compare(self, team: Sequence[_Peer], works_in_step: bool) -> Warnings:
+    def _compare(self, group: Sequence[_Peer], works_in_step: bool) -> Warnings:
         running_pct = thresholds.OUTLIER_PCT if works_in_step else thresholds.BLIP_PCT
-        if _median(member.levels.util_pct for member in team) < running_pct:
+        if _median(member.levels.util_pct for member in group) < running_pct:
             return  # most of the job is not running, so there is nothing to keep up with
-        usual = _usual(team, works_in_step)
-        for member in team:
+        usual = _usual(group, works_in_step)
+        for member in group:
             if not works_in_step and (member.levels.util_pct or 0) < thresholds.BLIP_PCT:
                 continue  # it is not its turn, so its clock may rest
             margin_pct = thresholds.MARGIN_PCT if member.gpu.index in self._outliers else 0.0
@@ -87,15 +87,15 @@ class OutlierDetector(Detector):
                 yield member.gpu, GpuWarning("job_outlier", f"May hold up its job: {', '.join(differences)}.")
 
 
-def _usual(team: Sequence[_Peer], works_in_step: bool) -> _Usual:
-    same_model = len({member.gpu.name for member in team}) == 1
-    has_a_majority = len(team) > 2
-    throttled = [member for member in team if _slowdown(member.gpu)]
+def _usual(group: Sequence[_Peer], works_in_step: bool) -> _Usual:
+    same_model = len({member.gpu.name for member in group}) == 1
+    has_a_majority = len(group) > 2
+    throttled = [member for member in group if _slowdown(member.gpu)]
     return _Usual(
-        util_pct=_median(member.levels.util_pct for member in team) if works_in_step else None,
-        sm_pct=_median(member.levels.sm_pct for member in team) if works_in_step and has_a_majority else None,
-        sm_mhz=_median(member.levels.sm_mhz for member in team) if same_model else None,
-        is_throttled=len(throttled) > len(team) / 2,
+        util_pct=_median(member.levels.util_pct for member in group) if works_in_step else None,
+        sm_pct=_median(member.levels.sm_pct for member in group) if works_in_step and has_a_majority else None,
+        sm_mhz=_median(member.levels.sm_mhz for member in group) if same_model else None,
+        is_throttled=len(throttled) > len(group) / 2,
     )
 
 

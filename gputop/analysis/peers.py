@@ -1,4 +1,4 @@
-"""Which GPUs work together. A team is the GPUs of one job, or of one process, that computes on several."""
+"""Which GPUs work together. A peer group is the GPUs of one job that computes on several."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ from gputop.model import Gpu, JobKey, Process
 from gputop.text.commands import family_name
 
 
-class Team(NamedTuple):
+class PeerGroup(NamedTuple):
     uuids: tuple[str, ...]
     works_in_step: bool
     """Each GPU has a rank of its own. A model that one process has split, or a server, may use its GPUs in turn."""
@@ -23,27 +23,27 @@ class _Member(Struct, frozen=True):
     process: Process
 
 
-def find_teams(gpus: Iterable[Gpu]) -> list[Team]:
+def find_peer_groups(gpus: Iterable[Gpu]) -> list[PeerGroup]:
     by_job: defaultdict[JobKey, list[_Member]] = defaultdict(list)
     for gpu in gpus:
         for process in gpu.processes or ():
             by_job[process.job_key].append(_Member(gpu.uuid, process))
-    teams: list[Team] = []
+    groups: list[PeerGroup] = []
     for listed in by_job.values():
         if len(listed) == 1:
             continue
         if members := [each for each in listed if each.process.job or is_job(each.process)]:
-            team = _team_of(_without_stray_contexts(members))
-            if len(team.uuids) > 1 and team not in teams:
-                teams.append(team)
-    return teams
+            group = _group_of(_without_stray_contexts(members))
+            if len(group.uuids) > 1 and group not in groups:
+                groups.append(group)
+    return groups
 
 
-def _team_of(members: Sequence[_Member]) -> Team:
+def _group_of(members: Sequence[_Member]) -> PeerGroup:
     uuids = tuple(dict.fromkeys(member.gpu_uuid for member in members))
     pids = {member.process.pid for member in members}
     is_a_server = all(_is_a_servers_worker(member.process) for member in members)
-    return Team(uuids, works_in_step=len(pids) >= len(uuids) and not is_a_server)
+    return PeerGroup(uuids, works_in_step=len(pids) >= len(uuids) and not is_a_server)
 
 
 def _is_a_servers_worker(process: Process) -> bool:
@@ -60,6 +60,6 @@ def _without_stray_contexts(members: Sequence[_Member]) -> list[_Member]:
     return [each for each in members if each.process.memory_bytes is None or each.process.memory_bytes >= stray_bytes]
 
 
-def has_peers(gpu: Gpu, own_teams: Sequence[Team]) -> bool:
+def has_peers(gpu: Gpu, own_groups: Sequence[PeerGroup]) -> bool:
     """Whether its job also runs on other GPUs. A rank above 0 that is alone here has them on other machines."""
-    return bool(own_teams) or any(process.rank for process in gpu.processes or ())
+    return bool(own_groups) or any(process.rank for process in gpu.processes or ())
