@@ -32,7 +32,9 @@ TABLES = {
     "gpu readings": readings(GPU_READINGS, lambda reading: reading.label),
     "process readings": readings(PROCESS_READINGS, lambda reading: reading.heading),
     "metrics": table(
-        ["metric", "meaning"], [(f"`{each.metric}`", each.help) for each in GPU_READINGS.values() if each.metric]
+        ["metric", "meaning"],
+        [(f"`{each.metric}`", each.help) for each in GPU_READINGS.values() if each.metric]
+        + [(f"`gputop_process_{each.metric}`", each.help) for each in PROCESS_READINGS.values() if each.metric],
     ),
     "verdicts": codes({code: verdict.help for code, verdict in VERDICTS.items()}),
     "causes": codes(CAUSES),

@@ -17,12 +17,13 @@ import pytest
 from gputop.codec import decode
 from gputop.host.namespace import in_pid_namespace
 from gputop.model import Snapshot
+from gputop.sampler.facts import FACT_SOURCES
 from tests.conftest import GPUTOP, ROOT
 
 REASONS = {"unsupported", "denied", "warming_up", "invalid", "timeout", "error"}
 _NOT_READINGS = {"index", "age_s", "cuda_visible", "cuda_index", "owner", "job", "rank", "local_rank", "mig_index",
                  "unidentified", "missing", "verdict", "warnings", "events", "full_in_s",
-                 "workers_cpu_pct"}  # fmt: skip
+                 *(source.field for source in FACT_SOURCES)}  # fmt: skip
 
 names_processes = pytest.mark.skipif(
     in_pid_namespace(), reason="in a PID namespace only a process with a real GPU device open is named"
