@@ -189,6 +189,7 @@ def test_a_job_whose_gpu_is_lost_meanwhile_has_not_left_it():
     assert not any("left the GPU" in note for note in answer.notes)
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="its stand-in for py-spy needs a shell")
 def test_another_program_that_gets_the_jobs_pid_is_not_read(monkeypatch, tmp_path):
     monkeypatch.setenv("GPUTOP_PY_SPY", fake_py_spy(tmp_path, "Permission Denied"))
     pid, start_id = os.getpid(), read_stat(os.getpid()).start_id
