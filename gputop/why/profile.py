@@ -85,6 +85,8 @@ class JobProfile:
         only_lost_its_cause = verdict.code == self._verdict.code and self._verdict.cause and not verdict.cause
         if not only_lost_its_cause:
             self._verdict = verdict
+        if start == end:
+            return  # the first readings cover the seconds before the watching, in which the job may still have worked
         if all(is_stuck(member.gpu, _util_pct(member)) for member in members):
             self._stall = self._stall or Stall(start)
             self._stall.end = end

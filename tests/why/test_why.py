@@ -13,8 +13,9 @@ import pytest
 from msgspec.structs import replace
 
 from gputop.backends.device import blank
+from gputop.host.clock import with_clock
 from gputop.host.process_stat import read_stat
-from gputop.model import Job, Unknown
+from gputop.model import Job, Unknown, format_time
 from gputop.why import permission, sampler
 from gputop.why.py_spy import find_py_spy
 from gputop.why.query import WhyQuery
@@ -226,6 +227,21 @@ def test_a_long_interval_does_not_cut_the_watch_short_when_snapshots_come_faster
     query = WhyQuery(100, seconds=10, redact=False)
     query.watch(snapshot(gpu(), at=second, interval_s=60.0) for second in range(20))
     assert query.answer().seconds == 10
+
+
+@reads_stacks
+def test_a_job_that_worked_until_just_before_the_watching_is_stuck(slow_job):
+    pid = slow_job("checkpoints").pid
+    listed = (process(pid, start_id=read_stat(pid).start_id),)
+
+    def snapshots():
+        for util in (6.0, 0.0, 0.0, 0.0):
+            made = snapshot(gpu(util=util, processes=listed))
+            yield replace(made, time=format_time(time.time()), host=with_clock(made.host))
+            time.sleep(1)
+
+    (answer,) = asked(pid, snapshots(), seconds=3)
+    assert [group.pids for group in answer.ranks] == [[pid]]
 
 
 def test_a_job_of_thousands_of_processes_gets_an_answer():
