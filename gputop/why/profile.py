@@ -77,8 +77,6 @@ class JobProfile:
         return " ".join(sentence for index, sentence in self._why_unlisted.items() if index in self._job.gpus)
 
     def _note_places(self, members: Collection[Member], start: float, end: float) -> None:
-        if self._first_seen_at is None:
-            self._first_seen_at = start
         self._last_seen_at = end
         verdict = max(((member.mig_slice or member.gpu).verdict for member in members), key=_how_telling)
         # The sampler drops the cause as soon as one of a job's processes ends.
@@ -87,6 +85,8 @@ class JobProfile:
             self._verdict = verdict
         if start == end:
             return  # the first readings cover the seconds before the watching, in which the job may still have worked
+        if self._first_seen_at is None:
+            self._first_seen_at = start
         if all(is_stuck(member.gpu, _util_pct(member)) for member in members):
             self._stall = self._stall or Stall(start)
             self._stall.end = end
