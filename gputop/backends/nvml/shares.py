@@ -5,6 +5,7 @@ Asking is expensive, and needless where the GPU stood still, or had a single use
 """
 
 import ctypes
+import math
 import struct
 import time
 from collections import deque
@@ -19,6 +20,8 @@ _POLLS_AVERAGED = 2
 _FIRST_WINDOW_S = 2.0
 _LONGEST_WINDOW_S = 10.0
 _WORKING_PCT = 1
+_LONGEST_GAP_S = 2.5  # between ticks that are further apart, another process could come and go unseen
+_ASK_ANYWAY_S = 30.0  # a hidden process may hold too little memory to show, and a GPU may be busy for nobody
 
 # What is unpacked is the PID, and then the percentages of the SMs, the memory and the other engines.
 _OLDER_SAMPLE = struct.Struct("=I4x8x4I")  # nvmlProcessUtilizationSample_t
@@ -35,6 +38,10 @@ class Shares:
         self._polls: dict[int, deque[float]] = {}
         """By PID, its share in each of the latest polls."""
         self._polled_at = -_POLL_EVERY_S
+        self._asked_at = -math.inf
+        """When a poll last went to the driver."""
+        self._alone_at = -math.inf
+        """The time of the last tick, if one process had the GPU to itself then."""
         self._gpu_worked_since_poll = True
         self._gpu_pcts_alone: list[float | None] = []
         """For each tick since the last poll, the GPU's load if one process had it to itself."""
@@ -65,15 +72,18 @@ class Shares:
         if not pids:
             self._polls.clear()
             return
-        self._gpu_pcts_alone.append(gpu_pct if is_alone else None)
         now = time.monotonic()
+        # The load covers the time since the last tick, so the process must have been alone at both ends.
+        stayed_alone = is_alone and now - self._alone_at < _LONGEST_GAP_S
+        self._alone_at = now if is_alone else -math.inf
+        self._gpu_pcts_alone.append(gpu_pct if stayed_alone else None)
         if now - self._polled_at < _POLL_EVERY_S:
             return
         if self._polls and not self._gpu_worked_since_poll:
             # A GPU that stood still needs no asking, once the call is known to work: every share is 0.
             self._polls.clear()
             self._record(pids, {})
-        elif samples := self._samples_of_a_lone_process(pids):
+        elif samples := self._samples_of_a_lone_process(pids, now):
             self._record(pids, samples)
         else:
             self._poll(handle, pids, now)
@@ -81,15 +91,16 @@ class Shares:
         self._gpu_pcts_alone = []
         self._gpu_worked_since_poll = False
 
-    def _samples_of_a_lone_process(self, pids: Collection[int]) -> _SamplesByPid:
-        """Empty unless the driver has credited it, and since then it has had the GPU to itself."""
+    def _samples_of_a_lone_process(self, pids: Collection[int], now: float) -> _SamplesByPid:
+        """Empty unless the driver has lately credited it, and since then it has had the GPU to itself."""
         percents = [percent for percent in self._gpu_pcts_alone if percent is not None]
-        was_credited = self._polls.keys() == set(pids) and not self._last_poll_was_empty
-        if was_credited and percents == self._gpu_pcts_alone:
+        was_credited = all(pid in self._polls and self._polls[pid][-1] > 0 for pid in pids)
+        if was_credited and now - self._asked_at < _ASK_ANYWAY_S and percents == self._gpu_pcts_alone:
             return dict.fromkeys(pids, percents)
         return {}
 
     def _poll(self, handle: object, pids: Collection[int], now: float) -> None:
+        self._asked_at = now
         window_s = min(now - self._polled_at, _LONGEST_WINDOW_S) if self._polls else _FIRST_WINDOW_S
         samples = self._fetch(handle, since_us=int((time.time() - window_s) * 1e6))
         if isinstance(samples, Unknown):
