@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import psutil
 
-from gputop.host.process_stat import read_stat
+from gputop.host.process_stat import open_files, read_stat
 from gputop.masking import masked_command
 from gputop.text import MAX_COMMAND
 
@@ -109,10 +109,10 @@ def count_shared_queues(child: Program, parent: Program) -> int:
 def _pipes_of(pid: int) -> dict[str, set[int]]:
     """By name, the ends that the process holds, apart from its standard streams. A link's mode tells its end."""
     pipes: dict[str, set[int]] = {}
-    for link in list(os.scandir(f"/proc/{pid}/fd")):
-        with suppress(FileNotFoundError):  # it was closed meanwhile
-            if link.name not in _STANDARD_STREAMS and (name := os.readlink(link)).startswith("pipe:"):
-                pipes.setdefault(name, set()).add(os.lstat(link).st_mode)
+    for number, name in open_files(pid):
+        if number not in _STANDARD_STREAMS and name.startswith("pipe:"):
+            with suppress(FileNotFoundError):  # it was closed meanwhile
+                pipes.setdefault(name, set()).add(os.lstat(f"/proc/{pid}/fd/{number}").st_mode)
     return pipes
 
 

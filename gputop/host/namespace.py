@@ -1,8 +1,9 @@
 """Checks that a PID from the driver means the process that has it here. In a container it may be the host's PID."""
 
 import os
-from contextlib import suppress
 from functools import cache
+
+from gputop.host.process_stat import open_files
 
 _FIRST_NAMESPACE = "pid:[4026531836]"  # a constant of the kernel
 _GPU_DEVICES = ("/dev/nvidia", "/dev/dri/", "/dev/kfd", "/dev/dxg")
@@ -17,11 +18,7 @@ def in_pid_namespace() -> bool:
 
 
 def _has_gpu_open(pid: int) -> bool:
-    for number in os.listdir(f"/proc/{pid}/fd"):
-        with suppress(FileNotFoundError):  # it was closed meanwhile
-            if os.readlink(f"/proc/{pid}/fd/{number}").startswith(_GPU_DEVICES):
-                return True
-    return False
+    return any(name.startswith(_GPU_DEVICES) for _number, name in open_files(pid))
 
 
 def doubt_about(pid: int) -> str | None:

@@ -3,6 +3,8 @@
 import os
 import sys
 import time
+from collections.abc import Iterator
+from contextlib import suppress
 
 from msgspec import Struct
 
@@ -77,6 +79,13 @@ else:
         run_time_s = max(time.time() - create_time, 0)
         start_ms = int(create_time * 1000)
         return ProcessStat(start_ms, run_time_s, title=b"", state=None, cpu_s=cpu_s, memory_bytes=memory_bytes)
+
+
+def open_files(pid: int) -> Iterator[tuple[str, str]]:
+    """On Linux, each descriptor's number with its path, or with a name such as `pipe:[7]`. Raises OSError."""
+    for number in os.listdir(f"/proc/{pid}/fd"):
+        with suppress(FileNotFoundError):  # it was closed meanwhile
+            yield number, os.readlink(f"/proc/{pid}/fd/{number}")
 
 
 def is_alive(pid: int, start_id: int | None) -> bool:

@@ -12,7 +12,7 @@ from enum import Enum, auto
 from msgspec.structs import asdict, replace
 
 from gputop.analysis import thresholds
-from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
+from gputop.analysis.causes.rules import AT_THE_LINES, with_advice_in_place_of_why
 from gputop.analysis.timeline import Moment, steady_time
 from gputop.analysis.verdicts.evidence import STILL_VERDICTS
 from gputop.events.warnings import WarningEvents
@@ -292,7 +292,7 @@ class RunTally:
     def _in_hindsight(self, verdict: Verdict) -> Verdict:
         if verdict.code in STILL_VERDICTS:
             return replace(verdict, text=_STILL_IN_HINDSIGHT[verdict.code])
-        return verdict.with_advice(self._advice_on_lines) if verdict.advice == ASK_WHY else verdict
+        return with_advice_in_place_of_why(verdict, self._advice_on_lines)
 
     def warnings(self, indexes: Collection[int]) -> list[JobWarning]:
         return [event for event in self._warnings if event.gpu in indexes]

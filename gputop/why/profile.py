@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gputop.analysis.causes.rules import ASK_WHY, AT_THE_LINES
+from gputop.analysis.causes.rules import AT_THE_LINES, with_advice_in_place_of_why
 from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_unlisted
 from gputop.catalog.codes import VERDICTS
@@ -132,12 +132,12 @@ class JobProfile:
         main = still_time.main_threads if still_time.is_enough_for_lines else LineTally()
         workers = self._busy_workers(has_stalled=bool(ranks))
         refused = next((refusal.code for _, refusal in self._refusals.values()), "unavailable")
-        record = self._job.record()
+        verdict = self._final_verdict()
         return JobAnswer(
-            pids=record.pids,
-            command=record.command,
-            gpus=record.gpus,
-            verdict=self._final_verdict(),
+            pids=sorted(self._job.pids),
+            command=self._job.first.command,
+            gpus=self._job.gpus,
+            verdict=verdict,
             stacks="sampled" if still_time.sampled_s else refused,
             still_pct=None if still_time.share is None else round(still_time.share * 100, 1),
             lines=main.lines(self.source_lines.text_of, own=True),
@@ -145,7 +145,7 @@ class JobProfile:
             worker_lines=workers.lines(self.source_lines.text_of),
             ranks=ranks,
             advice=_GIVE_IT_WORKERS if still_time.main_loads_data else None,
-            notes=self._notes(ranks),
+            notes=self._notes(verdict, ranks),
         )
 
     def _final_verdict(self) -> Verdict:
@@ -163,7 +163,7 @@ class JobProfile:
         if verdict.cause == "input_wait" and self._still_time.workers_wait_for_main:
             text = "Its workers wait for its main thread, which sleeps."
             return Verdict(verdict.code, verdict.basis, verdict.observed_s, text)
-        return verdict.with_advice(AT_THE_LINES) if verdict.advice == ASK_WHY else verdict
+        return with_advice_in_place_of_why(verdict, AT_THE_LINES)
 
     def _busy_workers(self, has_stalled: bool) -> LineTally:
         """Empty unless the main thread waits for them, or never moves. Other threads stand in for worker processes."""
@@ -185,7 +185,7 @@ class JobProfile:
                 return stall.groups(self.source_lines.text_of)
         return []
 
-    def _notes(self, ranks: Sequence[RankGroup]) -> list[str]:
+    def _notes(self, verdict: Verdict, ranks: Sequence[RankGroup]) -> list[str]:
         notes = []
         if self._why_own_gpus_are_unlisted:
             notes.append(f"{self._why_own_gpus_are_unlisted} This covers only the time until then.")
@@ -195,7 +195,7 @@ class JobProfile:
             first, *_ = self._why_unlisted.values()
             notes.append(f"{first} A part of the job may be there.")
         still_time = self._still_time
-        blames_workers = self._final_verdict().cause in ("loader_workers", "input_wait")
+        blames_workers = verdict.cause in ("loader_workers", "input_wait")
         if blames_workers and still_time.is_enough_for_lines and not still_time.main_waits_for_others:
             notes.append(_CHECK_THE_WORKERS)
         # A Python that is shutting down has no stacks, so only a process that is missing from the answer gets a note.

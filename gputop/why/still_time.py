@@ -9,6 +9,7 @@ from typing import NamedTuple, TypeVar
 from gputop.analysis import thresholds
 from gputop.analysis.levels import Swing, levels_of, swing_of
 from gputop.analysis.warnings.hang import spins
+from gputop.jobs.figures import longest_first
 from gputop.model import Gpu, PowerSample, Process
 from gputop.why.answer import Line, RankGroup
 from gputop.why.stacks import CodePlace, Frame, StackSpan, Stretch, loads_data, moves, place_of, waits_for_others
@@ -40,12 +41,12 @@ class LineTally:
         self.total_s += seconds
         self._seconds[place] += seconds
         if len(self._seconds) > _MOST_PLACES:
-            self._seconds = defaultdict(float, _longest_first(self._seconds.items())[: _MOST_PLACES // 2])
+            self._seconds = defaultdict(float, _summed(self._seconds.items())[: _MOST_PLACES // 2])
 
     def lines(self, source_of: SourceOf, own: bool | None = None) -> list[Line]:
         """The largest first. `own` chooses the user's own lines, or the libraries'; None is both."""
         chosen = {place: seconds for place, seconds in self._seconds.items() if own in (None, place.is_own)}
-        frames = _longest_first((place.frame, seconds) for place, seconds in chosen.items())
+        frames = _summed((place.frame, seconds) for place, seconds in chosen.items())
         return [
             self._line(frame, {place: chosen[place] for place in chosen if place.frame == frame}, source_of(frame))
             for frame, seconds in frames[:_MOST_LINES]
@@ -54,18 +55,18 @@ class LineTally:
 
     def _line(self, frame: Frame, places: Mapping[CodePlace, float], source: str | None) -> Line:
         line_s = sum(places.values())
-        calls, _ = _longest_first((place.calls, seconds) for place, seconds in places.items())[0]
-        inside, inside_s = _longest_first((place.inside, seconds) for place, seconds in places.items())[0]
+        calls, _ = _summed((place.calls, seconds) for place, seconds in places.items())[0]
+        inside, inside_s = _summed((place.inside, seconds) for place, seconds in places.items())[0]
         share_pct = round(line_s / self.total_s * 100, 1)
         return Line(*frame, calls, inside if inside_s > line_s / 2 else None, share_pct, source)
 
 
-def _longest_first(times: Iterable[tuple[T, float]]) -> list[tuple[T, float]]:
-    """Each thing once, with the sum of its times."""
+def _summed(times: Iterable[tuple[T, float]]) -> list[tuple[T, float]]:
+    """Each thing once, with the sum of its times. The longest comes first."""
     totals: defaultdict[T, float] = defaultdict(float)
     for thing, seconds in times:
         totals[thing] += seconds
-    return sorted(totals.items(), key=lambda total: total[1], reverse=True)
+    return list(longest_first(totals).items())
 
 
 class _StillSpan(NamedTuple):

@@ -10,6 +10,7 @@ from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels, Swing
 from gputop.analysis.verdicts.pauses import Rhythm
 from gputop.host.activity.model import CpuLoad, JobActivity
+from gputop.model import Verdict
 
 ASK_WHY = "`gputop why` finds the line"
 """The advice where only the job's stacks can say more."""
@@ -71,6 +72,11 @@ class Wait(NamedTuple):
     def has_no_free_core(self) -> bool:
         free_cores = self.activity.free_cores
         return free_cores is not None and free_cores < thresholds.FREE_CORE
+
+
+def with_advice_in_place_of_why(verdict: Verdict, advice: str) -> Verdict:
+    """For an output in which `gputop why` is not the next step. Any other advice stays."""
+    return verdict.with_advice(advice) if verdict.advice == ASK_WHY else verdict
 
 
 def cause_of_waiting(wait: Wait) -> Cause | None:
