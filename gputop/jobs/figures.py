@@ -91,8 +91,7 @@ class Totals:
         return next(map(self._example_of, codes), None)
 
     def explained_verdict(self) -> Verdict | None:
-        """That whose cause held for longest. A job that stops for checkpoints has another main limit, but the stops
-        are what can be mended."""
+        """The verdict whose cause held for longest. It may be a lesser limit, but it is one that can be mended."""
         least_s = sum(self.verdict_times.values()) * _WORTH_TELLING_SHARE
         for (code, cause), seconds in longest_first(self.verdict_times).items():
             if cause and seconds >= least_s:
@@ -169,4 +168,5 @@ class Meter:
             self.full_at = moment.elapsed_s
 
     def read(self) -> Totals:
+        """A copy, which later ticks leave as it is."""
         return self._totals + Totals()

@@ -29,7 +29,8 @@ Owns = Callable[[int], bool | None]
 _TIME_RESOLUTION_S = 0.001  # of a snapshot's time
 _MOST_WARNINGS = 1000
 _MOST_SHARERS = 64
-_FEWEST_TICKS = 3  # a job that fewer list may have done most of its work before the first, or after the last
+# A job that is seen in fewer snapshots may have done most of its work before the first of them, or after the last.
+_FEWEST_TICKS = 3
 _SHORTEST_FOR_ENERGY_COUNTER_S = 0.5  # it moves about ten times a second
 # The verdicts' own sentences for these speak of the present moment, which is over when the report is read.
 _STILL_IN_HINDSIGHT = {
@@ -211,13 +212,14 @@ class RunTally:
         return self._tracker.meters[index, None].read()
 
     def _over_the_job(self, index: int) -> Totals:
-        """Those of the job's time on this GPU or its slices. Where it was hardly seen, all of the command's counts."""
+        """The totals of the job's time on this GPU or its slices, or of the whole command if it was hardly seen."""
         by_place = self.job.totals_by_place() if self.job else {}
         own = {place: totals for place, totals in by_place.items() if place[0] == index}
         if own and self._ticks_listed >= _FEWEST_TICKS:
             return side_by_side(own.values())
         slices = [place for place in self._tracker.meters if place[0] == index and place[1] is not None]
-        return side_by_side([self._tracker.meters[place].read() for place in own or slices or [(index, None)]])
+        places = list(own) or slices or [(index, None)]
+        return side_by_side([self._tracker.meters[place].read() for place in places])
 
     def off_gpu_s(self, gpus: list[GpuReport]) -> float:
         """The time in which the GPUs were read, but which the job's figures leave out."""
@@ -284,7 +286,7 @@ class RunTally:
         return min(sum(peaks), at_one_moment) if at_one_moment else sum(peaks)
 
     def limits(self, indexes: Collection[int]) -> tuple[Limit | None, ...]:
-        """The main limit, that while the GPUs had work, and that whose cause held for longest."""
+        """The report's `main_limit`, `working_limit` and `explained_limit`."""
         totals = side_by_side([self._over_the_job(index) for index in indexes])
         verdicts = totals.main_verdict(), totals.main_verdict(apart_from=STILL_VERDICTS), totals.explained_verdict()
         return tuple(totals.limit(verdict and self._in_hindsight(verdict)) for verdict in verdicts)

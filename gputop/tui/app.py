@@ -58,6 +58,8 @@ class Feed:
         self._loop = asyncio.get_running_loop()
         self._context = copy_context()
         self._room = threading.Semaphore(max(_MOST_WAITING, 2 * self._source.hosts_count))
+
+    def start(self) -> None:
         threading.Thread(target=self._listen, daemon=True).start()
 
     def _listen(self) -> None:
@@ -162,7 +164,7 @@ class MonitorApp(App[None], inherit_bindings=False):
     def on_mount(self) -> None:
         self.app_suspend_signal.subscribe(self, lambda _: self._before_suspending(), immediate=True)
         self.app_resume_signal.subscribe(self, lambda _: self._after_resuming())
-        Feed(self)
+        Feed(self).start()
 
     def _before_suspending(self) -> None:
         if self.store.is_profiling and not self.store.paused:  # the user may be about to start Nsight
@@ -236,7 +238,7 @@ class MonitorApp(App[None], inherit_bindings=False):
     def action_demo(self) -> None:
         self.store.source.close()
         self.store.start(self._open_demo(), Filter())
-        Feed(self)
+        Feed(self).start()
 
     async def action_help(self) -> None:
         from gputop.tui.screens.help import Help

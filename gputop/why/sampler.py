@@ -131,7 +131,9 @@ class StackSampler:
         while not self._stopped.is_set():
             left_s = self._deadline - time.monotonic()
             is_overtime = left_s <= _SHORTEST_STRETCH_S / 2
-            targets = self._targets(only_first_turns=is_overtime) if self._is_crowded or not is_overtime else []
+            if is_overtime and not self._is_crowded:
+                return
+            targets = self._targets(only_first_turns=is_overtime)
             if targets:
                 seconds = round(min(max(left_s, _SHORTEST_STRETCH_S), _STRETCH_S))
                 self._record(py_spy, targets, _SHORTEST_STRETCH_S if self._is_crowded else seconds)
@@ -154,7 +156,8 @@ class StackSampler:
         targets = [target for _turn, target in queue[:_MOST_PROCESSES_AT_ONCE]]
         for target in targets:
             target.profile.turns += 1
-        one_of_each_job = list({target.profile: target for target in random.sample(targets, len(targets))}.values())
+        shuffled = random.sample(targets, len(targets))  # so that the workers are not always those of one rank
+        one_of_each_job = list({target.profile: target for target in shuffled}.values())
         return targets + list(self._workers_of(one_of_each_job, gpu_pids))
 
     def _workers_of(self, targets: list[_Target], gpu_pids: set[int]) -> Iterator[_Target]:

@@ -43,7 +43,7 @@ class WarningStage:
 
     def apply(self, snapshot: Snapshot) -> Snapshot:
         """The snapshot with what the detectors find. What it has of that already stays as it is."""
-        if self._backfill and _has_just_passed_a_stage(snapshot):
+        if self._backfill and _comes_from_a_running_stage(snapshot):
             return snapshot
         tick = HostTick(snapshot, self._timeline.advance(snapshot), self._last_gpus)
         self._last_gpus = snapshot.gpus
@@ -53,7 +53,7 @@ class WarningStage:
         return replace(snapshot, gpus=tuple(tick.gpus))
 
 
-def _has_just_passed_a_stage(snapshot: Snapshot) -> bool:
+def _comes_from_a_running_stage(snapshot: Snapshot) -> bool:
     """A running gputop that keeps peaks has this stage too, and it saw the commands before any redaction."""
     return snapshot.source == "live" and any(gpu.memory.peak_bytes is not None for gpu in snapshot.gpus)
 

@@ -15,7 +15,6 @@ from gputop.host.clock import boot_clock
 from gputop.host.process_stat import is_alive
 from gputop.model import Gpu, Process, Snapshot
 from gputop.outputs.phrases import could_be_profiled
-from gputop.sampler.config import SamplerConfig
 from gputop.sources.filters import Filter
 from gputop.sources.source import Playback, Source
 from gputop.tui.data import history, series
@@ -63,9 +62,9 @@ class Store:
         readonly: bool = False,
         is_remote: bool = False,
         clock: Callable[[], float] = boot_clock,
-        sampler_config: SamplerConfig | None = None,
+        counters: str = "auto",
     ) -> None:
-        self.sampler_config = sampler_config or SamplerConfig()
+        self._counters = counters
         self._listeners: set[Callable[[Snapshot], None]] = set()
         self.readonly = readonly
         self.clock = clock
@@ -276,7 +275,7 @@ class Store:
     @property
     def could_profile(self) -> bool:
         """Whether the profiler would give counters to a GPU that has none, and the user hasn't chosen against it."""
-        if self.playback or self.sampler_config.counters != "auto":
+        if self.playback or self._counters != "auto":
             return False
         return any(could_be_profiled(snapshot, gpu) for snapshot in self.shown.values() for gpu in snapshot.gpus)
 
