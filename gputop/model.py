@@ -46,7 +46,8 @@ class Activity(Struct, frozen=True):
     """What the hardware counters saw over the last `window_s` seconds. `kernel_pct` is utilization less copies.
 
     `source` is gpm or profiler. `tensor_tflops` is the tensor cores' work as dense BF16, and not a model's own FLOP/s.
-    It is an upper bound where it rests on a clock that the driver may overstate.
+    It leaves out `tensor_fp64_pct`, where that is known. It is an upper bound where it rests on a clock that the driver
+    may overstate.
     """
 
     window_s: Amount | None = None
@@ -66,6 +67,7 @@ class Activity(Struct, frozen=True):
     dram_bytes_per_s: Count | None = None
     dram_peak_bytes_per_s: Count | None = None
     tensor_tflops_is_upper_bound: bool | None = None
+    tensor_fp64_pct: Percent | None = None
 
 
 class Memory(Struct, frozen=True):

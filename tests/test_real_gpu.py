@@ -108,6 +108,8 @@ def test_verdicts_of_real_jobs(name, codes):
     print(seen[-1].verdict, seen[-1].activity)
     assert len({gpu.verdict.code for gpu in seen}) == 1
     assert seen[-1].verdict.code in codes
+    if name == "fp64_matmul" and (activity := seen[-1].activity).source == "gpm":
+        assert activity.tensor_fp64_pct == pytest.approx(activity.tensor_pct, abs=2)
 
 
 def test_doctor_passes_the_card_and_its_figures_agree_with_the_readings_of_the_same_loads():

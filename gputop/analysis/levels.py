@@ -41,6 +41,7 @@ class Levels(NamedTuple):
     sm_max_mhz: float | None = None
     spare_clock_pct: float | None = None
     """By how much the clock is below its highest because the GPU has no need for more."""
+    tensor_fp64_pct: float | None = None
 
     @property
     def clock_share(self) -> float:
@@ -87,7 +88,13 @@ def levels_of(gpu: Gpu, seconds: float) -> Levels:
         issue_pct=activity.issue_pct,
         sm_max_mhz=gpu.clocks.sm_max_mhz,
         spare_clock_pct=_spare_clock_pct(gpu),
+        tensor_fp64_pct=activity.tensor_fp64_pct,
     )
+
+
+def is_mostly_fp64(tensor_pct: float | None, tensor_fp64_pct: float | None) -> bool:
+    """Of the tensor cores' work."""
+    return (tensor_fp64_pct or 0) > (tensor_pct or 0) / 2
 
 
 def _clock_share(mhz: float | None, max_mhz: float | None) -> float:

@@ -107,6 +107,7 @@ LONG_CYCLE_S = 10.0  # longer than the time between two looks, so that a look se
 CHECKPOINT_BYTES_PER_S = 10 * MIB  # logs stay far below this, and a checkpoint every 20 steps read 330 MiB
 FP32_PCT = 30.0  # of the time in kernels: a transformer reads 61 in FP32, and 3 in BF16
 TENSOR_UNUSED_PCT = 10.0  # it reads 3.5 in FP32, and 33 in BF16
+FP64_PCT = 10.0  # of the time in kernels: training in FP32 or BF16 reads 0, and a product of FP64 matrices 97
 EXPLAINING_SHARE = 1 / 3  # a cause explains a verdict if it held for this much of its time, whose start never has one
 
 # --- Warnings

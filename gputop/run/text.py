@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from gputop.analysis.levels import is_mostly_fp64
 from gputop.catalog.readings import GPU_READINGS
 from gputop.jobs.record import UPPER_BOUND, Limit
 from gputop.run.report import GpuReport, RunReport, Sharer
@@ -105,6 +106,8 @@ def _times(seconds_by_code: dict[str, float]) -> str:
 
 
 def _tensor_work(gpu: GpuReport) -> str:
+    if is_mostly_fp64(gpu.activity["tensor_pct"], gpu.activity.get("tensor_fp64_pct")):
+        return "mostly in FP64"
     work, peak = gpu.activity["tensor_tflops"], gpu.activity["tensor_peak_tflops"]
     how_sure = "at most" if gpu.activity[UPPER_BOUND] else "about"
     return "" if work is None else f"{how_sure} {teraflops(work)} as dense BF16, of {teraflops(peak)} at the peak"

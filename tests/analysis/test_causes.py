@@ -8,6 +8,7 @@ from functools import cache
 import pytest
 from msgspec.structs import replace
 
+from gputop.analysis.causes.rules import computes_in_fp64
 from gputop.catalog.codes import CAUSES
 from gputop.codec import decode
 from gputop.model import Activity, Memory, MigSlice
@@ -263,6 +264,22 @@ def test_tensor_unused(card, framework, cause):
     verdict = verdict_of(card, job(100), framework=framework)
     assert verdict.cause == cause
     assert ("BF16" in verdict.text) == (cause is not None)
+
+
+@pytest.mark.parametrize(
+    ("activity", "expected"),
+    [
+        (Activity(kernel_pct=99, tensor_pct=96, tensor_fp64_pct=96), True),
+        (Activity(kernel_pct=10, tensor_pct=6, tensor_fp64_pct=6), True),  # a starved job
+        (Activity(kernel_pct=99, fp64_pct=40, fp32_pct=5), True),
+        (Activity(kernel_pct=99, tensor_pct=33, tensor_fp64_pct=0, fp64_pct=12), False),
+        (Activity(kernel_pct=99, fp64_pct=1), False),
+        (Activity(kernel_pct=99, tensor_pct=96), False),  # the profiler can't tell
+        (Activity(), False),
+    ],
+)
+def test_computing_in_fp64(activity, expected):
+    assert computes_in_fp64(activity) is expected
 
 
 def test_the_job_after_one_in_fp32_is_not_told_to_use_mixed_precision():

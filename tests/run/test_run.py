@@ -227,6 +227,12 @@ def test_a_mean_of_tensor_work_is_a_bound_if_a_part_of_it_is(is_a_bound, words):
     assert text._tensor_work(report).startswith(words)
 
 
+def test_tensor_work_in_fp64_gets_no_rate():
+    working = [gpu(util_pct=99, activity=Activity(tensor_pct=96, tensor_fp64_pct=96, tensor_tflops=0))]
+    _, (report,) = tally_of([gpu()], (3, working), end=3)
+    assert text._tensor_work(report) == "mostly in FP64"
+
+
 def test_memory_of_a_job_that_no_sample_saw_is_unknown():
     before, after = (gpu(processes=(), memory=Memory(used_bytes=used)) for used in (0, 4 << 20))
     assert tally_of([before], (1, [after]), end=1)[1][0].peak_memory_bytes is None

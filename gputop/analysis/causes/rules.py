@@ -10,7 +10,7 @@ from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels, Swing
 from gputop.analysis.verdicts.pauses import Rhythm
 from gputop.host.activity.model import CpuLoad, JobActivity
-from gputop.model import Verdict
+from gputop.model import Activity, Verdict
 
 ASK_WHY = "`gputop why` finds the line"
 """The advice where only the job's stacks can say more."""
@@ -278,6 +278,15 @@ def computes_in_fp32(levels: Levels, favoured: bool = False) -> bool:
         and levels.of_kernel_time(levels.tensor_pct) < thresholds.TENSOR_UNUSED_PCT + margin
         and all(levels.fp32_pct >= (pipe_pct or 0) for pipe_pct in other_pipes)
     )
+
+
+def computes_in_fp64(activity: Activity | Levels) -> bool:
+    """Whether FP64, on the tensor cores or in its own pipes, is the most of a job's floating-point work."""
+    tensor_fp64_pct = activity.tensor_fp64_pct or 0
+    fp64_pct = tensor_fp64_pct + (activity.fp64_pct or 0)
+    others_pct = (activity.tensor_pct or 0) - tensor_fp64_pct + (activity.fp32_pct or 0) + (activity.fp16_pct or 0)
+    of_kernel_time_pct = fp64_pct * 100 / max(activity.kernel_pct or 100, 1)
+    return fp64_pct > others_pct and of_kernel_time_pct >= thresholds.FP64_PCT
 
 
 def tensor_unused(levels: Levels, framework: str) -> Cause:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.holders import Holder, Vacated, holder_of, jobs_rest, only_draws
-from gputop.analysis.levels import Levels, highest, levels_of
+from gputop.analysis.levels import Levels, highest, is_mostly_fp64, levels_of
 from gputop.analysis.peers import PeerGroup, has_peers
 from gputop.analysis.verdicts.pauses import Stillness
 from gputop.catalog.chips import is_geforce
@@ -150,7 +150,7 @@ class Observation:
         """The verdict that is shown now."""
         self.stillness = stillness
         self.pipes_pct = {
-            "tensor": levels.tensor_pct,
+            "FP64 tensor" if is_mostly_fp64(levels.tensor_pct, levels.tensor_fp64_pct) else "tensor": levels.tensor_pct,
             "FP32": levels.fp32_pct,
             "FP64": levels.fp64_pct,
             "FP16": levels.fp16_pct,

@@ -18,7 +18,9 @@ def add_rates(caller: Caller, handle: object, name: str | None, readings: Readin
     """A peak is given only beside its counter, so that a GPU without counters has no `activity` at all."""
     if "activity.tensor_pct" in readings.values:
         tera_flop_per_mhz = _product(_tensor_flop_per_cycle(caller, handle, name, readings), _HZ_PER_MHZ / 1e12)
-        work, peak = _rate_and_peak(readings, tera_flop_per_mhz, "activity.tensor_pct", "clocks.sm")
+        fp64_pct = readings.values.get("activity.tensor_fp64_pct", 0)  # on an H100 a sixteenth as fast as BF16
+        tensor_pct = max(readings.values["activity.tensor_pct"] - fp64_pct, 0)
+        work, peak = _rate_and_peak(readings, tera_flop_per_mhz, tensor_pct, "clocks.sm")
         if tensor_hz is not None:  # counted cycles are truer than the clock that the driver reports
             work = _product(tera_flop_per_mhz, tensor_hz / _HZ_PER_MHZ)
         readings.set("activity.tensor_tflops", _rounded(work, 1))
@@ -27,7 +29,7 @@ def add_rates(caller: Caller, handle: object, name: str | None, readings: Readin
     if "activity.dram_pct" in readings.values:
         bus_bits = _constant(caller, "bus width", lambda: nv.nvmlDeviceGetMemoryBusWidth(handle), _MOST_BUS_BITS)
         bytes_per_mhz = _product(bus_bits, _TRANSFERS_PER_CYCLE * _HZ_PER_MHZ / 8)
-        traffic, peak = _rate_and_peak(readings, bytes_per_mhz, "activity.dram_pct", "clocks.memory")
+        traffic, peak = _rate_and_peak(readings, bytes_per_mhz, readings.values["activity.dram_pct"], "clocks.memory")
         if "activity.dram_bytes_per_s" not in readings.values:  # the profiler counts the bytes itself
             readings.set("activity.dram_bytes_per_s", _rounded(traffic))
         readings.set("activity.dram_peak_bytes_per_s", _rounded(peak))
@@ -50,10 +52,10 @@ def _tensor_flop_per_cycle(caller: Caller, handle: object, name: str | None, rea
 
 
 def _rate_and_peak(
-    readings: Readings, per_mhz: float | Unknown, counter: str, clock: str
+    readings: Readings, per_mhz: float | Unknown, active_pct: float, clock: str
 ) -> tuple[float | Unknown, float | Unknown]:
     """The rate is at the present clock, and the peak at the highest."""
-    rate = _product(per_mhz, readings.get(f"{clock}_mhz"), readings.values[counter] / 100)
+    rate = _product(per_mhz, readings.get(f"{clock}_mhz"), active_pct / 100)
     return rate, _product(per_mhz, readings.get(f"{clock}_max_mhz"))
 
 

@@ -5,6 +5,7 @@ from itertools import islice
 from math import ceil
 
 from gputop import units
+from gputop.analysis.levels import is_mostly_fp64
 from gputop.model import Activity, Gpu
 from gputop.outputs import phrases
 from gputop.text.styles import DIM, PLAIN, Span
@@ -120,7 +121,7 @@ def _value(reading: Series, gpu: Gpu, with_rate: bool) -> Span:
     activity = gpu.activity
     rate = None
     if reading is series.TENSOR and activity.tensor_tflops is not None:
-        rate = tensor_work(activity)
+        rate = "in FP64" if is_mostly_fp64(activity.tensor_pct, activity.tensor_fp64_pct) else tensor_work(activity)
     elif reading is series.DRAM and activity.dram_bytes_per_s is not None:
         rate = units.bandwidth_of(activity.dram_bytes_per_s, activity.dram_peak_bytes_per_s)
     return f"{text:>{_SHORT_VALUE_WIDTH}}  {rate}" if rate and with_rate else text, PLAIN

@@ -152,6 +152,8 @@ def _work(gpu: Gpu) -> list[Field]:
         _fact(gpu, "activity.dram_bytes_per_s", dram),
         _fact(gpu, "activity.source"),
     ]
+    if activity.tensor_fp64_pct:
+        facts.insert(1, _fact(gpu, "activity.tensor_fp64_pct"))
     if activity.issue_pct is not None:
         facts.insert(0, _fact(gpu, "activity.issue_pct"))
     return facts

@@ -32,3 +32,14 @@ def test_a_rate_follows_the_present_clock_and_is_unknown_without_it(machine):
     assert (reason(no_clock, "activity.tensor_tflops"), no_clock["activity"]["tensor_peak_tflops"]) == ("error", 1070.5)
     assert reason(no_cores, "activity.tensor_tflops") == "invalid"
     assert (set(no_counters["activity"].values()), no_counters["missing"]["activity"]) == ({None}, "unsupported")
+
+
+def test_fp64_on_the_tensor_cores_is_named_and_is_not_counted_as_bf16(machine):
+    lines = ("* util 99", "* sm_activity 98", "* tensor_activity 96", "0 gpm 6 96", "1 gpm 6 24", "2 gpm 6 0")
+    fp64, mixed, bf16, unread = once(machine(*lines, "3 gpm 6 NOT_SUPPORTED", gpus=4, procs=4))["gpus"]
+    assert [gpu["activity"]["tensor_fp64_pct"] for gpu in (fp64, mixed, bf16, unread)] == [96, 24, 0, None]
+    whole = bf16["activity"]["tensor_tflops"]
+    rates = [gpu["activity"]["tensor_tflops"] for gpu in (fp64, mixed, unread)]
+    assert rates == pytest.approx([0, whole * 0.75, whole], abs=0.1)
+    assert fp64["verdict"]["text"] == "Its FP64 tensor pipes are 96% active, near their limit."
+    assert mixed["verdict"]["text"] == "Its tensor pipes are 96% active, near their limit."

@@ -52,7 +52,7 @@ def test_an_a100_gets_its_activity_and_its_rates(machine):
         "issue_pct": 3, "fp32_pct": 3, "integer_pct": None, "fp64_pct": None, "fp16_pct": None,
         "tensor_tflops": 155.9, "tensor_peak_tflops": 311.9,  # NVIDIA's data sheet says 312, and 2,039 GB/s
         "dram_bytes_per_s": 815_616_000_000, "dram_peak_bytes_per_s": 2_039_040_000_000,
-        "tensor_tflops_is_upper_bound": False,
+        "tensor_tflops_is_upper_bound": False, "tensor_fp64_pct": None,
     }  # fmt: skip
     assert (gpu["verdict"]["code"], gpu["verdict"]["basis"]) == ("busy", "counters")
     assert gpu["pcie"]["rx_bytes_per_s"] == 400_000 * 1024

@@ -23,6 +23,7 @@ _METRICS = {
     3: "activity.occupancy_pct",
     4: "activity.integer_pct",
     5: "activity.tensor_pct",
+    6: "activity.tensor_fp64_pct",
     10: "activity.dram_pct",
     11: "activity.fp64_pct",
     12: "activity.fp32_pct",
