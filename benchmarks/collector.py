@@ -53,7 +53,8 @@ def step_ms(step, seconds, after_step=lambda: None):
 
 def compare_steps(seconds, rounds):
     """Each stretch with a Collector is compared with the mean of its two neighbours."""
-    from tests.gpu_jobs import slow_jobs
+    sys.path.append(str(Path(__file__).parents[1] / "tests" / "gpu_jobs"))
+    import slow_jobs
 
     model, data = slow_jobs.encoder()
     train = slow_jobs.trainer_of(model)

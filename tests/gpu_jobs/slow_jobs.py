@@ -1,63 +1,24 @@
 """PyTorch jobs that are slow for a known cause, and the same jobs after gputop's advice: `python slow_jobs.py NAME`.
 
-Each prints the time after every step, and ends by itself after ten minutes. They need PyTorch, Transformers, Pillow and
-Lightning. Without a GPU they run with tiny models, which still shows how their loaders and stacks look from outside.
-
-With JOB_WAITS set, a job imports its libraries and then waits for its stdin to close, so that
-several can get ready at once.
+They need PyTorch, Transformers, Pillow and Lightning. Without a GPU they run with tiny models, which still shows how
+their loaders and stacks look from outside. steps.py says how they start and end.
 """
 
 import io
 import os
 import queue
 import random
-import sys
 import tempfile
 import time
 
 import numpy
+import steps
 import torch
 from PIL import Image
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
+from torch_steps import DEVICE, HAS_GPU, as_graph, repeat, tick, trainer_of
 from transformers import LlamaConfig, LlamaForCausalLM, ResNetConfig, ResNetModel, Trainer, TrainingArguments
-
-if os.environ.get("JOB_WAITS"):
-    sys.stdin.read()
-
-HAS_GPU = torch.cuda.is_available()
-DEVICE = "cuda" if HAS_GPU else "cpu"
-DEADLINE = time.monotonic() + 600
-if not HAS_GPU:
-    torch.set_num_threads(1)
-
-
-def tick():
-    if HAS_GPU:
-        torch.cuda.synchronize()
-    os.write(1, b"%f\n" % time.monotonic())
-    if time.monotonic() > DEADLINE:
-        sys.exit()
-
-
-def repeat(step):
-    while True:
-        step()
-        tick()
-
-
-def trainer_of(model, mixed=True, **options):
-    optimizer = torch.optim.AdamW(model.parameters(), fused=True, **options)
-
-    def step(batch):
-        optimizer.zero_grad()
-        with torch.autocast(DEVICE, torch.bfloat16, enabled=mixed and HAS_GPU, cache_enabled=False):
-            loss = model(batch).float().square().mean()
-        loss.backward()
-        optimizer.step()
-
-    return step
-
 
 # --- Images
 
@@ -97,10 +58,6 @@ def train_on_images(workers, read_s=0.0):
         tick()
 
 
-def no_workers():
-    train_on_images(0)
-
-
 def one_worker():
     train_on_images(1)
 
@@ -130,7 +87,7 @@ def encoder(width=1024, layers=12, batch=32, length=512):
 
 def bf16(after_step=lambda model: None, mixed=True):
     model, data = encoder()
-    step = trainer_of(model, mixed)
+    step = trainer_of(model, mixed=mixed)
     repeat(lambda: (step(data), after_step(model)))
 
 
@@ -184,14 +141,7 @@ def tiny():
 def tiny_as_a_graph():
     model, data = encoder(width=128, layers=4, batch=4, length=32)
     step = trainer_of(model, capturable=True)
-    with torch.cuda.stream(torch.cuda.Stream()):  # a capture needs its warm-up on another stream
-        for _ in range(3):
-            step(data)
-    torch.cuda.synchronize()
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        step(data)
-    repeat(graph.replay)
+    repeat(as_graph(lambda: step(data)))
 
 
 def decoding():
@@ -269,4 +219,4 @@ def lightning():
 
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]]()
+    steps.main(globals())
