@@ -1,6 +1,7 @@
 """Runs py-spy on one process for a short stretch. It never stops that process, and never reads its variables."""
 
 import logging
+import math
 import os
 import re
 import shutil
@@ -10,20 +11,24 @@ import sysconfig
 import tempfile
 import time
 from contextlib import suppress
+from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
 import msgspec
+import psutil
 
 from gputop.host.clock import boot_clock
 from gputop.ipc.child import BACKGROUND_FLAGS
 from gputop.text import storable
-from gputop.why.reader import YamaChild, YamaReader
+from gputop.why.reader import PySpyExit, YamaChild, YamaReader, start_py_spy
 from gputop.why.stacks import StackSpan, read_spans
 
 logger = logging.getLogger(__name__)
 
 INSTALL_PY_SPY = "Run `pip install py-spy` beside gputop, or set GPUTOP_PY_SPY to the path of a copy."
 _GRACE_S = 4.0  # for finding the interpreter in a large process
+_STACKS_PER_S = 2500  # that py-spy can read, with time to spare
+_ASLEEP_CPU_SHARE = 0.02
 _DENIED = re.compile(r"permission denied|operation not permitted|access is denied", re.IGNORECASE)
 
 
@@ -48,18 +53,25 @@ class PySpyRun:
     def __init__(self, py_spy: str, pid: int, seconds: int, rate: int, reader: YamaReader | None = None) -> None:
         """Starts at once, as a child of the reader if there is one. Raises OSError."""
         self._trace = tempfile.TemporaryFile()  # noqa: SIM115 (the system removes it, however gputop ends)
+        self._exit: SimpleQueue[PySpyExit] = SimpleQueue()
+        self._pid = pid
+        threads, self._main_cpu_s = _threads_and_main_cpu_s(pid)
+        self.main_has_slept = False
+        """Whether the process's main thread has used next to no CPU meanwhile. It is known after `finish`."""
+        if sys.platform == "win32":  # where py-spy can't be interrupted, so it has to keep up
+            rate = min(rate, _STACKS_PER_S // threads + 1)
         command = [py_spy, "record", "--nonblocking", "--idle", "--full-filenames", "--format", "chrometrace"]
         command += ["--pid", str(pid), "--duration", str(seconds), "--rate", str(rate), "--output"]
         self._process: subprocess.Popen[bytes] | YamaChild
         if reader:
-            self._process = reader.start([*command, f"/proc/{os.getpid()}/fd/{self._trace.fileno()}"])
+            output = f"/proc/{os.getpid()}/fd/{self._trace.fileno()}"
+            self._process = reader.start([*command, output], seconds, self._exit.put)
         else:
             inherited = () if sys.platform == "win32" else (self._trace.fileno(),)
-            self._process = subprocess.Popen(
+            self._process = start_py_spy(
                 [*command, f"/dev/fd/{inherited[0]}" if inherited else str(self._trace.name)],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.PIPE,
+                seconds,
+                self._exit.put,
                 pass_fds=inherited,
                 start_new_session=True,  # signals for the job's process group are not for it
                 creationflags=BACKGROUND_FLAGS,
@@ -78,19 +90,30 @@ class PySpyRun:
 
     def _result(self) -> list[list[StackSpan]] | Refusal:
         try:
-            _, errors = self._process.communicate(timeout=max(self._deadline - time.monotonic(), 0.1))
-        except subprocess.TimeoutExpired:
+            status, errors = self._exit.get(timeout=max(self._deadline - time.monotonic(), 0.1))
+        except Empty:
             self.cancel()
-            with suppress(subprocess.TimeoutExpired):  # it may be stuck in the kernel, behind the job
-                self._process.communicate(timeout=1)
+            with suppress(Empty):  # it may be stuck in the kernel, behind the job
+                self._exit.get(timeout=1)
             return Refusal("unavailable", "it gave no answer in time", may_pass=True)
-        if self._process.returncode:
-            return _refusal(errors.decode(errors="replace"), self._process.returncode)
+        if status:
+            return _refusal(errors, status)
+        main_cpu_s = _threads_and_main_cpu_s(self._pid)[1] - self._main_cpu_s
+        self.main_has_slept = main_cpu_s < (boot_clock() - self._started_at) * _ASLEEP_CPU_SHARE
         try:
             threads = read_spans(self._trace.read(), self._started_at)
         except (OSError, msgspec.DecodeError) as error:
             return Refusal("unavailable", f"its output can't be read ({error})", may_pass=True)
         return threads or Refusal("unavailable", "it found no stack that it could read", may_pass=True)
+
+
+def _threads_and_main_cpu_s(pid: int) -> tuple[int, float]:
+    """On Linux the main thread has the process's number, and on Windows it comes first."""
+    with suppress(psutil.Error, OSError, ValueError):
+        threads = psutil.Process(pid).threads()
+        main = max(threads, key=lambda thread: thread.id == pid)
+        return len(threads), main.user_time + main.system_time
+    return 1, math.nan
 
 
 def _refusal(errors: str, status: int) -> Refusal:

@@ -1,4 +1,4 @@
-"""A process that starts py-spy for `gputop run --why`, where Yama asks that the job name its reader.
+"""Starts py-spy, and is the process that does so for `gputop run --why` where Yama asks that the job name its reader.
 
 The permission extends to all of the reader's descendants. Were gputop itself named, those would include the whole job,
 whose processes could then read each other. This process's only children are py-spy.
@@ -10,13 +10,43 @@ import signal
 import subprocess
 import sys
 import threading
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from itertools import count
-from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
 
 from gputop.ipc import parent
 from gputop.ipc.child import python_command
+
+
+class PySpyExit(NamedTuple):
+    status: int
+    errors: str
+
+
+def start_py_spy(
+    command: list[str], seconds: float, on_exit: Callable[[PySpyExit], None], **options: Any
+) -> subprocess.Popen[bytes]:
+    """Interrupts it once it has sampled for so long, whereupon it writes what it has. Raises OSError.
+
+    Its own `--duration` counts samples, and so overruns where the stacks are many or deep.
+    """
+    pipe = subprocess.PIPE
+    process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=pipe, stderr=pipe, **options)
+
+    def follow() -> None:
+        assert process.stdout
+        process.stdout.readline()  # it has found the interpreter; until then, the signal would kill it
+        try:
+            _, errors = process.communicate(timeout=None if sys.platform == "win32" else seconds)
+        except subprocess.TimeoutExpired:
+            process.send_signal(signal.SIGINT)
+            _, errors = process.communicate()
+        on_exit(PySpyExit(process.returncode, errors.decode(errors="replace")))
+
+    threading.Thread(target=follow, daemon=True).start()
+    return process
 
 
 class YamaReader:
@@ -33,29 +63,29 @@ class YamaReader:
         )
         self.pid = self._process.pid
         self._numbers = count()
-        self._children: dict[int, YamaChild] = {}
+        self._on_exit: dict[int, Callable[[PySpyExit], None]] = {}
         self._sending = threading.Lock()
         threading.Thread(target=self._listen, daemon=True).start()
 
-    def start(self, command: list[str]) -> "YamaChild":
-        """Raises OSError."""
+    def start(self, command: list[str], seconds: float, on_exit: Callable[[PySpyExit], None]) -> "YamaChild":
+        """As `start_py_spy` does."""
         number = next(self._numbers)
-        child = self._children[number] = YamaChild(self, number)
-        self.send(number, command)
-        return child
+        self._on_exit[number] = on_exit
+        self.send(number, command, seconds)
+        return YamaChild(self, number)
 
-    def send(self, number: int, command: list[str] | None) -> None:
+    def send(self, number: int, command: list[str] | None, seconds: float = 0) -> None:
         """Without a command, it kills the child of that number."""
         assert self._process.stdin
         with self._sending:
-            os.write(self._process.stdin.fileno(), json.dumps([number, command]).encode() + b"\n")
+            os.write(self._process.stdin.fileno(), json.dumps([number, command, seconds]).encode() + b"\n")
 
     def _listen(self) -> None:
         assert self._process.stdout
         with self._process.stdout as answers:
             for line in answers:
                 number, status, errors = json.loads(line)
-                self._children.pop(number).ended.put((status, errors.encode()))
+                self._on_exit.pop(number)(PySpyExit(status, errors))
 
     def close(self) -> None:
         """The job's permission ends with it."""
@@ -64,53 +94,34 @@ class YamaReader:
         self._process.wait()
 
 
-class YamaChild:
-    """It has what a `PySpyRun` needs of a Popen."""
-
-    def __init__(self, reader: YamaReader, number: int) -> None:
-        self.ended: SimpleQueue[tuple[int, bytes]] = SimpleQueue()
-        self.returncode = 0
-        self._reader = reader
-        self._number = number
-
-    def communicate(self, *, timeout: float) -> tuple[None, bytes]:
-        try:
-            self.returncode, errors = self.ended.get(timeout=timeout)
-        except Empty:
-            raise subprocess.TimeoutExpired("py-spy", timeout) from None
-        return None, errors
+class YamaChild(NamedTuple):
+    reader: YamaReader
+    number: int
 
     def kill(self) -> None:
         with suppress(ValueError):  # the reader is closed, and has killed it
-            self._reader.send(self._number, None)
+            self.reader.send(self.number, None)
 
 
 def main() -> None:
     """The reader's own end. It runs until stdin closes."""
     parent.ignore_signals()
     children: dict[int, subprocess.Popen[bytes]] = {}
-    answering = threading.Lock()
+    lock = threading.RLock()
 
-    def answer(*fields: Any) -> None:
-        with answering:
-            print(json.dumps(fields), flush=True)
+    def answer(number: int, ending: PySpyExit) -> None:
+        with lock:
+            children.pop(number, None)
+            print(json.dumps([number, *ending]), flush=True)
 
-    def wait_for(number: int) -> None:
-        _, errors = children[number].communicate()
-        answer(number, children.pop(number).returncode, errors.decode(errors="replace"))
-
-    for number, command in map(json.loads, sys.stdin):
-        if command is None:
-            with suppress(KeyError):  # it has ended
-                children[number].kill()
-            continue
-        try:
-            children[number] = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE
-            )
-        except OSError as error:
-            answer(number, 1, str(error))
-        else:
-            threading.Thread(target=wait_for, args=[number], daemon=True).start()
+    for number, command, seconds in map(json.loads, sys.stdin):
+        with lock:
+            try:
+                if command:
+                    children[number] = start_py_spy(command, seconds, partial(answer, number))
+                elif number in children:
+                    children[number].kill()
+            except OSError as error:
+                answer(number, PySpyExit(1, str(error)))
     if sys.platform != "win32":
         os.killpg(0, signal.SIGKILL)  # with every py-spy that still runs

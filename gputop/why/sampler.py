@@ -184,9 +184,9 @@ class StackSampler:
         results = [run.finish() for run in runs]
         with self._lock:
             was_cancelled = self._runs is not runs
-            for (profile, member, worker_pid), result in zip(targets, results, strict=True):
+            for (profile, member, worker_pid), run, result in zip(targets, runs, results, strict=True):
                 if not isinstance(result, Refusal):
-                    profile.add_stretch(member, stretch_of(result, is_of_a_worker=worker_pid is not None))
+                    profile.add_stretch(member, stretch_of(result, worker_pid is not None, run.main_has_slept))
                 elif not (worker_pid or was_cancelled) and _still_runs(member.process):
                     profile.add_refusal(member.process, _in_words(result, member.process))
         for target, origin, result in zip(targets, origins, results, strict=True):
@@ -234,7 +234,8 @@ def _in_words(refusal: Refusal, process: Process) -> Refusal:
     is_named_python = (process.name or "").lower().startswith("python")
     if refusal.code == "denied" or (refusal.code == "not_python" and not is_named_python):
         return refusal
-    remedy = "If its Python is newer than py-spy, `pip install --upgrade py-spy` may help."
+    upgrade = "If its Python is newer than py-spy, `pip install --upgrade py-spy` may help."
+    remedy = "Try again." if refusal.may_pass and "interpreter" not in refusal.detail else upgrade
     return Refusal("unavailable", f"py-spy could not read it: {refusal.detail}. {remedy}", refusal.may_pass)
 
 

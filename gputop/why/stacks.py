@@ -2,7 +2,8 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from itertools import takewhile
 from pathlib import PureWindowsPath
 from typing import NamedTuple
 
@@ -24,6 +25,12 @@ _TYPED_IN = ("<stdin>", "<ipython-input", "<python-input")
 _FILES_THAT_WAIT = ("threading.py", "queue.py", "queues.py", "selectors.py", "connection.py", "synchronize.py")
 _MAIN_FUNCTIONS = ("<module>", "_run_module_as_main")
 _JOINING_FUNCTIONS = ("join", "_shutdown")
+_STARTING_FUNCTIONS = ("<module>", "main")
+_EVENT_LOOP = re.compile(r"[/\\](?:asyncio[/\\](?:base_events|runners)|socketserver|trio[/\\]_core[/\\]_run)\.py$")
+_WAITS_FOR_A_THREAD = re.compile(r"[/\\](?:threading|concurrent[/\\]futures[/\\]_base)\.py$")
+_FRAMEWORK = re.compile(r"-packages[/\\](?:torch|jax|cupy|tensorflow)[/\\]")
+_ALL_ALONG_SHARE = 0.9
+_LIVELY_SPANS = 6  # more than a thread has that wakes once a second, in a stretch
 
 
 class Frame(NamedTuple):
@@ -158,7 +165,7 @@ class Stretch(NamedTuple):
     """The stacks of one process over a few seconds."""
 
     main_thread: list[StackSpan]
-    """If Python's main thread only waits for another to end, it is that other thread."""
+    """If Python's main thread only waits while another runs the user's code, it is that other thread."""
     other_threads: list[list[StackSpan]]
     """Those that were in the user's own code. Libraries keep many threads that only wait."""
     is_of_a_worker: bool
@@ -168,13 +175,67 @@ class Stretch(NamedTuple):
         return max(spans[-1].end for spans in (self.main_thread, *self.other_threads))
 
 
-def stretch_of(threads: list[list[StackSpan]], is_of_a_worker: bool = False) -> Stretch:
+def stretch_of(threads: list[list[StackSpan]], is_of_a_worker: bool = False, main_has_slept: bool = False) -> Stretch:
     main_then_liveliest = sorted(threads, key=lambda spans: (_is_main(spans), len(spans)), reverse=True)
     main, *others = map(_without_torn, main_then_liveliest)
     others = list(filter(_runs_own_code, others))
-    if others and all(map(_joins_a_thread, main)):
-        main = others.pop(0)
+    if others:
+        alike = Counter(spans[0].frames for spans in others)
+        signs = [_signs_of_work(spans, has_twins=alike[spans[0].frames] > 1) for spans in others]
+        if _gives_way(main, main_has_slept, to_one_that_works=any(max(signs))):
+            main = others.pop(signs.index(max(signs)))
     return Stretch(main, others, is_of_a_worker)
+
+
+def _signs_of_work(spans: list[StackSpan], has_twins: bool) -> tuple[int, ...]:
+    """The surest first. A watchdog has none, as it sleeps in its one function, and nor have a pool's idle threads."""
+    frames = max(spans, key=lambda span: span.end - span.start).frames
+    in_a_framework = _is_in_a_framework(frames)
+    own_calls = 0 if has_twins else len({frame.function for frame in frames if _is_own(frame.file)}) - 1
+    return in_a_framework, len(spans) >= _LIVELY_SPANS, max(own_calls, 0), moves(spans)
+
+
+def _gives_way(main: list[StackSpan], has_slept: bool, to_one_that_works: bool) -> bool:
+    """A main thread that waits for a batch or for the GPU doesn't, since its line is then the answer."""
+    stays = len({place_of(span.frames).frame for span in main}) == 1
+    if _all_along(main, _serves_or_joins):
+        return stays or to_one_that_works or not _runs_own_code(main)
+    if not _runs_own_code(main):
+        return stays or has_slept
+    sleeps_at_the_top = has_slept and _all_along(main, _has_only_started_things)
+    return to_one_that_works and (sleeps_at_the_top or (stays and _all_along(main, _waits_for_a_thread)))
+
+
+def _all_along(spans: list[StackSpan], holds: Callable[[Sequence[Frame]], bool]) -> bool:
+    held_s = sum(span.end - span.start for span in spans if holds(span.frames))
+    return held_s >= sum(span.end - span.start for span in spans) * _ALL_ALONG_SHARE
+
+
+def _beneath_own_code(frames: Sequence[Frame]) -> list[Frame]:
+    return list(takewhile(lambda frame: not _is_own(frame.file), reversed(frames)))
+
+
+def _serves_or_joins(frames: Sequence[Frame]) -> bool:
+    return any(
+        _EVENT_LOOP.search(file) or (function.endswith(_JOINING_FUNCTIONS) and file_name(file) == "threading.py")
+        for file, _, function in _beneath_own_code(frames)
+    )
+
+
+def _waits_for_a_thread(frames: Sequence[Frame]) -> bool:
+    """The user's line itself waits for an event or a future, which only another thread can set."""
+    called = _beneath_own_code(frames)
+    return bool(called) and all(_WAITS_FOR_A_THREAD.search(frame.file) for frame in called)
+
+
+def _is_in_a_framework(frames: Sequence[Frame]) -> bool:
+    return any(_FRAMEWORK.search(frame.file) for frame in frames)
+
+
+def _has_only_started_things(frames: Sequence[Frame]) -> bool:
+    """A short script has its training loop there too, but then it waits inside its framework."""
+    is_at_the_top = all(frame.function in _STARTING_FUNCTIONS for frame in frames if _is_own(frame.file))
+    return is_at_the_top and not _is_in_a_framework(frames)
 
 
 def moves(spans: list[StackSpan]) -> bool:
@@ -188,12 +249,6 @@ def _is_main(spans: list[StackSpan]) -> bool:
 
 def _runs_own_code(spans: list[StackSpan]) -> bool:
     return any(place_of(span.frames).is_own for span in spans)
-
-
-def _joins_a_thread(span: StackSpan) -> bool:
-    return any(
-        frame.function.endswith(_JOINING_FUNCTIONS) and file_name(frame.file) == "threading.py" for frame in span.frames
-    )
 
 
 def _without_torn(spans: list[StackSpan]) -> list[StackSpan]:

@@ -142,8 +142,8 @@ def log_gradients():
         time.sleep(0.8 - time.monotonic() % 0.8)  # the planted line
 
 
-def ranks():
-    command = [sys.executable, __file__, "rank"]
+def ranks(name="rank"):
+    command = [sys.executable, __file__, name]
     started = [subprocess.Popen(command, env=os.environ | {"RANK": str(n)}, stdout=subprocess.PIPE) for n in range(4)]
     ready(*(int(each.stdout.readline()) for each in started))
     time.sleep(600)
@@ -154,6 +154,30 @@ def rank():
     if os.environ["RANK"] == "2":
         next_batch()
     threading.Event().wait()  # the collective
+
+
+def actors():
+    ranks("actor")
+
+
+def actor():
+    """As Ray's do, it works in a second thread."""
+    threading.Thread(target=lambda: rank(), daemon=True).start()
+    asyncio.new_event_loop().run_forever()
+
+
+def main():
+    threading.Thread(target=checkpoints, daemon=True).start()
+    time.sleep(600)
+
+
+def many_threads():
+    def idle(depth):
+        return idle(depth - 1) if depth else threading.Event().wait()
+
+    for _ in range(500):
+        threading.Thread(target=idle, args=[30], daemon=True).start()
+    checkpoints()
 
 
 def next_batch():

@@ -103,15 +103,25 @@ def test_where_the_main_thread_waits_for_workers_it_says_where_they_are(machine,
 
 
 @reads_stacks
-def test_the_ranks_of_a_stalled_job_are_grouped_and_redacted(machine, slow_job):
+@pytest.mark.parametrize("name", ["ranks", pytest.param("actors", marks=pytest.mark.slow)])
+def test_the_ranks_of_a_stalled_job_are_grouped_and_redacted(machine, slow_job, name):
     rig = machine(*STILL)
-    job = slow_job("ranks", rig)
+    job = slow_job(name, rig)
     [answer] = why(rig, job.pid, "--seconds", 3, "--json", "--redact")  # the launcher's PID
     groups = [(each["ranks"], each["function"], each["calls"].split(".")[-1]) for each in answer["ranks"]]
     assert groups == [([0, 1, 3], "rank", "wait"), ([2], "next_batch", "get")]
     assert answer["ranks"][1]["pids"] == [job.pids[2]]
     assert "/" not in json.dumps(answer)
     assert "the empty queue" not in json.dumps(answer)
+
+
+@reads_stacks
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["main", "many_threads"])
+def test_the_thread_that_works_is_found_beside_a_sleeping_main_thread_or_hundreds_of_others(machine, slow_job, name):
+    rig = machine(*STARVED)
+    [answer] = why(rig, slow_job(name, rig).pid, "--seconds", 4, "--json")
+    assert (answer["lines"][0]["source"], answer["notes"]) == ("time.sleep(0.05)", [])
 
 
 @reads_stacks
@@ -129,6 +139,7 @@ def test_a_program_that_is_not_python_still_gets_its_verdict(machine):
         (None, "unavailable", "pip install py-spy"),
         ("Permission Denied: Try running again", "denied", "To get the lines"),
         ("Error: Unsupported version of Python: 3.99", "unavailable", "Unsupported version of Python: 3.99. If its"),
+        ("Error: Failed to call get_stack_trace for thread 7", "unavailable", "thread 7. Try again."),
     ],
 )
 def test_without_stacks_one_line_says_what_is_missing(machine, tmp_path, message, stacks, words):
