@@ -109,7 +109,7 @@ class StackSampler:
             return {job: self._answer(profile) for job, profile in self._profiles.items()}
 
     def _answer(self, profile: JobProfile) -> JobAnswer:
-        answer = profile.answer()
+        answer = profile.source_lines.with_cells_named(profile.answer())
         if self._failure:
             answer = replace(answer, notes=[self._failure])
         return _redacted(answer) if self._redact else answer

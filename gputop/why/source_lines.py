@@ -4,19 +4,27 @@ import linecache
 import os
 import stat
 import sys
+import time
 from collections.abc import Iterable
 from contextlib import suppress
-from typing import NamedTuple
+from pathlib import PurePath
+from typing import NamedTuple, TypeVar
 
 import psutil
+from msgspec import Struct
+from msgspec.structs import asdict, replace
 
+from gputop.host.process_stat import read_stat
 from gputop.masking.source import masked_source
-from gputop.why.stacks import Frame
+from gputop.why.notebooks import find_cells
+from gputop.why.stacks import CELL_FILE, Frame
+
+Answer = TypeVar("Answer", bound=Struct)
 
 _MOST_LINES = 2000
 _LARGEST_FILE_BYTES = 2**22
 _LONGEST_LINE = 200
-_START_RESOLUTION_S = 1.0
+_START_RESOLUTION_S = 0.01
 
 
 class SourceOrigin(NamedTuple):
@@ -25,6 +33,7 @@ class SourceOrigin(NamedTuple):
     root: str
     directory: str
     started_at: float
+    pid: int
 
 
 def origin_of(pid: int) -> SourceOrigin | None:
@@ -32,32 +41,77 @@ def origin_of(pid: int) -> SourceOrigin | None:
         process = psutil.Process(pid)
         root = f"/proc/{pid}/root"
         has_files_of_its_own = sys.platform == "linux" and not os.path.samefile(root, "/")  # as in a container
-        return SourceOrigin(root if has_files_of_its_own else "", process.cwd(), process.create_time())
+        first = _first_of_its_forks(process)
+        started_at = time.time() - read_stat(first.pid).run_time_s  # psutil's can be a second early
+        return SourceOrigin(root if has_files_of_its_own else "", process.cwd(), started_at, first.pid)
     return None
+
+
+def _first_of_its_forks(process: psutil.Process) -> psutil.Process:
+    """A fork runs the code that its parent had read."""
+    with suppress(psutil.Error):
+        while (parent := process.parent()) and parent.cmdline() == process.cmdline():
+            process = parent
+    return process
 
 
 class SourceLines:
     def __init__(self) -> None:
         self._texts: dict[Frame, str | None] = {}
+        self._in_cells: dict[tuple[str, int], tuple[int | None, int]] = {}
+        """The cell's number and the editor's line, for a file and line as Python has them."""
 
     def text_of(self, frame: Frame) -> str | None:
         return self._texts.get(frame)
 
     def read(self, frames: Iterable[Frame], origin: SourceOrigin) -> None:
-        for frame in frames:
-            if frame not in self._texts and len(self._texts) < _MOST_LINES:
-                self._texts[frame] = _read_line(frame, origin)
+        new = list(dict.fromkeys(frame for frame in frames if frame not in self._texts))
+        del new[_MOST_LINES - len(self._texts) :]
+        cells = find_cells({frame.file for frame in new}, origin.pid, origin.started_at)
+        for frame in new:
+            if cell := cells.get(frame.file):
+                line, text = cell.line(frame.line)
+                self._in_cells[frame.file, frame.line] = (cell.number, line)
+            else:
+                text = _read_line(frame, origin)
+            self._texts[frame] = masked_source(text.strip(), _LONGEST_LINE) or None
         linecache.clearcache()
 
+    def named(self, file: str, line: int) -> tuple[str, int]:
+        """As an answer has them: a notebook's cell is `<cell 7>`, or `<cell>` where its number isn't known."""
+        if not (found := CELL_FILE.search(file)):
+            return file, line
+        number, line = self._in_cells.get((file, line), (found["number"], line))
+        return f"<cell {number}>" if number else "<cell>", line
 
-def _read_line(frame: Frame, origin: SourceOrigin) -> str | None:
-    """None if the file can't be read, or has changed since the process started and may now have another line there."""
-    path = origin.root + os.path.join(origin.directory, frame.file)
+    def with_cells_named(self, answer: Answer) -> Answer:
+        """In each of its lists whose items have a file and a line."""
+
+        def renamed(item: Struct) -> Struct:
+            if not (isinstance(item, Struct) and (fields := asdict(item)).get("file")):
+                return item
+            file, line = self.named(fields["file"], fields["line"])
+            return replace(item, file=file, line=line)
+
+        lists = {name: list(map(renamed, items)) for name, items in asdict(answer).items() if isinstance(items, list)}
+        return replace(answer, **lists)
+
+
+def _read_line(frame: Frame, origin: SourceOrigin) -> str:
+    """Empty if the file can't be read, or has changed since the process started and may now have another line there."""
+    path = os.path.join(origin.directory, frame.file)
     try:
-        status = os.stat(path)
-        has_changed = status.st_mtime > origin.started_at + _START_RESOLUTION_S
-        if has_changed or not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE_BYTES:
-            return None
-        return masked_source(linecache.getline(path, frame.line).strip(), _LONGEST_LINE) or None
+        status = os.stat(origin.root + path)
+        if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE_BYTES:
+            return ""
+        text = linecache.getline(origin.root + path, frame.line)
+        return "" if _changed_at(path, origin.root) > origin.started_at + _START_RESOLUTION_S else text
     except (OSError, ValueError, LookupError):  # the last is for a file that declares a codec which is not for text
-        return None
+        return ""
+
+
+def _changed_at(path: str, root: str) -> float:
+    """`cp -p`, `mv` and `rsync` keep a file's mtime, but can't keep its ctime. A link on the way may be new too."""
+    status = os.stat(root + path)
+    steps = [os.lstat(f"{root}{step}") for step in (path, *PurePath(path).parents[:-1])]
+    return max(status.st_mtime, status.st_ctime, *(step.st_ctime for step in steps if stat.S_ISLNK(step.st_mode)))

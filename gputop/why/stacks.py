@@ -21,6 +21,9 @@ _INSTALLED_COMMAND = re.compile(r"(.*[/\\])(?:bin/[^/.]+|Scripts\\[^\\]+\.exe\\_
 _PACKAGES = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _WRAPPER = re.compile(r"<locals>|_call_impl$")  # decorators, and what stands between a PyTorch module and its forward
 _FETCHES_A_BATCH = re.compile(r"torch.utils.data._utils.fetch\.py$")
+# What ipykernel calls a cell, and what IPython does without it. In an answer it is `<cell 7>` or `<cell>`.
+CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\](?P<hash>\d+)\.py$|^<ipython-input-(?P<digest>(?P<number>\d+)-\w+)>$")
+_CELL_IN_AN_ANSWER = re.compile(r"<cell(?: (\d+))?>")
 _TYPED_IN = ("<stdin>", "<ipython-input", "<python-input")
 _FILES_THAT_WAIT = ("threading.py", "queue.py", "queues.py", "selectors.py", "connection.py", "synchronize.py")
 _MAIN_FUNCTIONS = ("<module>", "_run_module_as_main")
@@ -101,8 +104,17 @@ def place_of(frames: Sequence[Frame]) -> CodePlace:
     for position in reversed(range(len(frames))):
         frame, called = frames[position], frames[position + 1 :]
         if _is_own(frame.file) and not _only_starts_a_package(frame, called):
-            return _own_place(frame, called)
+            return _own_place(*_in_timed_cell(frame, called))
     return CodePlace(_with_short_name(frames[-1]), is_own=False)
+
+
+def _in_timed_cell(frame: Frame, called: Sequence[Frame]) -> tuple[Frame, Sequence[Frame]]:
+    """`%%time` compiles the rest of its cell apart, whose lines then count from the one after it."""
+    if called and called[0].function.endswith("run_cell_magic") and frame.line == 1:
+        for position, body in enumerate(called):
+            if body.file in ("<timed exec>", "<timed eval>") and body.function == "<module>":
+                return frame._replace(line=body.line + 1), called[position + 1 :]
+    return frame, called
 
 
 def _own_place(frame: Frame, called: Sequence[Frame]) -> CodePlace:
@@ -153,8 +165,16 @@ def file_name(path: str) -> str:
     return PureWindowsPath(path).name  # which takes either kind of slash
 
 
+def location(file: str, line: int) -> str:
+    """`train.py:88`, or `cell 7, line 3`."""
+    is_a_cell = _CELL_IN_AN_ANSWER.fullmatch(file) or CELL_FILE.search(file)
+    return f"{short_path(file)}, line {line}" if is_a_cell else f"{short_path(file)}:{line}"
+
+
 def short_path(path: str) -> str:
     """A library's file with its package, and the user's own by its name alone."""
+    if (cell := _CELL_IN_AN_ANSWER.fullmatch(path)) or CELL_FILE.search(path):
+        return f"cell {cell[1]}" if cell and cell[1] else "a notebook's cell"
     return _LIBRARY_FOLDER.sub("", path) if _LIBRARY_FOLDER.match(path) else file_name(path)
 
 

@@ -10,7 +10,7 @@ from gputop.text.commands import short_command
 from gputop.text.document import Block, CodeLine, Document, Fields, Heading, Remark
 from gputop.text.styles import BOLD, DIM, PLAIN
 from gputop.why.answer import JobAnswer, Line, RankGroup, WhyAnswer
-from gputop.why.stacks import short_path
+from gputop.why.stacks import location
 
 _COMMAND_CELLS = 60
 _MOST_LINES = 5
@@ -66,10 +66,10 @@ def _with_shares(lines: Sequence[Line]) -> list[CodeLine]:
 
 def _code_line(place: Line | RankGroup, who: str = "", inside: str | None = None) -> CodeLine:
     """`Rank 2 is at train.py:7 in next_batch`."""
-    location = f"{short_path(place.file)}:{place.line}"
+    where = location(place.file, place.line)
     calling = f", calling {place.calls}" if place.calls else ""
     mostly = f", mostly in {inside}" if inside else ""
-    return CodeLine([(who, PLAIN), (location, BOLD), (f" in {place.function}{calling}{mostly}", DIM)], place.source)
+    return CodeLine([(who, PLAIN), (where, BOLD), (f" in {place.function}{calling}{mostly}", DIM)], place.source)
 
 
 def _who(group: RankGroup, processes: int) -> str:

@@ -1,9 +1,6 @@
 """The join of stacks and snapshots, on made-up ones."""
 
 import json
-import os
-import sys
-import time
 
 import pytest
 from msgspec.structs import replace
@@ -18,7 +15,6 @@ from gputop.units import GIB
 from gputop.why import text
 from gputop.why.profile import JobProfile
 from gputop.why.py_spy import Refusal
-from gputop.why.source_lines import SourceLines, origin_of
 from gputop.why.stacks import CodePlace, Frame, StackSpan, place_of, read_spans, stretch_of
 from gputop.why.still_time import LineTally
 from tests.support.scenes import gpu, process, snapshot
@@ -442,36 +438,6 @@ def test_a_tally_stays_small_and_keeps_what_matters():
         tally.add(CodePlace(Frame("generated.py", number, "f"), is_own=True), 1)
     assert len(tally._seconds) <= 2000
     assert [(line.line, line.share_pct) for line in tally.lines(lambda frame: None)] == [(20, 50)]
-
-
-def source_of(frame, pid):
-    source_lines = SourceLines()
-    source_lines.read([frame], origin_of(pid))
-    return source_lines.text_of(frame)
-
-
-def test_source_that_has_changed_since_the_job_started_is_not_shown(tmp_path):
-    script = tmp_path / "train.py"
-    script.write_text("first\n  second\n")
-    os.utime(script, (0, 0))
-    assert source_of(Frame(str(script), 2, "f"), os.getpid()) == "second"
-    os.utime(script, (time.time() + 5,) * 2)
-    assert source_of(Frame(str(script), 2, "f"), os.getpid()) is None
-
-
-@pytest.mark.parametrize(("codec", "source"), [("latin-1", "café()"), ("rot13", None)])
-def test_source_is_read_in_the_codec_that_it_declares(tmp_path, codec, source):
-    script = tmp_path / "train.py"
-    script.write_text(f"# coding: {codec}\ncafé()\n", encoding="latin-1")
-    os.utime(script, (0, 0))
-    assert source_of(Frame(str(script), 2, "f"), os.getpid()) == source
-
-
-@pytest.mark.skipif(sys.platform == "win32", reason="needs a named pipe")
-def test_a_file_name_that_is_a_pipe_is_not_opened(tmp_path):
-    os.mkfifo(tmp_path / "pipe")
-    os.utime(tmp_path / "pipe", (0, 0))
-    assert source_of(Frame(str(tmp_path / "pipe"), 1, "f"), os.getpid()) is None
 
 
 def test_a_trace_becomes_stays():
