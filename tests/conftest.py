@@ -89,3 +89,21 @@ def sweep(monkeypatch):
     if "RIG_DLLS" in os.environ:
         pytest.skip("a sweep is slow under Wine, and draws the same as on Linux")
     monkeypatch.setattr("gputop.tui.widgets.bottom_bars.KeyFooter.bindings_changed", lambda *_: None)
+
+
+@pytest.fixture(scope="session")
+def libraries(tmp_path_factory):
+    """A folder with a simulated CUDA driver and CUPTI."""
+    from tests.rig import fake_cupti
+
+    return fake_cupti.build(tmp_path_factory.mktemp("cuda"))
+
+
+@pytest.fixture(scope="session")
+def tracer(libraries):
+    """The real one, in a cache whose XDG_CACHE_HOME is `libraries`."""
+    from gputop.cuda.trace.tracer import build
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("XDG_CACHE_HOME", str(libraries))
+        return build(libraries)

@@ -21,6 +21,7 @@ from gputop.text.printer import Printer
 from gputop.why import permission
 
 if TYPE_CHECKING:
+    from gputop.cuda.trace.client import KernelListener
     from gputop.cuda.trace.model import Trace
     from gputop.why.answer import JobAnswer
     from gputop.why.reader import YamaReader
@@ -101,7 +102,7 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
     failures = _OwnFailures(with_tracebacks=args.debug)
     with ExitStack() as cleanup:
         variables: dict[str, str] = {}  # what the tracer and the reader add to the job's environment
-        trace_folder = _prepare_tracing(command[0], variables, cleanup, failures) if args.kernels else None
+        kernels = _prepare_tracer(command[0], args, variables, cleanup, failures) if args.kernels or args.why else None
         reader = _start_reader(variables, cleanup, failures) if args.why else None
         config = options.sampler_config(args)._replace(energy=True, power_samples=args.why)
         try:
@@ -121,7 +122,7 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
         status = job.wait()
         with failures.may_cause("no report"):
             watch.end()
-            trace = _read_trace(trace_folder, watch, failures) if trace_folder else None
+            trace = _read_trace(kernels, watch, failures) if kernels else None
             report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
             why = _answer(stacks, watch, failures) if stacks else None
             if args.report:
@@ -131,23 +132,29 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
     return status
 
 
-def _prepare_tracing(
-    program: str, variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures
-) -> Path | None:
+def _prepare_tracer(
+    program: str, args: argparse.Namespace, variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures
+) -> KernelListener | None:
+    """There is a listener only for --kernels."""
     with failures.may_cause("kernels are not traced"):
-        from gputop.cuda.trace import tracer
+        from gputop.cuda.trace import client, tracer
 
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True)))
         variables |= tracer.environment(program, folder)
-        return folder
+        if args.why:
+            variables["GPUTOP_TRACE_STRETCHES"] = "1"
+        if args.kernels:
+            listener = client.KernelListener()
+            variables["GPUTOP_TRACE_KERNELS"] = listener.address
+            return listener
     return None
 
 
-def _read_trace(folder: Path, watch: JobWatch, failures: _OwnFailures) -> Trace | None:
+def _read_trace(kernels: KernelListener, watch: JobWatch, failures: _OwnFailures) -> Trace | None:
     with failures.may_cause("the kernel trace can't be read"):
-        from gputop.cuda.trace import records, summary
+        from gputop.cuda.trace.summary import summarize
 
-        return summary.summarize(records.read(folder), watch.tally.busy_alone_s())
+        return summarize(kernels.finish(), watch.tally.busy_alone_s())
     return None
 
 

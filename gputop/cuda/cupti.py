@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from gputop.errors import GputopError
 
-# The CUDA versions whose record layouts tracer.c is tested against.
+# The CUDA versions whose record layouts the tracer is tested against.
 _OLDEST_MAJOR = 11
 _NEWEST_MAJOR = 13
 _TOOLKIT_FOLDERS = ("extras/CUPTI/lib64", "lib64", "lib", "targets/*/lib")

@@ -4,6 +4,7 @@ import os
 import sys
 from pathlib import Path
 
+from gputop import injected
 from gputop.host.process_stat import read_stat
 from gputop.host.relatives import own_user
 from gputop.model import Process
@@ -56,6 +57,4 @@ def how_to_get_stacks(process: Process, started_by_gputop: bool = False) -> str:
 
 def job_environment(reader_pid: int) -> dict[str, str]:
     """The variables with which each Python process of a job names its reader. Only ONLY_ANCESTORS calls for that."""
-    folders = [str(Path(__file__).with_name("startup")), os.environ.get("PYTHONPATH")]
-    reader = f"{reader_pid} {read_stat(reader_pid).start_id}"
-    return {"PYTHONPATH": os.pathsep.join(filter(None, folders)), "GPUTOP_READER": reader}
+    return injected.python_environment() | {"GPUTOP_READER": f"{reader_pid} {read_stat(reader_pid).start_id}"}

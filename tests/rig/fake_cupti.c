@@ -1,5 +1,5 @@
 /* A simulated CUPTI and, with -DDRIVER, the little of libcuda that loads and answers a tracer. A job makes its
- * records by calling fake_kernel and fake_copy; see fake_cupti.py. Records are written by their byte offsets. */
+ * records by calling fake_call, fake_kernel and fake_copy; see fake_cupti.py. Records are written by their byte offsets. */
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pthread.h>
@@ -39,9 +39,50 @@ static const uint64_t EPOCH_NS = 1798000000000000000;
 
 int cuptiActivityRegisterCallbacks(void *a, void *b) { return lend = a, take = b, 0; }
 int cuptiActivityEnable(int kind) { return enabled |= 1ULL << kind, setting("FAKE_CUPTI_ERROR", 0); }
-static int subscribed;
-int cuptiSubscribe(void) { return subscribed++ ? 39 : 0; }
-int cuptiUnsubscribe(void) { return subscribed = 0; }
+int cuptiActivityDisable(int kind) { return enabled &= ~(1ULL << kind), 0; }
+int cuptiGetVersion(uint32_t *version) { return *version = setting("FAKE_CUPTI_VERSION", 130001), 0; }
+
+/* The clock is the job's to move. Each thread has its own latest call, to which its work is joined. */
+static uint64_t now;
+static uint32_t correlations;
+static __thread uint32_t correlation;
+int cuptiGetTimestamp(uint64_t *ns) { return *ns = EPOCH_NS + now, 0; }
+void fake_set_clock(uint64_t ns) { now = ns; }
+
+static const char *CALLS[] = {"", "cuLaunchKernel", "cuStreamSynchronize", "cuMemcpyHtoDAsync_v2", "cuMemAlloc_v2",
+                              "cuMemFree_v2", "cuGraphLaunch", "cuCtxGetCurrent"};
+enum { CALL_IDS = sizeof CALLS / sizeof *CALLS };
+static int subscribed, wanted[CALL_IDS];
+static void (*volatile on_call)(void *, uint32_t, uint32_t, void *);
+int cuptiSubscribe(void **handle, void *callback) {
+    (void)handle;
+    if (subscribed) return 39;
+    memset(wanted, 0, sizeof wanted);
+    return subscribed = 1, on_call = callback, 0;
+}
+int cuptiUnsubscribe(void) { return on_call = NULL, subscribed = 0; }
+int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
+    return domain == 1 && id < CALL_IDS ? (*name = CALLS[id], 0) : 1;
+}
+int cuptiEnableCallback(uint32_t enable, void *handle, uint32_t domain, uint32_t id) {
+    return (void)handle, (void)domain, wanted[id] = enable, 0;
+}
+/* 1 for a subscriber, 2 for any kind of activity, and 4 for a buffer that is lent. */
+int fake_in_use(void) { return subscribed | (enabled ? 2 : 0) | (buffer ? 4 : 0); }
+
+void fake_call(const char *name, uint64_t ns) {
+    uint32_t id = 0;
+    while (strcmp(CALLS[id], name)) id++;
+    uint8_t record[72] = {0};
+    correlation = __atomic_add_fetch(&correlations, 1, __ATOMIC_RELAXED);
+    PUT(const char *, 8, CALLS[id]), PUT(uint32_t, 64, correlation);
+    for (int site = 0; site < 2; site++) {
+        void (*callback)(void *, uint32_t, uint32_t, void *) = on_call;
+        now += site * ns, PUT(uint32_t, 0, site);
+        if (callback && wanted[id]) callback(NULL, 1, id, record);
+    }
+}
+
 int cuptiGetResultString(int status, const char **text) { return *text = status ? "CUPTI_ERROR_INVALID_DEVICE" : "", 0; }
 int cuptiActivityGetNumDroppedRecords(void *context, uint32_t stream, size_t *count) {
     (void)context, (void)stream;
@@ -79,19 +120,18 @@ void fake_kernel(const char *name, const uint64_t *v) {
         uint8_t *record = begin(10, v[0] + i * v[3], v[1]);
         PUT(uint16_t, 6, v[9]), PUT(uint32_t, 40, v[4]), PUT(uint32_t, 48, v[5]), PUT(const char *, 104, name);
         PUT(int, 52, v[6] + i * v[7]), PUT(int, 56, 1), PUT(int, 60, 1), PUT(int, 64, v[8]), PUT(int, 68, 1), PUT(int, 72, 1);
-        PUT(int, 76, v[10]), PUT(int, 80, v[11]);
+        PUT(int, 76, v[10]), PUT(int, 80, v[11]), PUT(uint32_t, 92, correlation);
         pthread_mutex_unlock(&lock);
     }
 }
 
-/* `v`: start, ns, direction, bytes. */
+/* `v`: start, ns, direction, bytes, whether the host's memory is pageable. */
 void fake_copy(const uint64_t *v) {
     if (!(enabled & 1 << 1)) return;
     uint8_t *record = begin(1, v[0], v[1]);
-    PUT(uint8_t, 4, v[2]), PUT(uint64_t, 8, v[3]);
+    PUT(uint8_t, 4, v[2]), PUT(uint8_t, 5, v[4] ? 1 : 2), PUT(uint64_t, 8, v[3]), PUT(uint32_t, 44, correlation);
     pthread_mutex_unlock(&lock);
 }
 
 void fake_drop(int count) { dropped += count; }
-void fake_steal_buffer(void) { pthread_mutex_lock(&lock), buffer = NULL, used = 0, pthread_mutex_unlock(&lock); }
 #endif

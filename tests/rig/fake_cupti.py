@@ -29,5 +29,10 @@ class Job:
         times = at * 1000, us * 1000, count, (every or us) * 1000
         self.cupti.fake_kernel(name, _numbers(*times, gpu, stream, grid, step, block, registers, static, dynamic))
 
-    def copy(self, at, us, direction, size):
-        self.cupti.fake_copy(_numbers(at * 1000, us * 1000, direction, size))
+    def copy(self, at, us, direction, size, pageable=False):
+        self.cupti.fake_copy(_numbers(at * 1000, us * 1000, direction, size, pageable))
+
+    def call(self, name=b"cuLaunchKernel", at=0, us=5):
+        """Work that this thread records next is joined to it."""
+        self.cupti.fake_set_clock(ctypes.c_uint64(at * 1000))
+        self.cupti.fake_call(name, ctypes.c_uint64(us * 1000))

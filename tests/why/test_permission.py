@@ -49,7 +49,7 @@ import types
 class c_ulong(int): pass
 def CDLL(name): return types.SimpleNamespace(prctl=lambda option, pid, *_: print(hex(option), pid, flush=True))
 """
-FORKS = "import os, sys; os.fork() or os._exit(0); os.wait(); print(any('startup' in each for each in sys.path))"
+FORKS = "import os, sys; os.fork() or os._exit(0); os.wait(); print(any('injected' in each for each in sys.path))"
 
 
 @pytest.mark.parametrize("has_its_own", [False, True], ids=["no sitecustomize", "its own sitecustomize"])

@@ -1,5 +1,5 @@
-"""`gputop run --kernels`: which kernels a job ran, and what that says about its speed.
+"""gputop's end of the tracer, whose code in the job is in `gputop/injected`.
 
-`tracer` puts `tracer.c` into the job, `records` reads what that wrote, `summary` merges and explains the records,
-and `table` shows the result.
+`tracer` builds it and puts it into a job, `client` connects to it, and `records` describes what it sends.
+For `run --kernels`, `totals` sums the records, `summary` explains the sums, and `table` shows the result.
 """

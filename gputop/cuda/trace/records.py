@@ -1,21 +1,10 @@
-"""The files that tracer.c writes, and their sums. Each process has a file, with one JSON document a line."""
-
-from collections import defaultdict
-from collections.abc import Iterator
-from dataclasses import dataclass
-from functools import reduce
-from operator import or_
-from pathlib import Path
-from typing import NamedTuple
+"""What the tracer sends: one JSON array a line, whose first item says what it is. Times are CUPTI's, in nanoseconds."""
 
 import msgspec
 from msgspec import Struct
 
 from gputop.cuda.kernels import MAX_SYMBOL_LENGTH
-from gputop.model import Count
 from gputop.text import storable
-
-_FILE_NAMES = "[0-9]*-??????"  # a PID, and six random characters
 
 # From CUPTI's CUpti_ActivityMemcpyKind. Arrays count as device memory.
 _DIRECTIONS = {
@@ -32,184 +21,134 @@ _DIRECTIONS = {
 }
 
 
-class ProcessRecord(Struct, frozen=True, tag="process"):
-    """`late` counts records that came too late to be wholly placed on the time line."""
-
-    finished: bool
-    dropped: Count
-    late: Count
-    error: str
+class _Record(Struct, frozen=True, array_like=True, gc=False):
+    pass
 
 
-class DeviceRecord(Struct, frozen=True, tag="device"):
-    """One process's time line on one GPU. `span_ns` starts at its first kernel; `hidden_ns` is copying under one."""
-
-    id: Count
-    span_ns: Count
-    busy_ns: Count
-    overlapped_ns: Count
-    peak: Count
-    copying_ns: Count
-    hidden_ns: Count
-    capability: Count | None = None
-    sms: Count | None = None
-    uuid: str | None = None
+# --- Definitions. An id stands for what was last defined with it.
 
 
-class CopyRecord(Struct, frozen=True, tag="copies"):
-    """One process's copies in one direction, which is a CUpti_ActivityMemcpyKind."""
-
-    direction: Count
-    count: Count
-    bytes: Count
-    ns: Count
+class DeviceRecord(_Record, frozen=True, tag="device"):
+    id: int
+    capability: int
+    sms: int
+    uuid: str
 
 
-class KernelRecord(Struct, frozen=True, tag="kernel"):
-    """`streams` is a bit mask in hex. Grid and block are zeros where the table had no room for another shape."""
-
-    device: Count
-    launches: Count
-    ns: Count
-    grid: tuple[Count, Count, Count]
-    block: tuple[Count, Count, Count]
-    registers: Count
-    shared_bytes: Count
-    streams: str
-    symbol: str
-
-    @property
-    def decoded_symbol(self) -> str:
-        return storable(self.symbol.encode("latin-1"), MAX_SYMBOL_LENGTH)  # the tracer escapes byte by byte
-
-    @property
-    def stream_mask(self) -> int:
-        return int(self.streams, 16)
-
-
-Record = ProcessRecord | DeviceRecord | CopyRecord | KernelRecord
-
-_NOT_SAVED = ProcessRecord(
-    finished=False, dropped=0, late=0, error="its totals could not be saved; is the temporary folder full?"
-)
-
-
-def read(folder: Path) -> Iterator[list[Record]]:
-    """Each process's lines. A file that is empty or damaged stands for a process with an error."""
-    decoder = msgspec.json.Decoder(Record)
-    for path in sorted(folder.glob(_FILE_NAMES)):
-        try:
-            lines = decoder.decode_lines(path.read_bytes())
-        except (OSError, msgspec.MsgspecError):
-            lines = []
-        yield lines or [_NOT_SAVED]
-
-
-class ShapeKey(NamedTuple):
-    """Launches are summed where all of this is the same: the kernel, its shape and the kind of GPU."""
-
-    symbol: str
+class ShapeRecord(_Record, frozen=True, tag="shape"):
+    id: int
+    device: int
+    stream: int
     grid: tuple[int, int, int]
     block: tuple[int, int, int]
     registers: int
     shared_bytes: int
-    capability: int | None
-    sms: int | None
-
-
-@dataclass
-class ShapeTotal:
-    launches: int = 0
-    ns: int = 0
-    most_streams: int = 0
-
-
-class TraceTotals:
-    """Each count of streams is the most that one process used on one GPU."""
-
-    def __init__(self) -> None:
-        self.processes: list[ProcessRecord] = []
-        self.devices: list[DeviceRecord] = []
-        self.copies: defaultdict[str, list[CopyRecord]] = defaultdict(list)
-        self.shapes: defaultdict[ShapeKey, ShapeTotal] = defaultdict(ShapeTotal)
-        self.streams_by_symbol: defaultdict[str, int] = defaultdict(int)
-        self.most_streams = 0
-
-    def add_process(self, lines: list[Record]) -> None:
-        devices = {line.id: line for line in lines if isinstance(line, DeviceRecord)}
-        self.devices += devices.values()
-        for line in lines:
-            if isinstance(line, ProcessRecord):
-                self.processes.append(line)
-            elif isinstance(line, CopyRecord):
-                self.copies[_DIRECTIONS.get(line.direction, "other")].append(line)
-        launches = [line for line in lines if isinstance(line, KernelRecord)]
-        for number, device in devices.items():
-            self._add_launches([line for line in launches if line.device == number], device)
-
-    def _add_launches(self, lines: list[KernelRecord], device: DeviceRecord) -> None:
-        """Those of one process on one GPU."""
-        stream_masks: defaultdict[str, int] = defaultdict(int)
-        for line in lines:
-            self._add_shape(line, device)
-            stream_masks[line.decoded_symbol] |= line.stream_mask
-        for symbol, mask in stream_masks.items():
-            self.streams_by_symbol[symbol] = max(self.streams_by_symbol[symbol], mask.bit_count())
-        self.most_streams = max(self.most_streams, reduce(or_, stream_masks.values(), 0).bit_count())
-
-    def _add_shape(self, line: KernelRecord, device: DeviceRecord) -> None:
-        key = ShapeKey(
-            symbol=line.decoded_symbol,
-            grid=line.grid,
-            block=line.block,
-            registers=line.registers,
-            shared_bytes=line.shared_bytes,
-            capability=device.capability,
-            sms=device.sms,
-        )
-        total = self.shapes[key]
-        total.launches += line.launches
-        total.ns += line.ns
-        total.most_streams = max(total.most_streams, line.stream_mask.bit_count())
+    escaped_symbol: str
 
     @property
-    def launches(self) -> int:
-        return sum(total.launches for total in self.shapes.values())
+    def symbol(self) -> str:
+        return storable(self.escaped_symbol.encode("latin-1"), MAX_SYMBOL_LENGTH)  # the tracer escapes byte by byte
+
+
+class StackRecord(_Record, frozen=True, tag="stack"):
+    id: int
+    frames: list[tuple[str, int, str]]
+    """File, line and function, from the outermost to the innermost."""
+
+
+# --- What happened
+
+
+class TimedRecord(_Record, frozen=True):
+    """`correlation` joins work on the GPU to the call that queued it."""
+
+    start: int
+    end: int
+    correlation: int
 
     @property
-    def kernel_ns(self) -> int:
-        """Kernels that ran side by side each count in full."""
-        return sum(total.ns for total in self.shapes.values())
+    def has_ended(self) -> bool:
+        """CUPTI gives no times for work that was still queued when the recording stopped."""
+        return 0 < self.start <= self.end
+
+
+class KernelRecord(TimedRecord, frozen=True, tag="kernel"):
+    shape: int
+
+
+class CopyRecord(TimedRecord, frozen=True, tag="copy"):
+    device: int
+    kind: int
+    bytes: int
+    is_pageable: bool
 
     @property
-    def span_s(self) -> float:
-        return sum(device.span_ns for device in self.devices) / 1e9
+    def direction(self) -> str:
+        return _DIRECTIONS.get(self.kind, "other")
 
-    @property
-    def busy_s(self) -> float:
-        return sum(device.busy_ns for device in self.devices) / 1e9
 
-    @property
-    def overlapped_s(self) -> float:
-        return sum(device.overlapped_ns for device in self.devices) / 1e9
+class FillRecord(TimedRecord, frozen=True, tag="fill"):
+    pass
 
-    @property
-    def copy_s(self) -> float:
-        return sum(device.copying_ns for device in self.devices) / 1e9
 
-    @property
-    def copy_hidden_s(self) -> float:
-        return sum(device.hidden_ns for device in self.devices) / 1e9
+class CallRecord(TimedRecord, frozen=True, tag="call"):
+    """A call to the driver. Only a stretch has these."""
 
-    @property
-    def dropped_records(self) -> int:
-        return sum(process.dropped for process in self.processes)
+    function: str
+    thread: int
+    stack: int
 
-    @property
-    def late_records(self) -> int:
-        return sum(process.late for process in self.processes)
 
-    @property
-    def unflushed_processes(self) -> int:
-        """Those with an error are not among them."""
-        return len([process for process in self.processes if not process.finished and not process.error])
+# --- About the recording
+
+
+class StartRecord(_Record, frozen=True, tag="start"):
+    time: int
+    reads_frames: bool
+
+
+class EndRecord(_Record, frozen=True, tag="end"):
+    """A process that is killed sends none."""
+
+    time: int
+
+
+class DroppedRecord(_Record, frozen=True, tag="dropped"):
+    count: int
+
+
+class ProblemRecord(_Record, frozen=True, tag="problem"):
+    """`code` is one of these:
+
+    cupti                 it can't be loaded or has failed, and `detail` says how
+    old_cupti             it is too old to be switched on in a running job
+    profiler              a profiler of the job's own has CUPTI
+    unannounced_profiler  the job has CUPTI, and sitecustomize.py is not there to say when it will use it
+    starting, exiting     the process is doing so
+    """
+
+    code: str
+    detail: str
+
+
+Record = (
+    DeviceRecord
+    | ShapeRecord
+    | StackRecord
+    | KernelRecord
+    | CopyRecord
+    | FillRecord
+    | CallRecord
+    | StartRecord
+    | EndRecord
+    | DroppedRecord
+    | ProblemRecord
+)
+
+_DECODER = msgspec.json.Decoder(Record)
+
+
+def decode(data: bytes) -> tuple[list[Record], bytes]:
+    """The records of the whole lines, and what is left of the last. Raises msgspec.DecodeError."""
+    lines, _, rest = data.rpartition(b"\n")
+    return _DECODER.decode_lines(lines), rest

@@ -1,4 +1,4 @@
-"""Makes one `Trace` from the records of a job's processes: its figures, its finding, and notes on what it missed."""
+"""Makes one `Trace` from the totals of a job's processes: its figures, its finding, and notes on what it missed."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -11,7 +11,8 @@ from gputop.cuda.kernels import count, percent_of, readable_names, resource_name
 from gputop.cuda.occupancy.architectures import ARCHS
 from gputop.cuda.occupancy.calculator import Block, CannotLaunch, ceiling, occupancy
 from gputop.cuda.trace.model import Copy, Kernel, LaunchShape, Overlap, Trace, TraceFinding
-from gputop.cuda.trace.records import Record, ShapeKey, TraceTotals
+from gputop.cuda.trace.records import ProblemRecord
+from gputop.cuda.trace.totals import ShapeKey, TraceTotals
 from gputop.text import crop, storable
 from gputop.units import precise_duration
 
@@ -24,16 +25,13 @@ _MAX_OVERSTATEMENT = 4
 _BUSY_MARGIN_S = 1
 
 
-def summarize(processes: Iterable[list[Record]], driver_busy_s: float = 0) -> Trace:
+def summarize(totals: TraceTotals, driver_busy_s: float = 0) -> Trace:
     """`driver_busy_s` is how long the GPUs that the job had to itself were busy, by their utilization."""
-    totals = TraceTotals()
-    for lines in processes:
-        totals.add_process(lines)
     kernels = _kernels(totals)
     overlap = _overlap(totals)
-    uuids = {f"GPU-{UUID(device.uuid)}" for device in totals.devices if device.uuid}
+    uuids = {f"GPU-{UUID(uuid)}" for uuid, _ in totals.timelines if uuid}
     return Trace(
-        processes=len(totals.processes),
+        processes=totals.processes,
         gpus=tuple(sorted(uuids)),
         launches=totals.launches,
         kernel_s=totals.kernel_ns / 1e9,
@@ -42,7 +40,7 @@ def summarize(processes: Iterable[list[Record]], driver_busy_s: float = 0) -> Tr
         copies=_copies(totals),
         copy_s=totals.copy_s,
         copy_hidden_s=totals.copy_hidden_s,
-        finding=_main_finding(kernels, overlap, totals.copy_s - totals.copy_hidden_s, len(totals.processes)),
+        finding=_main_finding(kernels, overlap, totals.copy_s - totals.copy_hidden_s, totals.processes),
         dropped_records=totals.dropped_records,
         unflushed_processes=totals.unflushed_processes,
         notes=_notes_on(totals, kernels, driver_busy_s),
@@ -102,7 +100,7 @@ def _overlap(totals: TraceTotals) -> Overlap | None:
         streams=totals.most_streams,
         overlapped_pct=overlapped_pct,
         mean_kernels=round(totals.kernel_ns / 1e9 / busy_s, 2),
-        peak_kernels=max(device.peak for device in totals.devices),
+        peak_kernels=max(timeline.peak for _, timeline in totals.timelines),
         busy_s=busy_s,
         span_s=totals.span_s,
     )
@@ -110,15 +108,7 @@ def _overlap(totals: TraceTotals) -> Overlap | None:
 
 def _copies(totals: TraceTotals) -> list[Copy]:
     """The direction that took the most time comes first."""
-    copies = []
-    for direction, lines in totals.copies.items():
-        copy = Copy(
-            direction,
-            count=sum(line.count for line in lines),
-            bytes=sum(line.bytes for line in lines),
-            time_s=sum(line.ns for line in lines) / 1e9,
-        )
-        copies.append(copy)
+    copies = [Copy(direction, total.count, total.bytes, total.ns / 1e9) for direction, total in totals.copies.items()]
     return sorted(copies, key=lambda copy: copy.time_s, reverse=True)
 
 
@@ -229,7 +219,7 @@ def _notes_on(totals: TraceTotals, kernels: list[Kernel], driver_busy_s: float) 
     notes = _notes_on_processes(totals)
     if totals.dropped_records:
         dropped = count(totals.dropped_records, "record")
-        notes.append(f"Dropped, or unfinished at exit: {dropped}. They are in none of these figures.")
+        notes.append(f"Dropped for coming too fast, or unfinished at exit: {dropped}. No figure here has them.")
     traced_s = totals.busy_s + totals.copy_s
     if driver_busy_s > _BUSY_MARGIN_S + _MAX_OVERSTATEMENT * traced_s:
         notes.append(
@@ -248,12 +238,11 @@ def _notes_on(totals: TraceTotals, kernels: list[Kernel], driver_busy_s: float) 
 
 
 def _notes_on_processes(totals: TraceTotals) -> list[str]:
-    noun = "process" if len(totals.processes) == 1 else "processes"
-    of_all = f"of {len(totals.processes)} CUDA {noun}"
+    noun = "process" if totals.processes == 1 else "processes"
+    of_all = f"of {totals.processes} CUDA {noun}"
     notes = []
-    errors = Counter(storable(process.error) for process in totals.processes if process.error)
-    for error, number in errors.items():
-        notes.append(f"The trace of {number} {of_all} is incomplete: {_with_remedy(error)}")
+    for problem, number in Counter(totals.problems).items():
+        notes.append(f"The trace of {number} {of_all} is incomplete: {with_remedy(problem)}")
     if unflushed := totals.unflushed_processes:
         notes.append(
             f"{unflushed} {of_all} did not flush (killed, _exit, or still running): the last launches are missing."
@@ -261,20 +250,18 @@ def _notes_on_processes(totals: TraceTotals) -> list[str]:
     return notes
 
 
-def _with_remedy(error: str) -> str:
-    """The error as a whole sentence, and what to do about it where that is known."""
-    if "MULTIPLE_SUBSCRIBERS" in error:
-        return f"{error}. Run the job without its own profiler."
+def with_remedy(problem: ProblemRecord) -> str:
+    """It ends a sentence, and says what to do where that is known."""
+    if problem.code == "profiler":
+        return "the job runs a profiler of its own, which gets CUPTI from its start on."
+    error = storable(problem.detail)
     if "PRIVILEGES" in error:
         return f"{error}. The driver keeps profiling for administrators (NVreg_RestrictProfilingToAdminUsers)."
     if "CUPTI_ERROR" in error or "libcupti" in error:
         return f"{error}. Set GPUTOP_CUPTI to a libcupti.so that suits this driver and GPU."
-    if error.endswith("?"):
-        return error
     return f"{error}."
 
 
 def _processes_shared_a_gpu(totals: TraceTotals) -> bool:
-    # Each process has a line of its own for every GPU that it used.
-    uuids = [device.uuid for device in totals.devices if device.busy_ns and device.uuid]
+    uuids = [uuid for uuid, timeline in totals.timelines if uuid and timeline.busy_ns]
     return len(set(uuids)) < len(uuids)

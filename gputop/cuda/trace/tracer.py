@@ -1,4 +1,4 @@
-"""Puts `tracer.c` into a job: compiles it, keeps the library in the user's cache, and has the CUDA driver load it."""
+"""Puts the tracer into a job: compiles it, keeps the library in the user's cache, and has the CUDA driver load it."""
 
 import hashlib
 import os
@@ -13,22 +13,26 @@ from pathlib import Path
 
 import platformdirs
 
+from gputop import injected
 from gputop.cuda.cupti import driver_major, find_cupti
 from gputop.errors import GputopError
 
-SOURCE = Path(__file__).with_name("tracer.c")
-_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-Wl,-z,nodelete")
+_FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wl,-z,nodelete")
 
 
-def environment(program: str, folder: Path) -> dict[str, str]:
-    """The variables that make each CUDA process of a job leave its totals in `folder`."""
+def environment(program: str, fallback: Path) -> dict[str, str]:
+    """The variables that put the tracer into each process of a job. `fallback` is as for `build`.
+
+    It records nothing unless the job also gets GPUTOP_TRACE_STRETCHES or GPUTOP_TRACE_KERNELS, as tracer.c describes.
+    """
     if sys.platform != "linux":
-        raise GputopError("--kernels works on Linux only")
+        raise GputopError("the tracer works on Linux only")
     if other := os.environ.get("CUDA_INJECTION64_PATH"):
         raise GputopError(f"another tool already traces CUDA here ({other}): unset CUDA_INJECTION64_PATH")
     cupti = find_cupti(driver_major(), program)
-    tracer = build(fallback=folder)
-    return {"CUDA_INJECTION64_PATH": str(tracer), "GPUTOP_TRACE_CUPTI": cupti, "GPUTOP_TRACE_DIR": str(folder)}
+    library = str(build(fallback))
+    variables = {"CUDA_INJECTION64_PATH": library, "GPUTOP_TRACER": library, "GPUTOP_TRACE_CUPTI": cupti}
+    return variables | injected.python_environment()
 
 
 def build(fallback: Path) -> Path:
@@ -48,7 +52,8 @@ def build(fallback: Path) -> Path:
 def _library_name() -> str:
     """One name for each version of the source and each kind of machine, since homes are often shared."""
     machine = repr((platform.machine(), platform.libc_ver()))
-    digest = hashlib.sha256(SOURCE.read_bytes() + machine.encode()).hexdigest()
+    source = b"".join(path.read_bytes() for path in sorted(injected.FOLDER.glob("*.[ch]")))
+    digest = hashlib.sha256(source + machine.encode()).hexdigest()
     return f"tracer-{digest[:16]}.so"
 
 
@@ -61,7 +66,8 @@ def _find_compiler() -> list[str]:
 
 
 def _compile(compiler: list[str], output: Path) -> None:
-    command = [*compiler, *_FLAGS, str(SOURCE), "-o", str(output), "-ldl"]
+    sources = sorted(map(str, injected.FOLDER.glob("*.c")))
+    command = [*compiler, *_FLAGS, *sources, "-o", str(output), "-ldl"]
     done = subprocess.run(command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace")
     if done.returncode:
         lines = done.stderr.splitlines() or [f"exit code {done.returncode}"]

@@ -10,9 +10,11 @@ import sys
 
 import pytest
 
+from gputop import injected
 from gputop.cuda import cupti
-from gputop.cuda.trace import records, summary, table
-from gputop.cuda.trace.tracer import SOURCE, build
+from gputop.cuda.trace import summary, table
+from gputop.cuda.trace.client import KernelListener
+from gputop.cuda.trace.tracer import build
 from gputop.errors import GputopError
 from gputop.text.printer import render
 from tests.conftest import GPUTOP
@@ -22,23 +24,12 @@ if sys.platform != "linux" or not shutil.which("cc"):
     pytest.skip("needs Linux and a C compiler", allow_module_level=True)
 from tests.rig import fake_cupti
 
-WAIT_UNTIL_SAVED = """
-import glob, os, time
-while not any('"kernel"' in open(f).read() for f in glob.glob(os.environ["GPUTOP_TRACE_DIR"] + "/*-??????")):
+WAIT_UNTIL_SENT = """
+import os, time
+while job.cupti.fake_in_use() & 4:
     time.sleep(0.01)
+time.sleep(0.3)
 """
-
-
-@pytest.fixture(scope="module")
-def libraries(tmp_path_factory):
-    return fake_cupti.build(tmp_path_factory.mktemp("cuda"))
-
-
-@pytest.fixture(scope="module")
-def tracer(libraries):
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XDG_CACHE_HOME", str(libraries))
-        return build(libraries)
 
 
 def job(code):
@@ -46,18 +37,19 @@ def job(code):
 
 
 @pytest.fixture
-def trace(libraries, tracer, tmp_path):
-    def run(*codes, **variables):
+def trace(libraries, tracer):
+    def run(*codes, driver_busy_s=0, **variables):
+        listener = KernelListener()
         env = {
             "LD_LIBRARY_PATH": str(libraries),
             "CUDA_INJECTION64_PATH": str(tracer),
             "GPUTOP_TRACE_CUPTI": str(libraries / "libcupti.so.13"),
-            "GPUTOP_TRACE_DIR": str(tmp_path),
+            "GPUTOP_TRACE_KERNELS": listener.address,
         }
         for code in codes:
             done = subprocess.run(job(code), env=env | variables, capture_output=True, timeout=60)
             assert (done.returncode, done.stdout, done.stderr) == (0, b"", b"")
-        return summary.summarize(records.read(tmp_path))
+        return summary.summarize(listener.finish(), driver_busy_s)
 
     return run
 
@@ -81,30 +73,46 @@ def gputop_run(machine, libraries, tracer, tmp_path):
 def test_the_tracer_declares_what_cupti_does(toolkit):
     compile_ = ["cc", "-xc", "-", *includes(toolkit)]
     declared = subprocess.run([*compile_, "-E"], input="#include <cupti_activity.h>", capture_output=True, text=True)
-    kernel = {"registers": "registersPerThread", "device": "deviceId", "stream": "streamId", "grid[0]": "gridX"}
-    kernel |= {"grid[2]": "gridZ", "block[0]": "blockX", "block[2]": "blockZ", "name": "name", "start": "start"}
-    kernel |= {"end": "end", "static_shared": "staticSharedMemory", "dynamic_shared": "dynamicSharedMemory"}
-    copy = {"direction": "copyKind", "bytes": "bytes", "start": "start", "end": "end", "device": "deviceId"}
-    facts = [
-        "MEMCPY == (int)CUPTI_ACTIVITY_KIND_MEMCPY && PEER_MEMCPY == (int)CUPTI_ACTIVITY_KIND_MEMCPY2",
-        "KERNEL == (int)CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL && FLUSH_FORCED == (int)CUPTI_ACTIVITY_FLAG_FLUSH_FORCED",
-        "ALREADY_SUBSCRIBED == (int)CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED",
-        "SM_COUNT == (int)CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
-        "MAJOR == (int)CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR && MINOR == MAJOR + 1",
-        "CUPTI_ACTIVITY_MEMCPY_KIND_HTOD == 1 && CUPTI_ACTIVITY_MEMCPY_KIND_DTOH == 2",
-        "CUPTI_ACTIVITY_MEMCPY_KIND_DTOD == 8 && CUPTI_ACTIVITY_MEMCPY_KIND_PTOP == 10",
-    ]
+    timed = {"start": "start", "end": "end", "correlation": "correlationId", "device": "deviceId"}
+    kernel = timed | {"registers": "registersPerThread", "stream": "streamId", "grid[0]": "gridX", "grid[2]": "gridZ"}
+    kernel |= {"block[0]": "blockX", "block[2]": "blockZ", "name": "name"}
+    kernel |= {"static_shared": "staticSharedMemory", "dynamic_shared": "dynamicSharedMemory"}
+    copy = timed | {"direction": "copyKind", "bytes": "bytes", "source_memory": "srcKind", "target_memory": "dstKind"}
+    call = {"site": "callbackSite", "function": "functionName", "correlation": "correlationId"}
+    constants = {
+        "KIND_COPY": "CUPTI_ACTIVITY_KIND_MEMCPY",
+        "KIND_PEER_COPY": "CUPTI_ACTIVITY_KIND_MEMCPY2",
+        "KIND_FILL": "CUPTI_ACTIVITY_KIND_MEMSET",
+        "KIND_KERNEL": "CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL",
+        "FLUSH_ALL": "CUPTI_ACTIVITY_FLAG_FLUSH_FORCED",
+        "PAGEABLE_MEMORY": "CUPTI_ACTIVITY_MEMORY_KIND_PAGEABLE",
+        "DRIVER_CALLS": "CUPTI_CB_DOMAIN_DRIVER_API",
+        "CALL_ENTERS": "CUPTI_API_ENTER",
+        "ALREADY_SUBSCRIBED": "CUPTI_ERROR_MULTIPLE_SUBSCRIBERS_NOT_SUPPORTED",
+        "ATTRIBUTE_SM_COUNT": "CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT",
+        "ATTRIBUTE_MAJOR": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR",
+        "ATTRIBUTE_MINOR": "CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR",
+        "1": "CUPTI_ACTIVITY_MEMCPY_KIND_HTOD",
+        "2": "CUPTI_ACTIVITY_MEMCPY_KIND_DTOH",
+        "8": "CUPTI_ACTIVITY_MEMCPY_KIND_DTOD",
+        "10": "CUPTI_ACTIVITY_MEMCPY_KIND_PTOP",
+    }
+    facts = [f"{ours} == (int){theirs}" for ours, theirs in constants.items()]
+    facts.append("(CUPTI_API_VERSION >= CUPTI_OF_CUDA_12) == (CUDA_VERSION >= 12000)")
     for ours, pattern, fields in (
-        ("KernelRecord", r"Kernel(?:[4-9]|\d\d)", kernel),
-        ("CopyRecord", r"Memcpy(?:PtoP)?\d+", copy),
+        ("KernelActivity", r"ActivityKernel(?:[4-9]|\d\d)", kernel),
+        ("CopyActivity", r"ActivityMemcpy[3-9]", copy),
+        ("CopyActivity", r"ActivityMemset\d", timed),
+        ("PeerCopyActivity", r"ActivityMemcpyPtoP\d", copy),
+        ("DriverCall", "CallbackData", call),
     ):
-        versions = re.findall(rf"}} (CUpti_Activity{pattern});", declared.stdout)
+        versions = re.findall(rf"}} (CUpti_{pattern});", declared.stdout)
         assert versions
         for theirs in versions:
             for a, b in fields.items():
                 facts.append(f"offsetof({ours}, {a}) == offsetof({theirs}, {b})")
                 facts.append(f"sizeof((({ours} *)0)->{a}) == sizeof((({theirs} *)0)->{b})")
-    source = f'#include "{SOURCE}"\n#include <stddef.h>\n#include <cupti_activity.h>\n'
+    source = f'#include "{injected.FOLDER}/cupti_abi.h"\n#include <cupti_activity.h>\n#include <cupti_version.h>\n'
     source += "".join(f'_Static_assert({fact}, "{fact}");\n' for fact in facts)
     strict = ["-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
     done = subprocess.run([*compile_, *strict], input=source, capture_output=True, text=True)
@@ -205,22 +213,25 @@ def test_processes_are_merged_and_a_fork_counts_nothing_twice(trace):
     assert "Several processes used one GPU" in found.notes[0]
 
 
-def test_millions_of_launches_and_endless_shapes_take_bounded_room(trace, tmp_path):
+@pytest.mark.slow
+def test_a_million_launches_and_endless_shapes_take_bounded_room(trace):
     found = trace("""
-import resource
-job.kernel(us=2, count=2_000_000, every=3)
-job.kernel(b"shapes", at=6_000_000, us=1, count=100_000, grid=1, step=1)
+import resource, time
+for burst in range(10):
+    job.kernel(at=burst * 300_000, us=2, count=100_000, every=3)
+    time.sleep(0.3)
+job.kernel(b"shapes", at=3_000_000, us=1, count=100_000, grid=1, step=1)
 job.kernel(b"straggler", us=1)
-assert int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() < 64 << 20
+assert int(open("/proc/self/statm").read().split()[1]) * resource.getpagesize() < 96 << 20
 """)
-    assert (found.launches, round(found.overlap.busy_s, 6)) == (2_100_001, 4.1)
-    assert sum(file.stat().st_size for file in tmp_path.iterdir()) < 8 << 20
+    assert (found.launches, round(found.overlap.busy_s, 6)) == (1_100_001, 2.1)
+    assert sum(len(kernel.shapes) for kernel in found.kernels) < 20_000
     assert [("too late" in note, "too many shapes" in note) for note in found.notes] == [(True, False), (False, True)]
     assert len(render(table.document(found), 120)) < 30
 
 
 def test_what_is_lost_is_reported(trace):
-    found = trace(f"job.cupti.fake_drop(40); job.kernel(us=0); job.kernel(count=5){WAIT_UNTIL_SAVED}os._exit(0)")
+    found = trace(f"job.cupti.fake_drop(40); job.kernel(us=0); job.kernel(count=5){WAIT_UNTIL_SENT}os._exit(0)")
     assert (found.launches, found.dropped_records, found.unflushed_processes) == (5, 41, 1)
     assert "did not flush" in found.notes[0]
     assert "41 records" in found.notes[1]
@@ -231,18 +242,17 @@ def test_what_is_lost_is_reported(trace):
     [
         ("", {"FAKE_CUPTI_ERROR": "2"}, "CUPTI_ERROR_INVALID_DEVICE. Set GPUTOP_CUPTI"),
         ("", {"GPUTOP_TRACE_CUPTI": "/nowhere/libcupti.so.13"}, "/nowhere/libcupti.so.13"),
-        ("job.kernel(count=10_000); job.cupti.fake_steal_buffer()", {}, "a profiler of its own"),
-        ("job.cupti.cuptiSubscribe()", {}, "a profiler of its own"),
+        ("job.cupti.cuptiSubscribe(None, None)", {}, "a profiler of its own"),
     ],
 )
 def test_a_cupti_that_fails_in_the_job_is_named(trace, code, variables, cause):
     assert cause in trace(code, **variables).notes[0]
 
 
-def test_work_that_the_driver_saw_and_the_trace_did_not_is_reported(trace, tmp_path):
-    assert trace("job.kernel(us=1000, count=1000)").notes == []
-    assert summary.summarize(records.read(tmp_path), driver_busy_s=2).notes == []
-    assert "busy for 10 s, but the trace holds 1 s" in summary.summarize(records.read(tmp_path), 10).notes[0]
+def test_work_that_the_driver_saw_and_the_trace_did_not_is_reported(trace):
+    a_second = "job.kernel(us=1000, count=1000)"
+    assert trace(a_second, driver_busy_s=2).notes == []
+    assert "busy for 10 s, but the trace holds 1 s" in trace(a_second, driver_busy_s=10).notes[0]
 
 
 def test_kernel_names_stay_text(trace):

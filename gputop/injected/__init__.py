@@ -1,0 +1,15 @@
+"""All the code that gputop ever puts into a job, which only `run --why` and `run --kernels` do.
+
+The C files make up the tracer, which the CUDA driver loads. `sitecustomize.py` runs as each Python process starts.
+"""
+
+import os
+from pathlib import Path
+
+FOLDER = Path(__file__).parent
+
+
+def python_environment() -> dict[str, str]:
+    """The variables that make a job's Python run `sitecustomize.py`."""
+    folders = [str(FOLDER), os.environ.get("PYTHONPATH")]
+    return {"PYTHONPATH": os.pathsep.join(filter(None, folders))}

@@ -1,0 +1,38 @@
+/* Drives CUPTI, and writes what that reports to the two sinks. Only one thread at a time may call these functions. */
+#pragma once
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "sink.h"
+
+/* Both get kernels, copies and fills. A stretch also gets the calls to the driver, each with its Python stack. */
+extern Sink whole_job;
+extern Sink stretch;
+
+/* Why there are no records. The codes are those of `ProblemRecord` in records.py, and NULL is for none. */
+typedef struct {
+    const char *code;
+    const char *detail;
+} Problem;
+
+#define NO_PROBLEM ((Problem){NULL, ""})
+#define ANOTHER_PROFILER ((Problem){"profiler", ""})
+
+Problem load_cupti(void);
+/* Whether the job had loaded CUPTI itself, and so has a profiler that it may start. */
+bool job_has_cupti(void);
+/* Whether a profiler has taken CUPTI over. CUPTI serves one client, and doesn't tell the first about a second. */
+bool has_lost_cupti(void);
+uint64_t now_ns(void);
+
+/* Returns false while the driver is still starting. */
+bool describe_devices(Sink *sink);
+
+/* The GPU's work is recorded until each start has had its stop. */
+Problem start_recording_work(void);
+void stop_recording_work(void);
+/* Hands the sinks the records of work that has ended. */
+void flush_work(void);
+
+Problem start_recording_calls(void);
+void stop_recording_calls(void);

@@ -1,0 +1,279 @@
+/* The CUDA driver loads the tracer into each process of a job (CUDA_INJECTION64_PATH). This file decides when it records:
+ *
+ *   for `run --kernels`, all of the GPU's work, which it sends to the socket that GPUTOP_TRACE_KERNELS names;
+ *   for `run --why`, a short stretch whenever gputop connects to the process. Until then it doesn't touch CUPTI.
+ *
+ * It only records. gputop/cuda/trace/records.py describes the records, and all sums are made there.
+ * Whatever goes wrong here, the job must go on, so the tracer prints nothing and never waits long on the job's threads. */
+#define _GNU_SOURCE
+#include <errno.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <signal.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "frames.h"
+#include "recorder.h"
+
+enum { TICK_MS = 20, TICKS_BETWEEN_FLUSHES = 10 };
+/* The cost of a stretch is in its records, so a job that makes many gets a shorter one. */
+enum { MOST_STRETCH_BYTES = 5 << 20, LONGEST_STRETCH_TICKS = 10000 / TICK_MS };
+enum { PATIENCE_S = 5 };
+
+/* Held to call the recorder, and to change what follows. It is never held while records are sent. */
+static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;
+static atomic_bool records_whole_job, records_stretch;
+static atomic_bool is_exiting, job_profiles_itself;
+
+static bool has_started, hears_of_profilers;
+static int listener = -1;
+static pthread_t whole_job_thread;
+static bool has_whole_job_thread;
+
+static struct timespec deadline(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_REALTIME, &time);
+    time.tv_sec += PATIENCE_S;
+    return time;
+}
+
+/* For the job's threads. CUPTI may be stuck behind a GPU that hangs, and the job must still be able to end. */
+static bool take_control_in_time(void) {
+    struct timespec until = deadline();
+    return pthread_mutex_timedlock(&control, &until) == 0;
+}
+
+static void write_problem(Sink *sink, Problem problem) {
+    FILE *file = sink_begin(sink);
+    if (!file) return;
+    fprintf(file, "[\"problem\",\"%s\",", problem.code);
+    write_string(file, problem.detail);
+    fputs("]\n", file);
+    sink_end(sink);
+}
+
+static void write_end(Sink *sink, uint64_t ns) {
+    sink_print(sink, "[\"end\",%" PRIu64 "]\n", ns);
+}
+
+static bool start_thread(pthread_t *thread, void *(*work)(void *)) {
+    /* The job's signals are for the job's threads. */
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    bool is_running = pthread_create(thread, NULL, work, NULL) == 0;
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return is_running;
+}
+
+static void finish(void);
+
+/* Handlers run in reverse, and CUPTI adds its own as it is first used. So this is for after that. */
+static void finish_before_cupti_does(void) {
+    static bool is_arranged;
+    if (!is_arranged) atexit(finish);
+    is_arranged = true;
+}
+
+/* --- Stretches */
+
+static Problem start_stretch(void) {
+    if (is_exiting) return (Problem){"exiting", ""};
+    if (job_profiles_itself) return ANOTHER_PROFILER;
+    if (!describe_devices(&stretch)) return (Problem){"starting", ""};
+    Problem problem = load_cupti();
+    if (problem.code) return problem;
+    /* A profiler that starts during a stretch never records anything, so the tracer must be told of it beforehand. */
+    if (job_has_cupti() && !hears_of_profilers) return (Problem){"unannounced_profiler", ""};
+
+    /* This comes first because it fails if a profiler has CUPTI, and then any other call could crash the job. */
+    problem = start_recording_calls();
+    if (problem.code) return problem;
+    problem = start_recording_work();
+    finish_before_cupti_does();
+    if (problem.code) {
+        stop_recording_calls();
+        return problem;
+    }
+    sink_print(&stretch, "[\"start\",%" PRIu64 ",%s]\n", now_ns(), reads_frames() ? "true" : "false");
+    records_stretch = true;
+    return NO_PROBLEM;
+}
+
+static void end_stretch(void) {
+    if (!records_stretch) return;
+    uint64_t ended_at = now_ns();
+    stop_recording_calls();
+    stop_recording_work();
+    write_end(&stretch, ended_at);
+    records_stretch = false;
+}
+
+/* gputop says so by closing its half of the connection. */
+static bool reader_has_enough(int wait_ms) {
+    struct pollfd connection = {.fd = stretch.socket, .events = POLLIN};
+    return poll(&connection, 1, wait_ms) > 0;
+}
+
+static void record_a_stretch(void) {
+    pthread_mutex_lock(&control);
+    Problem problem = start_stretch();
+    pthread_mutex_unlock(&control);
+    if (problem.code) write_problem(&stretch, problem);
+    sink_send(&stretch);
+
+    for (int ticks = 0; records_stretch && ticks < LONGEST_STRETCH_TICKS; ticks++) {
+        if (reader_has_enough(TICK_MS) || sink_pending_bytes(&stretch) > MOST_STRETCH_BYTES) break;
+    }
+    pthread_mutex_lock(&control);
+    end_stretch();
+    pthread_mutex_unlock(&control);
+    sink_send(&stretch);
+}
+
+static void *serve_stretches(void *unused) {
+    while (true) {
+        int connection = accept4(listener, NULL, NULL, SOCK_CLOEXEC);
+        if (connection < 0 && errno == EBADF) return unused;
+        if (connection < 0) { /* the job has run out of descriptors, for now */
+            sleep(1);
+            continue;
+        }
+        /* A reader that was stopped, as by Ctrl-Z, must not keep the next one waiting. */
+        struct timeval patience = {.tv_sec = 4 * PATIENCE_S};
+        setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+        if (!sink_open(&stretch, connection)) continue;
+        if (!reader_has_enough(0)) record_a_stretch();
+        sink_close(&stretch);
+    }
+}
+
+static void listen_for_gputop(void) {
+    /* Containers can share abstract names while their PIDs overlap. client.py makes the same name. */
+    struct stat pid_namespace = {0};
+    stat("/proc/self/ns/pid", &pid_namespace);
+    char name[64];
+    snprintf(name, sizeof name, "gputop-tracer-%ju-%d", (uintmax_t)pid_namespace.st_ino, getpid());
+    listener = listen_on(name);
+    pthread_t thread;
+    if (listener < 0) return;
+    if (start_thread(&thread, serve_stretches)) {
+        pthread_detach(thread);
+    } else {
+        close(listener);
+        listener = -1;
+    }
+}
+
+/* --- The whole job */
+
+static void end_whole_job(void) {
+    if (!records_whole_job) return;
+    bool is_lost = has_lost_cupti();
+    if (!is_lost) stop_recording_work();
+    if (is_lost || job_profiles_itself) write_problem(&whole_job, ANOTHER_PROFILER);
+    write_end(&whole_job, 0);
+    records_whole_job = false;
+}
+
+/* It sends as the job goes, since a process that is killed or leaves by _exit runs no exit handler. */
+static void *send_whole_job(void *unused) {
+    bool is_described = false;
+    for (unsigned ticks = 0; records_whole_job; ticks++) {
+        pthread_mutex_lock(&control);
+        if (records_whole_job && !is_described) is_described = describe_devices(&whole_job);
+        if (records_whole_job && is_described && ticks % TICKS_BETWEEN_FLUSHES == 0) flush_work();
+        pthread_mutex_unlock(&control);
+
+        if (!sink_send(&whole_job)) { /* gputop has gone */
+            pthread_mutex_lock(&control);
+            end_whole_job();
+            pthread_mutex_unlock(&control);
+        }
+        usleep(TICK_MS * 1000);
+    }
+    sink_send(&whole_job);
+    sink_close(&whole_job);
+    return unused;
+}
+
+static void start_whole_job(const char *address) {
+    int connection = connect_to(address);
+    if (connection < 0 || !sink_open(&whole_job, connection)) return;
+    Problem problem = job_profiles_itself ? ANOTHER_PROFILER : load_cupti();
+    if (!problem.code) problem = start_recording_work();
+    if (problem.code) {
+        write_problem(&whole_job, problem);
+        sink_send(&whole_job);
+        sink_close(&whole_job);
+        return;
+    }
+    atexit(finish);
+    records_whole_job = true;
+    has_whole_job_thread = start_thread(&whole_job_thread, send_whole_job);
+}
+
+/* --- What sitecustomize.py tells the tracer */
+
+EXPORTED void gputop_will_announce_profilers(void) {
+    hears_of_profilers = true;
+}
+
+/* A profiler of the job's own is about to start. It gets CUPTI for good. */
+EXPORTED void gputop_stand_aside(void) {
+    job_profiles_itself = true;
+    if (!take_control_in_time()) return;
+    end_stretch();
+    end_whole_job();
+    pthread_mutex_unlock(&control);
+}
+
+EXPORTED void gputop_python_exits(void) {
+    is_exiting = true;
+    if (!take_control_in_time()) return;
+    end_stretch();
+    pthread_mutex_unlock(&control);
+}
+
+/* --- The life of the process */
+
+static void finish(void) {
+    is_exiting = true;
+    if (!take_control_in_time()) return;
+    end_stretch();
+    if (records_whole_job) describe_devices(&whole_job); /* a short process may end before the thread has done so */
+    end_whole_job();
+    pthread_mutex_unlock(&control);
+
+    struct timespec until = deadline();
+    if (has_whole_job_thread) pthread_timedjoin_np(whole_job_thread, NULL, &until);
+    has_whole_job_thread = false;
+}
+
+/* A child can't use its parent's CUDA, and has none of the tracer's threads. */
+static void forget_in_child(void) {
+    pthread_mutex_init(&control, NULL);
+    records_whole_job = false;
+    records_stretch = false;
+    has_whole_job_thread = false;
+    sink_abandon(&whole_job);
+    sink_abandon(&stretch);
+    if (listener >= 0) close(listener);
+    listener = -1;
+}
+
+/* The driver calls this as CUDA starts. Anything but success would fail the job. */
+EXPORTED int InitializeInjection(void) {
+    if (has_started) return 1;
+    has_started = true;
+    pthread_atfork(NULL, NULL, forget_in_child);
+    const char *address = getenv("GPUTOP_TRACE_KERNELS");
+    if (address) start_whole_job(address);
+    if (getenv("GPUTOP_TRACE_STRETCHES")) listen_for_gputop();
+    return 1;
+}
