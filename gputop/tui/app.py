@@ -232,7 +232,7 @@ class MonitorApp(App[None], inherit_bindings=False):
         if action == "demo":
             return self.store.offers_demo
         if action == "why":
-            return self.store.is_local and self.store.has_a_list and not self._overview.is_typing
+            return self.store.has_a_list and not self._overview.is_typing
         return self.store.has_a_list if action in ("usage", "events") else True
 
     def action_demo(self) -> None:
@@ -266,7 +266,8 @@ class MonitorApp(App[None], inherit_bindings=False):
             await self.push_screen(WhyPage(self.store, self._view, pid=None))
         elif jobs := list(filter(is_job, page.subject)):
             largest = max(jobs, key=lambda process: process.memory_bytes or 0)
-            await self.push_screen(WhyPage(self.store, self._view, largest.pid))
+            host = next((entry.host for entry in self.store.entries if entry.process == largest), None)
+            await self.push_screen(WhyPage(self.store, self._view, largest.pid, host))
         else:
             page.tell("There is no job here to ask about.")
 

@@ -42,14 +42,24 @@ def test_a_relatives_long_command_leaves_room_for_the_rest(monkeypatch):
     assert len(label) <= 80
 
 
-def test_stacks_are_offered_only_for_this_machines_live_processes(open_screen):
-    assert "Why is the job slow" in open_screen(snapshot(gpu())).press("?")
-    for screen in (
-        open_screen(replace(snapshot(gpu()), source="replay")),
-        open_screen(snapshot(gpu()), is_remote=True),
-    ):
-        assert "COMMAND" in screen.press("down", "y")
-        assert "Why is the job slow" not in screen.press("?")
+@pytest.mark.parametrize(
+    ("source", "keys", "words"),
+    [
+        ("live", ["down", "y"], "Run this on node7: gputop why 100 "),
+        ("live", ["y"], "Run this there: gputop why "),
+        ("replay", ["down", "y"], "A recording holds no Python stacks."),
+        ("demo", ["y", "y"], "The demo is a recording"),
+    ],
+)
+def test_where_no_stacks_can_be_read_the_page_says_why(open_screen, monkeypatch, source, keys, words):
+    monkeypatch.delattr("gputop.tui.screens.why_page.WhyQuery")  # the PID may be anybody's on this machine
+    made = snapshot(gpu())
+    screen = open_screen(
+        replace(made, source=source, host=replace(made.host, name="node7")), is_remote=source == "live"
+    )
+    page = " ".join(screen.press(*keys).split())
+    assert (words in page, "Again" in page) == (True, False)
+    assert "COMMAND" in screen.press("escape")
 
 
 def test_a_desktops_process_is_no_job_to_ask_about(open_screen):

@@ -12,7 +12,7 @@ from gputop import units
 from gputop.errors import GputopError
 from gputop.model import Snapshot
 from gputop.text.document import Block, Heading, Paragraph
-from gputop.text.styles import DIM, PLAIN, bold
+from gputop.text.styles import BOLD, DIM, PLAIN, bold
 from gputop.tui.data.store import Store
 from gputop.tui.data.view import View
 from gputop.tui.drawing import status
@@ -26,10 +26,11 @@ from gputop.why.query import DEFAULT_SECONDS, WhyQuery
 class WhyPage(DetailsPage):
     BINDINGS: ClassVar[list[BindingType]] = [key("y", "ask_again", footer="Again")]
 
-    def __init__(self, store: Store, view: View, pid: int | None) -> None:
+    def __init__(self, store: Store, view: View, pid: int | None, host: str | None = None) -> None:
         """Without a PID it is about each of the user's jobs."""
         super().__init__(store, view)
         self._pid = pid
+        self._host = host
         self._query: WhyQuery | None = None
         self._snapshots: SimpleQueue[Snapshot | None] = SimpleQueue()
         self._outcome: WhyAnswer | GputopError | None = None
@@ -37,7 +38,11 @@ class WhyPage(DetailsPage):
         """When the watching began, and then when it ended."""
 
     def on_mount(self) -> None:
-        self.action_ask_again()
+        if self.store.is_local:
+            self.action_ask_again()
+
+    def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
+        return self.store.is_local if action == "ask_again" else super().check_action(action, parameters)
 
     def on_unmount(self) -> None:
         self._snapshots.put(None)
@@ -67,7 +72,20 @@ class WhyPage(DetailsPage):
         self.outdated()
 
     def show_details(self) -> None:
-        self.document.show(list(self._blocks()))
+        self.document.show(list(self._blocks() if self.store.is_local else self._why_no_answer()))
+
+    def _why_no_answer(self) -> Iterator[Block]:
+        yield Heading("Why is the job slow?")
+        if sources := {snapshot.source for snapshot in self.store.shown.values()} - {"live"}:
+            what = "The demo is a recording, and" if "demo" in sources else "A recording"
+            yield Paragraph(f"{what} holds no Python stacks. While a job runs, press y on its machine, or run:")
+            command = "gputop why"
+        else:
+            there = f"on {self._host}" if self._host else "there"
+            yield Paragraph(f"A job's Python stacks can be read only on its own machine. Run this {there}:")
+            command = f"gputop why {self._pid or ''}"
+        yield ""
+        yield Paragraph([(command, BOLD)], margin="    ")
 
     def _blocks(self) -> Iterator[Block]:
         outcome = self._outcome
