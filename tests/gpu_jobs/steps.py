@@ -15,6 +15,7 @@ import time
 
 _seconds = 600.0
 _first_step_at = None
+_turns = None
 
 
 def tick():
@@ -24,6 +25,8 @@ def tick():
     _first_step_at = _first_step_at or now
     if now >= _first_step_at + _seconds:
         sys.exit()
+    if _turns is not None:
+        os.read(_turns, 1)
 
 
 def _end_after(seconds):
@@ -31,7 +34,7 @@ def _end_after(seconds):
     _seconds = seconds
 
 
-def wait_for_start(imports=()):
+def _wait_for_start(imports):
     if os.environ.get("JOB_WAITS"):
         os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or a library that looks for a GPU would start CUDA
         for module in imports:
@@ -40,18 +43,22 @@ def wait_for_start(imports=()):
         sys.stdin.read()
 
 
-def main(jobs, imports_of=lambda name: ()):
+def main(jobs, imports_of=lambda name: (), before=lambda: None):
     """Runs the function of `jobs` that the command line names."""
+    global _turns
     parser = argparse.ArgumentParser(description=jobs["__doc__"])
     parser.add_argument("name")
     parser.add_argument("--mended", action="store_true", help="run the job as it is after the obvious advice")
     parser.add_argument("--seconds", type=float, default=_seconds, help="end this long after the first step")
+    parser.add_argument("--turns", metavar="FIFO", help="wait for a byte from there after each step")
     args = parser.parse_args()
     job = jobs[args.name]
     can_be_mended = "mended" in inspect.signature(job).parameters
     if args.mended and not can_be_mended:
         parser.error(f"{args.name} has nothing to mend")
     _end_after(args.seconds)
+    _turns = args.turns and os.open(args.turns, os.O_RDONLY)
     signal.signal(signal.SIGUSR1, lambda *_: _end_after(0))
-    wait_for_start(imports_of(args.name))
+    _wait_for_start(imports_of(args.name))
+    before()
     job(args.mended) if can_be_mended else job()

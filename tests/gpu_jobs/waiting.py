@@ -64,16 +64,20 @@ class Job:
                 except ValueError:
                     self.printed.append(line)
 
-    def _wait_for(self, items, timeout_s):
+    def _wait_for(self, items, count, timeout_s):
         deadline = time.monotonic() + timeout_s
-        while not items:
-            self._reader.join(0.01)
-            assert items or (self._reader.is_alive() and self._process.poll() is None), "the job has ended"
+        while len(items) < count:
+            self._reader.join(0.005)
+            is_running = self._reader.is_alive() and self._process.poll() is None
+            assert is_running or len(items) >= count, "the job has ended"
             assert time.monotonic() < deadline, "the job is late"
 
     def wait_until_ready(self, timeout_s=300):
         """Until its imports are done."""
-        self._wait_for(self.own_pids, timeout_s)
+        self._wait_for(self.own_pids, 1, timeout_s)
+
+    def wait_for_steps(self, count, timeout_s=300):
+        self._wait_for(self.step_times, count, timeout_s)
 
     def let_go(self):
         self._process.stdin.close()
@@ -83,16 +87,19 @@ class Job:
         """From its first step on. What `end` hasn't ended is then killed."""
         try:
             self.let_go()
-            self._wait_for(self.step_times, timeout_s)
+            self.wait_for_steps(1, timeout_s)
             yield self
         finally:
             self.kill()
 
-    def end(self, timeout_s=30):
-        """Has the job exit after its next step, so that a prefix can report. Returns the exit code."""
+    def ask_to_end(self):
         for pid in self.own_pids if self._process.poll() is None else ():
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGUSR1)
+
+    def end(self, timeout_s=30):
+        """Has the job exit after its next step, so that a prefix can report. Returns the exit code."""
+        self.ask_to_end()
         return self.wait(timeout_s)
 
     def wait(self, timeout_s):
