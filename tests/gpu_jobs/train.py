@@ -1,8 +1,6 @@
 """A GPU-bound PyTorch job: training steps of a small transformer."""
 
 import argparse
-import sys
-import time
 from contextlib import nullcontext
 
 import torch
@@ -10,10 +8,8 @@ import torch
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--steps", type=int, default=200)
 parser.add_argument("--profile", metavar="FILE", help="save what PyTorch's profiler saw of the whole job")
-parser.add_argument("--rounds", action="store_true", help="run the steps once for each line of stdin, and time them")
-parser.add_argument("--tiny", action="store_true", help="make it so small that launching its kernels is the limit")
 args = parser.parse_args()
-width, batch_size, tokens = (64, 2, 16) if args.tiny else (1024, 32, 512)
+width, batch_size, tokens = 1024, 32, 512
 
 with (
     torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) if args.profile else nullcontext() as seen
@@ -22,14 +18,10 @@ with (
     model = torch.nn.Sequential(*(torch.nn.TransformerEncoderLayer(width, 16, 4 * width, **options) for _ in range(6)))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     batch = torch.randn(batch_size, tokens, width, device="cuda", dtype=torch.bfloat16)
-    for _ in sys.stdin if args.rounds else [None]:
-        start = time.perf_counter()
-        for _ in range(args.steps):
-            optimizer.zero_grad()
-            model(batch).float().square().mean().backward()
-            optimizer.step()
-        torch.cuda.synchronize()
-        if args.rounds:
-            print((time.perf_counter() - start) / args.steps, flush=True)
+    for _ in range(args.steps):
+        optimizer.zero_grad()
+        model(batch).float().square().mean().backward()
+        optimizer.step()
+    torch.cuda.synchronize()
 if args.profile:
     seen.export_chrome_trace(args.profile)
