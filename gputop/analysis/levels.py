@@ -42,6 +42,12 @@ class Levels(NamedTuple):
     spare_clock_pct: float | None = None
     """By how much the clock is below its highest because the GPU has no need for more."""
     tensor_fp64_pct: float | None = None
+    kernels_seen_share: float | None = None
+    """The share of the time in whose ticks the counters saw a job's kernels, however few."""
+
+    @property
+    def keeps_launching(self) -> bool:
+        return (self.kernels_seen_share or 0) >= thresholds.STEADY_SHARE
 
     @property
     def clock_share(self) -> float:
@@ -89,7 +95,15 @@ def levels_of(gpu: Gpu, seconds: float) -> Levels:
         sm_max_mhz=gpu.clocks.sm_max_mhz,
         spare_clock_pct=_spare_clock_pct(gpu),
         tensor_fp64_pct=activity.tensor_fp64_pct,
+        kernels_seen_share=_sees_kernels(gpu),
     )
+
+
+def _sees_kernels(gpu: Gpu) -> bool | None:
+    """Utilization reads 0 under many tiny kernels. The counters see them, but can't tell them from a desktop's work."""
+    if gpu.activity.kernel_pct is None or any("graphics" in process.kinds for process in gpu.processes or ()):
+        return None
+    return bool(gpu.processes) and gpu.activity.kernel_pct >= thresholds.KERNELS_SEEN_PCT
 
 
 def is_mostly_fp64(tensor_pct: float | None, tensor_fp64_pct: float | None) -> bool:
@@ -124,10 +138,15 @@ def is_warm(gpu: Gpu) -> bool:
 
 
 def busiest_engine_pct(gpu: Gpu) -> float | None:
-    """Utilization leaves out the video engines, and others that show only in the processes' shares."""
+    """Utilization leaves out the video engines, and others that show only in the processes' shares.
+
+    Kernels that are too few for utilization count as the least that is work.
+    """
     if gpu.util_pct is None:
         return None
     busiest_pct = max(gpu.util_pct, gpu.encoder_pct or 0, gpu.decoder_pct or 0)
+    if busiest_pct < thresholds.STILL_PCT and _sees_kernels(gpu):
+        return thresholds.STILL_PCT
     if gpu.vendor == "nvidia" or not gpu.processes:  # its shares are means over several seconds, and lag behind
         return busiest_pct
     return max(busiest_pct, *(process.util_pct or 0 for process in gpu.processes))

@@ -16,10 +16,12 @@ class ProcessStat(Struct, frozen=True):
     """Fixed for the life of a process, whatever the wall clock does."""
     run_time_s: float
     title: bytes
-    """Only for comparing: it changes when the process runs another program or renames itself."""
+    """It changes when the process runs another program or renames itself. Windows has none."""
     state: str | None
     cpu_s: float | None
     memory_bytes: int | None
+    ended_children_s: float = 0.0
+    """The CPU time of those that it has waited for. Windows doesn't count it."""
 
 
 if sys.platform == "linux":
@@ -31,6 +33,7 @@ if sys.platform == "linux":
     _STATE = 0
     _USER_TICKS = 11
     _SYSTEM_TICKS = 12
+    _ENDED_CHILDREN_TICKS = slice(13, 15)
     _START_TICKS = 19
     _RESIDENT_PAGES = 21
 
@@ -52,7 +55,9 @@ if sys.platform == "linux":
         run_time_s = max(time.clock_gettime(time.CLOCK_BOOTTIME) - start_ticks / _TICKS_PER_S, 0)
         state = fields[_STATE].decode()
         memory_bytes = int(fields[_RESIDENT_PAGES]) * _PAGE_BYTES
-        return ProcessStat(start_ticks, run_time_s, title, state=state, cpu_s=cpu_s, memory_bytes=memory_bytes)
+        ended_children_s = sum(map(int, fields[_ENDED_CHILDREN_TICKS])) / _TICKS_PER_S
+        title = title.partition(b" (")[2]
+        return ProcessStat(start_ticks, run_time_s, title, state, cpu_s, memory_bytes, ended_children_s)
 
     def _cpu_clock_of(pid: int) -> int:
         """What C's clock_getcpuclockid gives, which Python lacks."""

@@ -70,7 +70,8 @@ def test_a_server_whose_event_loop_no_reading_caught_is_still_a_server(sm_share,
         (job(9, workers=[98, 3]), "Its one loader worker is 98% busy, with 14 cores free: add more."),
         (
             job(9, threads=[25] * 4),
-            "Its loader threads fill one core, with 14 cores free: load in several worker processes.",
+            "It waits for threads that fill one core, with 14 cores free: "
+            "if they load data, do that in several worker processes.",
         ),
         (
             MEASURED["8 workers on 2 cores"][3],
@@ -101,6 +102,25 @@ def test_a_server_whose_event_loop_no_reading_caught_is_still_a_server(sm_share,
             job(7, workers=[26] * 4),
             "Its 4 workers wait for input 74% of the time: look at storage or the network; more workers may hide it.",
         ),
+        (
+            job(1, workers=[(98, 0, "ptxas")]),
+            "It is compiling, in ptxas: if that goes on, pad the inputs to a few fixed shapes, "
+            "and keep the compiler's cache between runs.",
+        ),
+        (
+            job((6.25, 90), threads=[(6.25, 90)] * 31, cores=2, free=0),
+            "Its 32 busy threads compete for 2 cores: set OMP_NUM_THREADS=2, or call torch.set_num_threads(2).",
+        ),
+        (
+            job((25, 60), threads=[(25, 60)] * 15, free=0),
+            "Its 16 busy threads compete for 4 cores, its part of 16: "
+            "set OMP_NUM_THREADS=4, or call torch.set_num_threads(4).",
+        ),
+        (
+            job(25, threads=[25] * 15, quota=4, throttled=96),
+            "Its 16 busy threads compete for 4 cores, its part of 16: "
+            "set OMP_NUM_THREADS=4, or call torch.set_num_threads(4).",
+        ),
         (job(99), "Busy only 12% of the time, while its main thread is 99% busy: `gputop why` finds the line."),
     ],
 )
@@ -123,6 +143,11 @@ UNCLEAR = {
     "a thread that spins between ranks": (waiting(12, processes=(process(rank=1),)), job(9, threads=[100])),
     "a server whose main thread never runs": (waiting(12), job(0, threads=[100])),
     "a thread that may be launching tiny kernels": (waiting(12, 0.06), job(5, threads=[100])),
+    "a busy child that is another program": (waiting(12), job(9, workers=[(98, 0, "evaluate")])),
+    "children of another program that sleep": (waiting(12), job(7, workers=[(26, 0, "CarlaUE4")] * 4)),
+    "a busy thread of some library": (waiting(12), job(9, threads=[(98, 0, "tokio-runtime-w")])),
+    "a busy thread beside LLVM's": (waiting(12), job(9, threads=[95, (1, 0, "llvm-worker-0")])),
+    "many threads that share Python's lock": (waiting(12), job(0, threads=[(3, 2)] * 32, cores=2, free=0)),
     "a child that only logs": (waiting(12), job(7, workers=[3])),
     "children that come and go": (waiting(12), job(7, workers=[5], ended=90)),
     "a full machine that doesn't count queueing": (waiting(12), job(7, workers=[22] * 4, free=0, queues=False)),
@@ -154,6 +179,58 @@ def test_workers_that_deliver_in_rare_bursts_keep_their_cause(every_s):
     burst = [waiting(22)] + [waiting(0.0)] * (every_s - 1)
     results = follow(burst * 8, probe=MadeUpHost(job(3, workers=[38] * 4)), rested_s=0.0)
     assert changes(results) == [None, "input_wait"]
+
+
+@pytest.mark.parametrize(
+    ("util", "host", "cause"),
+    [
+        (0, job(1, workers=[(98, 0, "ptxas")]), "compiling"),
+        (0, job(50, workers=[(10, 0, "cc1plus")], ended=40), "compiling"),
+        (0, job(20, threads=[80, (1, 0, "llvm-worker-0")]), "compiling"),
+        (12, job(9, threads=[(90, 0, "tf_xla-cpu-llvm")]), "compiling"),
+        (12, job(9, workers=[98, (98, 0, "nvcc")]), "loader_workers"),
+        (12, job(9, workers=[98, (0.1, 0, "ninja")], ended=90), "loader_workers"),
+        (12, job(99, workers=[(98, 0, "nvcc")]), "main_thread"),
+        (0, job(99), None),
+        (0, job(1, workers=[98]), None),
+    ],
+)
+def test_a_compiler_is_named_where_the_job_waits_for_it_even_before_its_first_step(util, host, cause):
+    verdict = verdict_of(waiting(util), host)
+    assert (verdict.code, verdict.cause) == ("waiting" if util else "holding", cause)
+
+
+ONE_BY_ONE = [[n] for n in range(6)]
+ALL = list(range(6))
+
+
+@pytest.mark.parametrize(
+    ("workers", "at_work", "cause"),
+    [
+        pytest.param([16] * 6, ONE_BY_ONE, "workers_in_turn", id="steps that compute"),
+        pytest.param([0.1] * 6 + [(3, 0, "wandb-core")], ONE_BY_ONE, "workers_in_turn", id="steps that sleep"),
+        pytest.param([(15, 15)] * 6, [[0, 1], [1], [2, 3], [4, 5]], "workers_in_turn", id="on a crowded machine"),
+        pytest.param([16] * 6, [ALL], "input_wait", id="loaders that wait for storage"),
+        pytest.param([(16, 0, "pt_data_worker")] * 6, ONE_BY_ONE, "input_wait", id="PyTorch's workers"),
+        pytest.param([80] * 6, [ALL, ALL, ALL, []], None, id="all at once"),
+        pytest.param([1] * 6, [ALL, [0], [1], [2]], None, id="all at once, with stragglers"),
+        pytest.param([1] * 6, [[4]], None, id="one that is stuck"),
+    ],
+)
+def test_workers_in_turn(workers, at_work, cause):
+    results = follow([waiting(12)] * 20, probe=MadeUpHost(job(2, workers=workers), at_work=at_work))
+    assert changes(results) == ([None, cause] if cause else [None])
+
+
+def test_workers_in_turn_are_named_where_the_gpu_shows_no_work():
+    verdict = verdict_of(waiting(0, None), job(2, workers=[16] * 6), at_work=ONE_BY_ONE)
+    assert verdict.text.startswith("Its 6 workers run one at a time")
+
+
+def test_a_job_that_only_holds_memory_is_seldom_looked_at():
+    host = MadeUpHost(job(0, workers=[0] * 4))
+    follow([waiting(0)] * 600, probe=host)
+    assert host.asked == {"job": 27, "children": 2}
 
 
 def test_a_notebook_that_only_holds_memory_is_left_out():

@@ -6,7 +6,7 @@ from itertools import pairwise
 import pytest
 
 from gputop.codec import decode
-from gputop.model import Clocks, GpuWarning, Job, Memory, MigSlice, Temperature
+from gputop.model import Activity, Clocks, GpuWarning, Job, Memory, MigSlice, Temperature
 from gputop.units import GIB, MIB
 from tests.support.scenes import NIGHT, OUT_OF_MEMORY, follow, gpu, holding, process
 
@@ -184,3 +184,31 @@ def test_what_rests_at_a_resting_clock_has_not_paused_whatever_the_driver_rememb
 
 def test_little_power_at_a_low_clock_is_no_sign_of_few_sms():
     assert verdicts(follow([gpu(util=100.0, sm=None, dram=5.0, watts=110.0, mhz=705)])) == ["busy"]
+
+
+def counted(kernel_pct, **fields):
+    """Utilization reads 0, and the counters see this much."""
+    return gpu(util=0.0, dram=0.0, watts=123.0, activity=Activity(1.0, kernel_pct, 0.0, 0.0, 0.0), **fields)
+
+
+def test_many_tiny_kernels_are_not_nothing():
+    tiny = counted(0.2, processes=(process(util_pct=0.0, cpu_pct=2.0),))
+    last = follow([gpu()] * 60 + [tiny] * 200)[-1]
+    assert last.verdict.text == "Busy under 1% of the time, on tiny kernels: batch more, or use CUDA graphs."
+    assert (last.verdict.code, last.processes[0].idle_s, last.warnings) == ("waiting", 0, ())
+
+
+@pytest.mark.parametrize(
+    ("ticks", "words"),
+    [
+        ([counted(0.0)] * 10, "and nothing has run for 10 s"),
+        ([counted(0.0), counted(0.0), counted(0.0), counted(0.4), counted(0.0)] * 2, "next to nothing has run"),
+        ([gpu(util=0.0, sm=None)] * 10, "next to nothing has run"),
+        ([counted(0.4, processes=(process(), process(7, kinds=("graphics",))))] * 10, "next to nothing has run"),
+    ],
+    ids=["at rest", "a heartbeat", "no counters", "beside a desktop"],
+)
+def test_it_says_that_nothing_ran_only_where_the_counters_show_that(ticks, words):
+    results = follow(ticks)
+    assert {each.verdict.code for each in results} == {"holding"}
+    assert words in results[-1].verdict.text

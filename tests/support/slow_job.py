@@ -4,6 +4,7 @@ Each prints a line once it is going, and ends with its workers when its stdin cl
 """
 
 import asyncio
+import hashlib
 import multiprocessing
 import os
 import queue
@@ -118,6 +119,68 @@ def busy_main():
     ready()
     while True:
         decode_image()
+
+
+def run_again_and_again(name, seconds, launcher=()):
+    """A child of this name, which is busy for so long."""
+    rename = f"with open('/proc/self/comm', 'w') as comm: comm.write('{name}')"
+    code = f"import time\n{rename}\nwhile time.process_time() < {seconds}: pass"
+    ready()
+    while True:
+        subprocess.run([*launcher, sys.executable, "-S", "-c", code])
+
+
+def compiler():
+    run_again_and_again("ptxas", 1)
+
+
+def brief_compilers():
+    run_again_and_again("cc1plus", 0.2, ["sh", "-c", 'for n in 1 2 3 4 5; do "$@"; done', "sh"])
+
+
+def evaluator():
+    run_again_and_again("evaluate", 1)
+
+
+def thread_pool():
+    def work():
+        while True:
+            hashlib.sha256(bytes(2**24))  # which lets go of Python's lock
+
+    os.sched_setaffinity(0, [max(os.sched_getaffinity(0))])
+    os.nice(19)
+    ready()
+    for _ in range(7):
+        threading.Thread(target=work, daemon=True).start()
+    work()
+
+
+def simulate(connection, step):
+    while True:
+        connection.recv()
+        connection.send(step())
+
+
+def with_simulators(step):
+    context = multiprocessing.get_context("fork")
+    connections = []
+    for _ in range(6):
+        ours, theirs = context.Pipe()
+        context.Process(target=simulate, args=[theirs, step], daemon=True).start()
+        connections.append(ours)
+    ready()
+    while True:
+        for connection in connections:
+            connection.send("step")
+            connection.recv()
+
+
+def computing_simulators():
+    with_simulators(lambda: burn(0.003))
+
+
+def sleeping_simulators():
+    with_simulators(lambda: signal.sigtimedwait([], 0.02))
 
 
 def checkpoints():

@@ -3,28 +3,40 @@
 A wrong cause is worse than none, so each rule asks for clear evidence, and there are gaps between their thresholds.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from gputop import units
 from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels, Swing
 from gputop.analysis.verdicts.pauses import Rhythm
-from gputop.host.activity.model import CpuLoad, JobActivity
+from gputop.analysis.verdicts.rules import busy_only
+from gputop.host.activity.model import CpuLoad, JobActivity, Moment, Role
 from gputop.model import Activity, Verdict
+from gputop.text import printable
 
 ASK_WHY = "`gputop why` finds the line"
 """The advice where only the job's stacks can say more."""
 AT_THE_LINES = "spend less time on the host"
 """Takes its place beside the lines."""
 
-# Threads that run the backward pass or talk to other ranks. However busy they are, they load no data.
-_NOT_LOADERS = ("pt_autograd", "pt_nccl", "pt_gloo", "gloo", "NCCL", "cuda")
-
 
 class Cause(NamedTuple):
     code: str
     evidence: str
     advice: str
+
+
+class Turns(NamedTuple):
+    """A job's like children, which may be simulators, and what they did at some recent moments."""
+
+    children: Sequence[int]
+    moments: Sequence[Moment]
+
+    @property
+    def wait_for_requests(self) -> bool:
+        """Most of them were seen to, which loaders that hold up their job have no time for."""
+        return any(len(moment.at_work) < len(self.children) / 2 for moment in self.moments)
 
 
 class Wait(NamedTuple):
@@ -40,6 +52,7 @@ class Wait(NamedTuple):
     has_peers: bool = False
     shown: str | None = None
     """The cause that it has had so far."""
+    turns: Turns | None = None
 
     @property
     def util_pct(self) -> float:
@@ -58,6 +71,18 @@ class Wait(NamedTuple):
     def workers_are_busy(self) -> bool:
         workers = self.workers
         return bool(workers) and _average([load.awake_pct for load in workers]) >= thresholds.SATURATED_PCT
+
+    @property
+    def workers_may_load(self) -> bool:
+        """A loader is named so, or runs the job's own program. Any other program may be an evaluator or a simulator."""
+        if self.turns and self.turns.wait_for_requests:
+            return False
+        return bool(self.workers) and all(map(_may_load, self.workers))
+
+    @property
+    def delivers_batches(self) -> bool:
+        """Not once the GPU stands still. But a loader delivers in bursts, so one that has been named keeps its name."""
+        return self.util_pct >= thresholds.STILL_PCT or self.shown in ("input_wait", "loader_workers")
 
     @property
     def is_a_server(self) -> bool:
@@ -88,7 +113,88 @@ def cause_of_waiting(wait: Wait) -> Cause | None:
     return None
 
 
-# --- It needs more cores
+def cause_of_holding(wait: Wait) -> Cause | None:
+    """Only these are beyond doubt while the GPU shows no work. A job that is busy in another way may be setting up."""
+    return _compiling(wait) or _workers_in_turn(wait)
+
+
+# --- It waits for a compiler, or for one simulator after another
+
+
+def _compiling(wait: Wait) -> Cause | None:
+    activity = wait.activity
+    is_nearly_still = wait.util_pct < thresholds.BLIP_PCT
+    if not is_nearly_still and (wait.workers_are_busy or wait.main_works_pct >= thresholds.SATURATED_PCT):
+        return None  # a compiler may be at work in the background
+    threads = [load for load in activity.other_threads if load.role is Role.COMPILER]
+    if threads and is_nearly_still:  # XLA does most of it in threads that have no name of their own
+        threads = [activity.main_thread, *activity.other_threads]
+    if sum(load.awake_pct for load in (*activity.compilers, *threads)) < thresholds.COMPILING_PCT:
+        return None
+    if not activity.compilers:
+        advice = "if that goes on, pad the inputs to a few fixed shapes, and call jit outside the loop"
+        return Cause("compiling", "It is compiling, in threads of its own", advice)
+    name = max((load for load in activity.compilers if load.name), key=lambda load: load.awake_pct).name
+    advice = "if that goes on, pad the inputs to a few fixed shapes, and keep the compiler's cache between runs"
+    return Cause("compiling", f"It is compiling, in {printable(name)}", advice)
+
+
+def _workers_in_turn(wait: Wait) -> Cause | None:
+    turns = wait.turns
+    if turns is None or not turns.wait_for_requests or wait.main_works_pct >= thresholds.SATURATED_PCT:
+        return None
+    at_work = [moment.at_work for moment in turns.moments if moment.main_waits]
+    loads = [load for pid, load in wait.activity.workers.items() if pid in turns.children]
+    if len(turns.moments) < thresholds.LEAST_MOMENTS or len(at_work) < len(turns.moments) / 4:
+        return None
+    if not _seen_one_by_one(at_work) and not _compute_one_by_one(loads, at_work):
+        return None
+    evidence = f"Its {len(turns.children)} workers run one at a time, while the main thread waits for each"
+    return Cause("workers_in_turn", evidence, "send every worker its step first, and then collect the results")
+
+
+def _seen_one_by_one(at_work: Sequence[frozenset[int]]) -> bool:
+    """Children that are stepped all at once are seen together too, and the one that is left alone is the slowest."""
+    alone = [pids for pids in at_work if len(pids) == 1]
+    together = [pids for pids in at_work if len(pids) > 2]
+    is_mostly_one = len(alone) >= len(at_work) * thresholds.IN_TURN_SHARE
+    return is_mostly_one and len(set(alone)) > 1 and len(together) <= len(at_work) * thresholds.TOGETHER_SHARE
+
+
+def _compute_one_by_one(loads: Sequence[CpuLoad], at_work: Sequence[frozenset[int]]) -> bool:
+    """A child that has answered may queue for a core before it can sleep again, and then seems to be at work.
+
+    Children that are stepped all at once fill several cores, or else more than half of them are awake on average.
+    """
+    half = len(loads) / 2
+    return (
+        len(loads) >= thresholds.LEAST_SIMULATORS
+        and sum(load.running_pct for load in loads) <= thresholds.ONE_AT_A_TIME_PCT
+        and thresholds.SATURATED_PCT <= sum(load.awake_pct for load in loads) <= half * 100
+        and _average([len(pids) for pids in at_work]) <= half
+        and sum(map(bool, at_work)) >= len(at_work) * thresholds.IN_TURN_SHARE
+    )
+
+
+# --- It needs more cores, or fewer threads
+
+
+def _too_many_threads(wait: Wait) -> Cause | None:
+    activity = wait.activity
+    threads = [activity.main_thread, *activity.other_threads]
+    busiest_pct = max(load.running_pct for load in activity.other_threads or threads)
+    busy = [load for load in threads if load.running_pct >= busiest_pct * thresholds.POOL_SHARE]
+    running_cores = sum(load.running_pct for load in busy) / 100
+    cores = max(min(round(running_cores + (activity.free_cores or 0)), activity.allowed_cores), 1)
+    if len(busy) < max(thresholds.LEAST_POOL, cores * thresholds.THREADS_PER_CORE) or wait.workers_are_busy:
+        return None
+    queues = _average([load.queued_pct or 0 for load in busy]) >= thresholds.QUEUED_PCT
+    is_throttled = activity.throttled_pct >= thresholds.THROTTLED_PCT
+    if not queues and not (is_throttled and running_cores * 100 > thresholds.ONE_CORE_PCT):
+        return None  # threads that share Python's lock sleep, and fill one core at most
+    its_part = f", its part of {activity.allowed_cores}" if cores < activity.allowed_cores else ""
+    advice = f"set OMP_NUM_THREADS={cores}, or call torch.set_num_threads({cores})"
+    return Cause("too_many_threads", f"Its {len(busy)} busy threads compete for {units.cores(cores)}{its_part}", advice)
 
 
 def _throttled(wait: Wait) -> Cause | None:
@@ -138,7 +244,7 @@ def _workers_fill_the_cores(wait: Wait) -> Cause | None:
 
 
 def _loader_workers(wait: Wait) -> Cause | None:
-    if not wait.workers_are_busy or wait.main_works_pct >= thresholds.SATURATED_PCT:
+    if not wait.workers_are_busy or not wait.workers_may_load or wait.main_works_pct >= thresholds.SATURATED_PCT:
         return None
     busy_pct = min(_average([load.running_pct for load in wait.workers]), 100)
     count = len(wait.workers)
@@ -147,26 +253,25 @@ def _loader_workers(wait: Wait) -> Cause | None:
 
 
 def _loader_threads(wait: Wait) -> Cause | None:
-    if wait.workers or wait.has_no_free_core or not _main_sleeps(wait):
+    if wait.workers or wait.has_no_free_core or not _main_sleeps(wait) or not wait.delivers_batches:
         return None
     if wait.is_a_server or wait.has_peers or _kernels_are_tiny(wait):
         return None  # the busy thread may be the one that launches the kernels, or one that spins between ranks
-    threads = [load.running_pct for load in wait.activity.other_threads if not load.name.startswith(_NOT_LOADERS)]
-    if not thresholds.SATURATED_PCT <= sum(threads) <= thresholds.ONE_CORE_PCT:
+    if any(load.role is Role.COMPILER for load in wait.activity.other_threads):
+        return None
+    threads_pct = sum(load.running_pct for load in wait.activity.other_threads if _may_load(load))
+    if not thresholds.SATURATED_PCT <= threads_pct <= thresholds.ONE_CORE_PCT:
         return None  # threads that fill several cores may be OpenMP's, which spin
-    evidence = f"Its loader threads fill one core{_with_free_cores(wait)}"
-    return Cause("loader_workers", evidence, "load in several worker processes")
+    evidence = f"It waits for threads that fill one core{_with_free_cores(wait)}"
+    return Cause("loader_workers", evidence, "if they load data, do that in several worker processes")
 
 
 def _input_wait(wait: Wait) -> Cause | None:
     activity = wait.activity
-    if not wait.workers or activity.workers_are_ahead or not _main_sleeps(wait):
+    if not wait.workers_may_load or activity.workers_are_ahead or not _main_sleeps(wait) or not wait.delivers_batches:
         return None
     if sum(load.running_pct for load in wait.workers) < activity.main_thread.running_pct:
         return None  # children that do so little may be loggers
-    # A job that has stalled sleeps too. But workers tend to deliver all at once, so a look may fall between two bursts.
-    if wait.util_pct < thresholds.STILL_PCT and wait.shown != "input_wait":
-        return None
     others_pct = sum(load.awake_pct for load in activity.other_threads) + activity.ended_children_pct
     busiest_pct = max(load.awake_pct for load in wait.workers)
     if max(others_pct, busiest_pct) > thresholds.MOSTLY_ASLEEP_PCT:
@@ -177,6 +282,10 @@ def _input_wait(wait: Wait) -> Cause | None:
     who = "Its worker waits" if len(wait.workers) == 1 else f"Its {len(wait.workers)} workers wait"
     advice = "look at storage or the network; more workers may hide it"
     return Cause("input_wait", f"{who} for input {asleep_pct:.0f}% of the time", advice)
+
+
+def _may_load(load: CpuLoad) -> bool:
+    return load.role in (Role.LOADER, Role.OWN)
 
 
 def _main_sleeps(wait: Wait) -> bool:
@@ -203,7 +312,7 @@ def _launch_bound(wait: Wait) -> Cause | None:
     if wait.main_works_pct < thresholds.SATURATED_PCT and not take_turns:
         return None
     kernels = "tiny kernels" if wait.levels.sm_pct is not None else "kernels that are probably tiny"
-    evidence = f"Busy only {wait.util_pct:.0f}% of the time, as a whole core launches {kernels}"
+    evidence = f"{busy_only(wait.util_pct)}, as a whole core launches {kernels}"
     return Cause("launch_bound", evidence, "use larger batches, CUDA graphs or torch.compile")
 
 
@@ -213,7 +322,7 @@ def _main_thread(wait: Wait) -> Cause | None:
     if _kernels_are_tiny(wait) is not False and wait.util_pct >= thresholds.HARDLY_LAUNCHING_PCT:
         return None
     main_pct = min(wait.activity.main_thread.awake_pct, 100)
-    evidence = f"Busy only {wait.util_pct:.0f}% of the time, while its main thread is {main_pct:.0f}% busy"
+    evidence = f"{busy_only(wait.util_pct)}, while its main thread is {main_pct:.0f}% busy"
     return Cause("main_thread", evidence, ASK_WHY)
 
 
@@ -251,6 +360,9 @@ def _pauses(wait: Wait) -> Cause | None:
 
 
 _RULES = (
+    _compiling,
+    _workers_in_turn,
+    _too_many_threads,
     _throttled,
     _queues_for_cores,
     _checkpoints,

@@ -8,13 +8,13 @@ from msgspec.structs import replace
 
 from gputop.analysis import thresholds
 from gputop.analysis.causes import rules
-from gputop.analysis.causes.rules import Cause, Wait
+from gputop.analysis.causes.rules import Cause, Turns, Wait
 from gputop.analysis.holders import is_job
 from gputop.analysis.levels import Swing, lasts, latest, mean, swing_of
 from gputop.analysis.verdicts.evidence import Evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
-from gputop.host.activity.model import JobActivity, JobReading, activity_between
+from gputop.host.activity.model import JobActivity, JobReading, Moment, activity_between, possible_simulators
 from gputop.model import PowerSample, Verdict
 
 _SHORTEST_TICK_FOR_A_LOOK_S = 0.5  # a one-shot would only pay for a first reading, and never take a second
@@ -33,6 +33,10 @@ class Probe:
     def runs_an_event_loop(self, pid: int) -> bool:
         """Watches its main thread for some hundredths of a second, where `read_job` looks at it only once."""
         return False
+
+    def watch_children(self, pid: int, children: Sequence[int]) -> Sequence[Moment]:
+        """Looks at them a few times within some hundredths of a second."""
+        return ()
 
     def framework_of(self, pid: int) -> str | None:
         return None
@@ -59,6 +63,8 @@ class CauseTracker:
         self._subject = subject
         """What the cause is about: the kind of verdict, and the processes."""
         self._readings: dict[int, list[JobReading]] = {}
+        self._moments: dict[int, list[Moment]] = {}
+        """The latest, by PID."""
         self._watched_s = 0.0
         self._since_look_s = math.inf
         self._write_rates: dict[int, list[_WriteRate]] = {}
@@ -72,14 +78,15 @@ class CauseTracker:
     def update(self, evidence: Evidence) -> Verdict:
         verdict = self._verdicts.update(evidence)
         is_waiting = verdict.code == "waiting"
+        is_holding = verdict.code == "holding"
         works_well = VERDICTS[verdict.code].use == "good"
         pids = _job_pids(evidence)
-        if self._subject != (subject := (is_waiting, works_well, pids)):
+        if self._subject != (subject := (is_waiting, is_holding, works_well, pids)):
             self._reset(subject)
         self._watched_s += evidence.levels.seconds
         self._since_look_s += evidence.levels.seconds
-        if pids and is_waiting:
-            self._follow_the_wait(evidence, pids)
+        if pids and (is_waiting or is_holding):
+            self._follow_the_wait(evidence, pids, is_holding)
         elif pids and works_well:
             self._follow_the_work(evidence, pids)
         if cause := self._shown:
@@ -104,19 +111,27 @@ class CauseTracker:
 
     # --- A GPU that waits
 
-    def _follow_the_wait(self, evidence: Evidence, pids: Sequence[int]) -> None:
+    def _follow_the_wait(self, evidence: Evidence, pids: Sequence[int], is_holding: bool) -> None:
         has_had_a_window = any(len(readings) > 1 for readings in self._readings.values())
         look_every_s = thresholds.FIRST_LOOK_S
         if has_had_a_window:
             look_every_s = thresholds.STEADY_LOOK_EVERY_S if self._is_steady else thresholds.LOOK_EVERY_S
+        if is_holding and self._is_steady and not self._shown and self._watched_s > thresholds.PAUSE_S:
+            look_every_s = thresholds.HELD_LOOK_EVERY_S
+        self._watch_turns(pids, look_every_s)
         if self._watched_s < _SHORTEST_TICK_FOR_A_LOOK_S or not lasts(self._since_look_s, look_every_s):
             return
         activities = self._look_at(pids)
         if len(activities) < len(pids):
             self._consider(None)
             return
-        swing = self._swing(evidence)
-        causes = [self._judge(evidence, pid, each, swing) for pid, each in _active_on_the_host(activities).items()]
+        active = _active_on_the_host(activities)
+        if is_holding:
+            waits = (Wait(evidence.levels, each, turns=self._turns(pid)) for pid, each in active.items())
+            causes = list(map(rules.cause_of_holding, waits))
+        else:
+            swing = self._swing(evidence)
+            causes = [self._judge(evidence, pid, each, swing) for pid, each in active.items()]
         agree = len({cause.code if cause else None for cause in causes}) == 1
         self._consider(causes[0] if agree else None)
 
@@ -133,6 +148,27 @@ class CauseTracker:
                 if earlier:
                     activities[pid] = activity_between(readings[0], reading)
         return activities
+
+    def _watch_turns(self, pids: Sequence[int], look_every_s: float) -> None:
+        """On each of the few ticks before a look."""
+        if look_every_s - self._since_look_s > thresholds.WINDOW_S:
+            return
+        for pid in pids:
+            if simulators := self._simulators(pid):
+                moments = [*self._moments.get(pid, ()), *self._probe.watch_children(pid, simulators)]
+                self._moments[pid] = moments[-thresholds.MOMENTS_KEPT :]
+
+    def _simulators(self, pid: int) -> list[int]:
+        if pid not in self._readings:
+            return []
+        *earlier, last = self._readings[pid]
+        simulators = possible_simulators(last, earlier[0] if earlier else None)
+        return simulators if len(simulators) >= thresholds.LEAST_SIMULATORS else []
+
+    def _turns(self, pid: int) -> Turns | None:
+        moments = self._moments.get(pid)
+        simulators = self._simulators(pid)
+        return Turns(simulators, moments) if simulators and moments else None
 
     def _swing(self, evidence: Evidence) -> Swing | None:
         if evidence.levels.sm_pct is not None or evidence.gpu_index is None:
@@ -153,7 +189,8 @@ class CauseTracker:
         paused_s = stillness.seconds if stillness.is_a_pause else 0.0
         has_peers = evidence.workload.has_peers
         shown = self._shown.code if self._shown else None
-        cause = rules.cause_of_waiting(Wait(levels, activity, swing, rhythm, paused_s, has_peers, shown))
+        wait = Wait(levels, activity, swing, rhythm, paused_s, has_peers, shown, self._turns(pid))
+        cause = rules.cause_of_waiting(wait)
         if cause and cause.code in _SHOWN_BY_A_BUSY_THREAD and evidence.workload.takes_turns:
             return None  # the thread may only be spinning while another of its GPUs has its turn
         return cause

@@ -28,6 +28,8 @@ class Stillness(NamedTuple):
     """The processes that are here now were working a short while ago."""
     rhythm: Rhythm | None = None
     """Of a job that keeps stopping and going."""
+    is_certain: bool = False
+    """The counters saw no kernel in all that time."""
 
 
 def whole_cycles(history: Sequence[Levels]) -> Sequence[Levels]:
@@ -89,15 +91,21 @@ class PauseTracker:
         """`rested_s` is how long before the first reading the GPU last worked, if the driver remembers that."""
         self.still_s = rested_s or 0.0
         self._worked_s = 0.0 if rested_s is None else thresholds.WORKED_S
+        self._is_certain = True
+        self._saw_kernels = False
 
     def update(self, levels: Levels, woke_up: bool) -> None:
         util_pct = levels.util_pct or 0
-        if util_pct < thresholds.STILL_PCT:
+        keeps_launching = levels.keeps_launching and self._saw_kernels
+        self._saw_kernels = levels.keeps_launching
+        if util_pct < thresholds.STILL_PCT and not keeps_launching:
             self.still_s += levels.seconds
+            self._is_certain &= levels.kernels_seen_share == 0
             if self.still_s >= thresholds.PAUSE_S:
                 self._worked_s = 0.0
             return
         self.still_s = 0.0
+        self._is_certain = True
         busy_s = max(util_pct, thresholds.LIGHT_WORK_PCT) / 100 * levels.seconds
         if woke_up:  # brief work counts once it has come twice, as a server's requests do
             busy_s = max(busy_s, thresholds.WORKED_S / 2)
@@ -106,7 +114,7 @@ class PauseTracker:
     def stillness(self, processes: Sequence[Process], rhythm: Rhythm | None = None) -> Stillness:
         worked_recently = self._worked_s >= thresholds.WORKED_S and self.still_s < thresholds.PAUSE_S
         is_a_pause = worked_recently and self._could_have_done_the_work(processes)
-        return Stillness(self.still_s, is_a_pause, rhythm)
+        return Stillness(self.still_s, is_a_pause, rhythm, self._is_certain)
 
     def _could_have_done_the_work(self, processes: Sequence[Process]) -> bool:
         """Not if all of them started after the work had stopped."""

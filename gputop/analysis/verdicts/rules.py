@@ -57,10 +57,13 @@ def _nothing_runs(seen: Observation) -> Conclusion | None:
         return None
     if seen.workload.holder is Holder.NOBODY:
         return seen.conclude("idle", "Nothing is running")
+    if seen.levels.keeps_launching:
+        return None
     held = "memory" if seen.used_bytes is None else units.size(seen.used_bytes)
-    nothing_runs = "nothing is running"
+    nothing = "nothing" if seen.stillness.is_certain and seen.stillness.seconds else "next to nothing"
+    nothing_runs = f"{nothing} is running"
     if seen.stillness.seconds >= _WORTH_TELLING_S:
-        nothing_runs = f"nothing has run for {units.duration(seen.stillness.seconds)}"
+        nothing_runs = f"{nothing} has run for {units.duration(seen.stillness.seconds)}"
     if seen.stillness.is_a_pause:
         return seen.conclude("waiting", f"The job has paused, perhaps for a checkpoint or for data: {nothing_runs}")
     if seen.workload.holder is Holder.UNSEEN:
@@ -134,7 +137,7 @@ def _waiting(seen: Observation) -> Conclusion | None:
     stops_often = rhythm is not None and rhythm.paused_pct >= thresholds.PAUSED_PCT - margin
     if seen.util_pct >= thresholds.WAITING_PCT + margin and not stops_often:
         return None
-    busy = f"Busy only {seen.util_pct:.0f}% of the time"
+    busy = busy_only(seen.util_pct)
     if seen.workload.draws_frames:
         return seen.conclude("waiting", f"{busy}, with pauses between frames")
     if seen.workload.takes_turns:
@@ -327,6 +330,10 @@ def _is_a_small_card(seen: Observation) -> bool:
 
 def _first_known(preferred: float | None, other: float | None) -> float | None:
     return other if preferred is None else preferred
+
+
+def busy_only(util_pct: float) -> str:
+    return "Busy under 1% of the time" if util_pct < 1 else f"Busy only {util_pct:.0f}% of the time"
 
 
 def _busy(seen: Observation) -> str:

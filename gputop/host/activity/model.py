@@ -1,5 +1,6 @@
 """Two readings of a process's running totals, and the activity between them. Nothing here does I/O."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple
@@ -19,6 +20,16 @@ class Sleep(Enum):
     """A timer, a disk or a socket."""
 
 
+class Role(Enum):
+    """What a thread or a child process is, as far as its name and its command tell."""
+
+    OWN = auto()
+    """It runs the job's own program: a thread of Python, a fork, or a worker of `multiprocessing`."""
+    LOADER = auto()
+    COMPILER = auto()
+    OTHER = auto()
+
+
 class Task(NamedTuple):
     """The totals of a thread, or of a child process with all of its threads."""
 
@@ -26,6 +37,7 @@ class Task(NamedTuple):
     queued_s: float | None
     """Time spent ready to run but without a core. Some kernels, and Windows, don't count it."""
     name: str = ""
+    role: Role = Role.OWN
 
 
 class Child(NamedTuple):
@@ -35,6 +47,7 @@ class Child(NamedTuple):
     task: Task
     cores: frozenset[int]
     """Those that its affinity allows."""
+    ended_children_s: float = 0.0
 
 
 class Quota(NamedTuple):
@@ -75,12 +88,21 @@ class JobReading(NamedTuple):
         return [self.quota, *self.looser_quotas] if self.quota else []
 
 
+class Moment(NamedTuple):
+    """One look at a job that may be stepping simulators."""
+
+    main_waits: bool
+    at_work: frozenset[int]
+    """The children that don't wait for a request."""
+
+
 class CpuLoad(NamedTuple):
     """Of a thread or a process, in percent of one core."""
 
     running_pct: float
     queued_pct: float | None = None
     name: str = ""
+    role: Role = Role.OWN
 
     @property
     def awake_pct(self) -> float:
@@ -108,6 +130,8 @@ class JobActivity(NamedTuple):
     """In its main thread, as a server does."""
     workers_are_ahead: bool = False
     """Most of them were seen waiting for the main thread."""
+    compilers: Sequence[CpuLoad] = ()
+    """The child processes that compiled, with the time of those that ended in between."""
 
     @property
     def workers(self) -> dict[int, CpuLoad]:
@@ -130,10 +154,21 @@ _SHORTEST_LIFE_S = 0.05  # a start is timed only to a hundredth of a second
 
 
 def workers_among(children: Mapping[int, CpuLoad]) -> dict[int, CpuLoad]:
-    """They are told by what they do, since only some frameworks name them. So a busy evaluator counts too."""
+    """The children that do most of the work, apart from compilers. They need not be loaders."""
+    children = {pid: load for pid, load in children.items() if load.role is not Role.COMPILER}
     busiest_pct = max((load.awake_pct for load in children.values()), default=0)
     least_pct = max(_LEAST_WORKER_PCT, busiest_pct * _LEAST_WORKER_SHARE)
     return {pid: load for pid, load in children.items() if load.awake_pct >= least_pct}
+
+
+def possible_simulators(last: JobReading, earlier: JobReading | None) -> list[int]:
+    """The largest group of like children that ran in between. They use next to no CPU if their steps sleep."""
+    groups = defaultdict(list)
+    for pid, child in last.children.items():
+        before = earlier.children.get(pid) if earlier else None
+        if child.task.role in (Role.OWN, Role.OTHER) and (before is None or before.task != child.task):
+            groups[child.parent_pid, child.task.name, child.task.role].append(pid)
+    return max(groups.values(), key=len, default=[])
 
 
 def lifetime_load(child: Child) -> CpuLoad:
@@ -161,6 +196,7 @@ def activity_between(first: JobReading, last: JobReading) -> JobActivity:
         quota_cores=binding.cores if binding else None,
         throttled_pct=binding.throttled_pct if binding else 0.0,
         runs_an_event_loop=Sleep.EVENT_LOOP in (first.main_sleeps_on, last.main_sleeps_on),
+        compilers=_compilers(first, last),
     )
     workers = set(activity.workers)
     cores = frozenset().union(*(last.children[pid].cores for pid in workers)) or last.cores
@@ -179,7 +215,7 @@ def _load(first: Task, last: Task, seconds: float) -> CpuLoad:
     queued_pct = None
     if first.queued_s is not None and last.queued_s is not None:
         queued_pct = max(last.queued_s - first.queued_s, 0) / seconds * 100
-    return CpuLoad(max(last.running_s - first.running_s, 0) / seconds * 100, queued_pct, last.name)
+    return CpuLoad(max(last.running_s - first.running_s, 0) / seconds * 100, queued_pct, last.name, last.role)
 
 
 def _child_load(first: Child | None, last: Child, seconds: float) -> CpuLoad:
@@ -187,6 +223,31 @@ def _child_load(first: Child | None, last: Child, seconds: float) -> CpuLoad:
     if first and first.start_id == last.start_id:
         return _load(first.task, last.task, seconds)
     return lifetime_load(last)
+
+
+def _compilers(first: JobReading, last: JobReading) -> list[CpuLoad]:
+    """Most live too briefly to be seen twice. So where one is seen at work, the children that ended count with it."""
+    seconds = last.at - first.at
+    loads = []
+    for pid, child in {**first.children, **last.children}.items():
+        if child.task.role is not Role.COMPILER:
+            continue
+        if pid not in last.children:
+            loads.append(CpuLoad(0.0, name=child.task.name))
+        elif pid not in first.children:
+            loads.append(_load(_NOT_YET_STARTED, child.task, seconds))
+        elif (load := _load(first.children[pid].task, child.task, seconds)).awake_pct >= _LEAST_WORKER_PCT:
+            loads.append(load)  # Inductor's workers stay, idle, after they have compiled
+    if not loads:
+        return []
+    # A parent is credited with the whole life of a child that ends.
+    earlier_s = sum(child.task.running_s for pid, child in first.children.items() if pid not in last.children)
+    ended_s = _ended_descendants_s(last) - _ended_descendants_s(first) - earlier_s
+    return [*loads, CpuLoad(max(ended_s, 0) / seconds * 100)]
+
+
+def _ended_descendants_s(reading: JobReading) -> float:
+    return reading.ended_children_s + sum(child.ended_children_s for child in reading.children.values())
 
 
 def _quota_uses(first: JobReading, last: JobReading) -> list[_QuotaUse]:

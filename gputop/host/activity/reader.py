@@ -16,7 +16,8 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from gputop.host.activity.model import Child, JobReading, Quota, Sleep, Task
+from gputop.host.activity.model import Child, JobReading, Moment, Quota, Role, Sleep, Task
+from gputop.host.activity.roles import compiler_name, program_of, role_of_child, role_of_thread
 from gputop.host.process_stat import read_stat
 from gputop.text import storable
 
@@ -30,11 +31,13 @@ _SAME_IDLE_TIMES_S = 0.02
 _SAME_SCAN_S = 0.5  # the jobs that are read in one tick share a scan
 _PID_REUSE_S = 30.0  # after a longer gap, a PID that is still there may be another process's
 
-_WORTH_NAMING_S = 0.2  # a job can have hundreds of threads that never run
+_WORTH_NAMING_S = 0.002  # a job can have hundreds of threads that never run
 _NS_PER_S = 1e9
 _LOOKS_FOR_AN_EVENT_LOOP = 10
+_LOOKS_AT_SIMULATORS = 6
 _BETWEEN_LOOKS_S = 0.003
 _QUEUE_FUNCTIONS = re.compile(rb"futex|pipe|poll|unix_stream")
+_REQUEST_FUNCTIONS = re.compile(rb"pipe_read|pipe_wait|unix_stream")
 _WRITTEN = re.compile(rb"wchar: (\d+)")
 
 _LIBRARIES = {
@@ -85,15 +88,16 @@ class JobReader:
     def _descendants(self, pid: int, others: Collection[int]) -> dict[int, Child]:
         """Each comes after its parent."""
         found: dict[int, Child] = {}
-        parents = [pid]
+        job_command = _command_of(pid)
+        parents = [(pid, Role.OWN)]
         while parents and len(found) < _MOST_CHILDREN:
-            parent_pid = parents.pop()
+            parent_pid, parent_role = parents.pop()
             with suppress(psutil.NoSuchProcess):
                 for child_pid in self._finder.children_of(parent_pid):
                     is_new = child_pid not in found and child_pid != pid and child_pid not in others
-                    if is_new and (child := _read_child(child_pid, parent_pid)):
+                    if is_new and (child := _read_child(child_pid, parent_pid, parent_role, job_command)):
                         found[child_pid] = child
-                        parents.append(child_pid)
+                        parents.append((child_pid, child.task.role))
         return found
 
     def _idle_times(self) -> Sequence[float]:
@@ -103,7 +107,7 @@ class JobReader:
         return self._idle_s_by_core
 
 
-def _read_child(pid: int, parent_pid: int) -> Child | None:
+def _read_child(pid: int, parent_pid: int, parent_role: Role, job_command: Sequence[str]) -> Child | None:
     try:
         stat = read_stat(pid)
         cores = _cores_of(pid)
@@ -112,8 +116,23 @@ def _read_child(pid: int, parent_pid: int) -> Child | None:
     if stat.cpu_s is None:
         return None
     main_thread = scheduler_times(pid, pid)
-    task = Task(stat.cpu_s, main_thread.queued_s if main_thread else None)
-    return Child(parent_pid, stat.start_id, stat.run_time_s, task, cores)
+    command = _command_of(pid)
+    name = storable(stat.title) or program_of(command)
+    role = role_of_child(name, command, job_command, parent_role)
+    if role is Role.COMPILER:
+        name = compiler_name(name, command) or name
+    task = Task(stat.cpu_s, main_thread.queued_s if main_thread else None, name, role)
+    return Child(parent_pid, stat.start_id, stat.run_time_s, task, cores, stat.ended_children_s)
+
+
+def _command_of(pid: int) -> list[str]:
+    """Its start, or nothing. It may hold secrets, so only a program's name is kept of it."""
+    if sys.platform == "linux":
+        return [os.fsdecode(word) for word in _read_task_file(pid, pid, "cmdline").split(b"\0") if word]
+    try:
+        return list(psutil.Process(pid).cmdline())
+    except (psutil.Error, OSError):
+        return []
 
 
 def _cores_of(pid: int) -> frozenset[int]:
@@ -170,12 +189,18 @@ def _read_threads(process: psutil.Process) -> tuple[Task, dict[int, Task]]:
 
 def _other_threads(pid: int) -> dict[int, Task]:
     tasks = {}
+    main_name = _thread_name(pid, pid)
     for thread_id in map(int, os.listdir(f"/proc/{pid}/task")):
         if thread_id != pid and (task := scheduler_times(pid, thread_id)):
             if task.running_s >= _WORTH_NAMING_S:
-                task = task._replace(name=storable(_read_task_file(pid, thread_id, "comm").strip()))
+                name = _thread_name(pid, thread_id)
+                task = task._replace(name=name, role=role_of_thread(name, main_name))
             tasks[thread_id] = task
     return tasks
+
+
+def _thread_name(pid: int, thread_id: int) -> str:
+    return storable(_read_task_file(pid, thread_id, "comm").strip())
 
 
 def scheduler_times(pid: int, thread_id: int) -> Task | None:
@@ -205,6 +230,17 @@ def runs_an_event_loop(pid: int) -> bool:
     return False
 
 
+def watch_children(pid: int, children: Collection[int]) -> list[Moment]:
+    """Only a plain read from a pipe or a local socket is a wait for a request. A poll or a lock may be for storage."""
+    moments = []
+    for _ in range(_LOOKS_AT_SIMULATORS):
+        main_waits = _sleeps_on(pid) is Sleep.QUEUE
+        at_work = [child for child in children if not _REQUEST_FUNCTIONS.search(_read_task_file(child, child, "wchan"))]
+        moments.append(Moment(main_waits, frozenset(at_work)))
+        time.sleep(_BETWEEN_LOOKS_S)
+    return moments
+
+
 def _written_bytes(process: psutil.Process) -> int | None:
     if sys.platform == "linux":
         # The whole process's count would take in all that its ended workers had sent through their pipes.
@@ -223,7 +259,7 @@ def _read_task_file(pid: int, thread_id: int, name: str) -> bytes:
     try:
         file = os.open(f"/proc/{pid}/task/{thread_id}/{name}", os.O_RDONLY)  # cheaper than `open`, for each of many
         try:
-            return os.read(file, 256)
+            return os.read(file, 1024)
         finally:
             os.close(file)
     except OSError:
