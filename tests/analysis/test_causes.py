@@ -211,6 +211,7 @@ ALL = list(range(6))
         pytest.param([0.1] * 6 + [(3, 0, "wandb-core")], ONE_BY_ONE, "workers_in_turn", id="steps that sleep"),
         pytest.param([(15, 15)] * 6, [[0, 1], [1], [2, 3], [4, 5]], "workers_in_turn", id="on a crowded machine"),
         pytest.param([16] * 6, [ALL], "input_wait", id="loaders that wait for storage"),
+        pytest.param([5] * 6 + [(3, 0, "wandb-core")], [ALL], "input_wait", id="and a logger"),
         pytest.param([(16, 0, "pt_data_worker")] * 6, ONE_BY_ONE, "input_wait", id="PyTorch's workers"),
         pytest.param([80] * 6, [ALL, ALL, ALL, []], None, id="all at once"),
         pytest.param([1] * 6, [ALL, [0], [1], [2]], None, id="all at once, with stragglers"),

@@ -77,12 +77,11 @@ class Wait(NamedTuple):
         """A loader is named so, or runs the job's own program. Any other program may be an evaluator or a simulator."""
         if self.turns and self.turns.wait_for_requests:
             return False
-        return bool(self.workers) and all(map(_may_load, self.workers))
+        return sum(map(_may_load, self.workers)) > len(self.workers) / 2  # a logger may be among them
 
-    @property
-    def delivers_batches(self) -> bool:
-        """Not once the GPU stands still. But a loader delivers in bursts, so one that has been named keeps its name."""
-        return self.util_pct >= thresholds.STILL_PCT or self.shown in ("input_wait", "loader_workers")
+    def gets_batches(self, code: str) -> bool:
+        """Not once the GPU stands still. But batches come in bursts, so a cause that is shown outlasts a gap."""
+        return self.util_pct >= thresholds.STILL_PCT or self.shown == code
 
     @property
     def is_a_server(self) -> bool:
@@ -145,7 +144,7 @@ def _workers_in_turn(wait: Wait) -> Cause | None:
         return None
     at_work = [moment.at_work for moment in turns.moments if moment.main_waits]
     loads = [load for pid, load in wait.activity.workers.items() if pid in turns.children]
-    if len(turns.moments) < thresholds.LEAST_MOMENTS or len(at_work) < len(turns.moments) / 4:
+    if len(turns.moments) < thresholds.LEAST_MOMENTS or len(at_work) < thresholds.LEAST_MOMENTS / 2:
         return None
     if not _seen_one_by_one(at_work) and not _compute_one_by_one(loads, at_work):
         return None
@@ -253,7 +252,7 @@ def _loader_workers(wait: Wait) -> Cause | None:
 
 
 def _loader_threads(wait: Wait) -> Cause | None:
-    if wait.workers or wait.has_no_free_core or not _main_sleeps(wait) or not wait.delivers_batches:
+    if wait.workers or wait.has_no_free_core or not _main_sleeps(wait) or not wait.gets_batches("loader_workers"):
         return None
     if wait.is_a_server or wait.has_peers or _kernels_are_tiny(wait):
         return None  # the busy thread may be the one that launches the kernels, or one that spins between ranks
@@ -268,8 +267,10 @@ def _loader_threads(wait: Wait) -> Cause | None:
 
 def _input_wait(wait: Wait) -> Cause | None:
     activity = wait.activity
-    if not wait.workers_may_load or activity.workers_are_ahead or not _main_sleeps(wait) or not wait.delivers_batches:
+    if not wait.workers_may_load or activity.workers_are_ahead or not _main_sleeps(wait):
         return None
+    if not wait.gets_batches("input_wait"):
+        return None  # a job that has stalled sleeps too
     if sum(load.running_pct for load in wait.workers) < activity.main_thread.running_pct:
         return None  # children that do so little may be loggers
     others_pct = sum(load.awake_pct for load in activity.other_threads) + activity.ended_children_pct
