@@ -26,7 +26,7 @@ MARGIN_PCT = 5.0  # the hysteresis of a threshold, which favours the current ver
 
 STILL_PCT = 1.0  # making a context or driving a still display stays below this
 STAYS_STILL_PCT = 3.0  # takes its place while the GPU is idle or holding
-KERNELS_SEEN_PCT = 0.1  # the counters' time in kernels, which is finer than utilization: a resting context reads 0.01
+KERNELS_SEEN_PCT = 0.1  # of the time, by the counters: a resting context reads 0.01, and a tiny policy's steps 0.2
 STEADY_SHARE = 0.6  # of the time: kernels that are seen on fewer ticks are a job's set-up, or a server's heartbeat
 BLIP_PCT = 5.0  # a job's set-up or tail; but on two ticks in a row it is light work (a tiny model reads 8)
 STARTED_PCT = 10.0  # a reading this high on a still GPU is work, not a blip
@@ -104,7 +104,7 @@ MOMENTS_KEPT = 48  # those of eight ticks
 LEAST_MOMENTS = 12  # those of two ticks, as one tick's may all fall within one step
 IN_TURN_SHARE = 0.7  # of the moments have one child at work; for children that work independently it is under half
 TOGETHER_SHARE = 0.1  # may have three or more, as the children are not all read at the same instant
-ONE_AT_A_TIME_PCT = 105.0  # children that run one at a time fill one core between them at most
+ONE_AT_A_TIME_PCT = 105.0  # threads or children that run one at a time fill one core between them at most
 LAUNCH_BOUND_SM_PCT = 35.0  # of the time in kernels: a tiny transformer reads 6, and decoding at batch 1 reads 20
 LARGE_KERNEL_SM_PCT = 50.0  # starved training reads 85 to 90
 LAUNCHING_PCT = 4.0  # a core that does nothing but launch keeps the GPU this busy (a tiny model reads 4.6 to 13),

@@ -121,6 +121,10 @@ def test_a_server_whose_event_loop_no_reading_caught_is_still_a_server(sm_share,
             "Its 16 busy threads compete for 4 cores, its part of 16: "
             "set OMP_NUM_THREADS=4, or call torch.set_num_threads(4).",
         ),
+        (
+            job((30, 30), threads=[(4, 20)] * 31, cores=2, free=0.5),  # OpenMP's threads sleep between short loops
+            "Its 32 busy threads compete for 2 cores: set OMP_NUM_THREADS=2, or call torch.set_num_threads(2).",
+        ),
         (job(99), "Busy only 12% of the time, while its main thread is 99% busy: `gputop why` finds the line."),
     ],
 )
@@ -198,6 +202,11 @@ def test_workers_that_deliver_in_rare_bursts_keep_their_cause(every_s):
 def test_a_compiler_is_named_where_the_job_waits_for_it_even_before_its_first_step(util, host, cause):
     verdict = verdict_of(waiting(util), host)
     assert (verdict.code, verdict.cause) == ("waiting" if util else "holding", cause)
+
+
+@pytest.mark.parametrize(("framework", "cause"), [("JAX", "compiling"), ("PyTorch", None)])
+def test_xla_is_known_to_compile_though_no_look_catches_its_ptxas(framework, cause):
+    assert verdict_of(waiting(11), job(12, threads=[42] * 16, ended=300), framework=framework).cause == cause
 
 
 ONE_BY_ONE = [[n] for n in range(6)]

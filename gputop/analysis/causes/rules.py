@@ -187,10 +187,13 @@ def _too_many_threads(wait: Wait) -> Cause | None:
     cores = max(min(round(running_cores + (activity.free_cores or 0)), activity.allowed_cores), 1)
     if len(busy) < max(thresholds.LEAST_POOL, cores * thresholds.THREADS_PER_CORE) or wait.workers_are_busy:
         return None
-    queues = _average([load.queued_pct or 0 for load in busy]) >= thresholds.QUEUED_PCT
-    is_throttled = activity.throttled_pct >= thresholds.THROTTLED_PCT
-    if not queues and not (is_throttled and running_cores * 100 > thresholds.ONE_CORE_PCT):
-        return None  # threads that share Python's lock sleep, and fill one core at most
+    queued_pct = _average([load.queued_pct or 0 for load in busy])
+    queued_of_awake_pct = queued_pct * 100 / max(_average([load.awake_pct for load in busy]), 1)
+    lack_cores = queued_of_awake_pct >= thresholds.QUEUED_PCT or activity.throttled_pct >= thresholds.THROTTLED_PCT
+    # Threads that share Python's lock mostly sleep, and never run side by side.
+    is_a_pool = queued_pct >= thresholds.QUEUED_PCT or running_cores * 100 > thresholds.ONE_AT_A_TIME_PCT
+    if not lack_cores or not is_a_pool:
+        return None
     its_part = f", its part of {activity.allowed_cores}" if cores < activity.allowed_cores else ""
     advice = f"set OMP_NUM_THREADS={cores}, or call torch.set_num_threads({cores})"
     return Cause("too_many_threads", f"Its {len(busy)} busy threads compete for {units.cores(cores)}{its_part}", advice)

@@ -14,7 +14,7 @@ from gputop.analysis.levels import Swing, lasts, latest, mean, swing_of
 from gputop.analysis.verdicts.evidence import Evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
-from gputop.host.activity.model import JobActivity, JobReading, Moment, activity_between, possible_simulators
+from gputop.host.activity.model import CpuLoad, JobActivity, JobReading, Moment, activity_between, possible_simulators
 from gputop.model import PowerSample, Verdict
 
 _SHORTEST_TICK_FOR_A_LOOK_S = 0.5  # a one-shot would only pay for a first reading, and never take a second
@@ -146,8 +146,17 @@ class CauseTracker:
                 kept = 3 if len(earlier) > 1 and reading.at - earlier[-2].at < thresholds.STEADY_LOOK_EVERY_S else 2
                 self._readings[pid] = readings = [*earlier, reading][-kept:]
                 if earlier:
-                    activities[pid] = activity_between(readings[0], reading)
+                    activities[pid] = self._with_unseen_compilers(pid, activity_between(readings[0], reading))
         return activities
+
+    def _with_unseen_compilers(self, pid: int, activity: JobActivity) -> JobActivity:
+        """XLA compiles in nameless threads, which start ptxas in bursts that two looks can both miss."""
+        if activity.compilers or activity.ended_children_pct < thresholds.COMPILING_PCT:
+            return activity
+        threads_pct = sum(load.awake_pct for load in activity.other_threads)
+        if threads_pct < thresholds.SATURATED_PCT or activity.workers or self._probe.framework_of(pid) != "JAX":
+            return activity
+        return activity._replace(compilers=[CpuLoad(activity.ended_children_pct, name="XLA")])
 
     def _watch_turns(self, pids: Sequence[int], look_every_s: float) -> None:
         """On each of the few ticks before a look."""
