@@ -8,6 +8,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -34,6 +35,7 @@ _EXAMPLES = """examples:
 _LOG_CELLS = 160  # a log has more room for each kernel's name than most terminals
 _LAST_STRETCH_S = 0.5  # py-spy hands over its stacks as soon as the job has ended
 _SAMPLER_END_S = 0.3
+_NEEDS_NVIDIA = "that needs Linux and NVIDIA's CUDA driver"
 
 
 class _NoRoomToWatch(Exception):
@@ -46,6 +48,7 @@ class _OwnFailures:
     def __init__(self, with_tracebacks: bool) -> None:
         self._with_tracebacks = with_tracebacks
         self.notes: list[str] = []
+        self.last_cause: str | None = None
 
     @contextmanager
     def may_cause(self, consequence: str) -> Iterator[None]:
@@ -53,6 +56,7 @@ class _OwnFailures:
             yield
         except Exception as error:
             cause = str(error) if isinstance(error, GputopError | OSError | RuntimeError) else repr(error)
+            self.last_cause = cause
             self.notes.append(f"{consequence}: {cause}")
             complain(self.notes[-1])
             if self._with_tracebacks:
@@ -62,7 +66,9 @@ class _OwnFailures:
 def build_parser() -> argparse.ArgumentParser:
     parser = options.new_parser("run", "Run a job, then report on its use of the GPU, on stderr.", _EXAMPLES)
     parser.usage = "%(prog)s [--why] [--kernels] [--report FILE] [options] -- CMD..."
-    parser.add_argument("--why", action="store_true", help="also find the lines of Python at which the GPU waits")
+    parser.add_argument(
+        "--why", action="store_true", help="also look inside the job, and name its mistakes and their lines"
+    )
     parser.add_argument("--kernels", action="store_true", help="also trace the job's kernels (Linux)")
     parser.add_argument("--report", metavar="FILE", help="save the report as JSON")
     options.add_gpu(parser, "report on these GPUs (default: those that the job uses)")
@@ -103,6 +109,7 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
     with ExitStack() as cleanup:
         variables: dict[str, str] = {}  # what the tracer and the reader add to the job's environment
         kernels = _prepare_tracer(command[0], args, variables, cleanup, failures) if args.kernels or args.why else None
+        why_no_tracer = None if "GPUTOP_TRACER" in variables else failures.last_cause or _NEEDS_NVIDIA
         reader = _start_reader(variables, cleanup, failures) if args.why else None
         config = options.sampler_config(args)._replace(energy=True, power_samples=args.why)
         try:
@@ -118,13 +125,13 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
             raise
         with failures.may_cause("the job is not watched"):
             watch.begin(job)
-        stacks = _sample_stacks(watch, args.redact, reader, cleanup, failures) if args.why else None
+        stacks = _sample_stacks(watch, args.redact, reader, why_no_tracer, cleanup, failures) if args.why else None
         status = job.wait()
         with failures.may_cause("no report"):
             watch.end()
             trace = _read_trace(kernels, watch, failures) if kernels else None
-            report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
             why = _answer(stacks, watch, failures) if stacks else None
+            report = watch.report(command[:1] if args.redact else command, job, status, trace.gpus if trace else ())
             if args.report:
                 with failures.may_cause(f"can't save {args.report}"):
                     save_report(args.report, report, trace, why, failures.notes)
@@ -139,6 +146,8 @@ def _prepare_tracer(
     with failures.may_cause("kernels are not traced"):
         from gputop.cuda.trace import client, tracer
 
+        if not args.kernels and not tracer.has_a_driver():
+            return None  # the answer says so, and there is nothing that the user could do about it now
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="gputop-", ignore_cleanup_errors=True)))
         variables |= tracer.environment(program, folder)
         if args.why:
@@ -176,12 +185,17 @@ def _start_reader(variables: dict[str, str], cleanup: ExitStack, failures: _OwnF
 
 
 def _sample_stacks(
-    watch: JobWatch, redact: bool, reader: YamaReader | None, cleanup: ExitStack, failures: _OwnFailures
+    watch: JobWatch,
+    redact: bool,
+    reader: YamaReader | None,
+    why_no_tracer: str | None,
+    cleanup: ExitStack,
+    failures: _OwnFailures,
 ) -> StackSampler | None:
     with failures.may_cause("the job's stacks are not sampled"):
         from gputop.why.sampler import StackSampler
 
-        stacks = StackSampler(redact, reader=reader)
+        stacks = StackSampler(redact, reader=reader, why_no_tracer=why_no_tracer)
         cleanup.callback(stacks.stop)
         watch.on_snapshot = stacks.add
         return stacks
@@ -191,18 +205,22 @@ def _sample_stacks(
 def _answer(stacks: StackSampler, watch: JobWatch, failures: _OwnFailures) -> JobAnswer | None:
     """None if no process of the job was seen on a GPU, which the report says."""
     with failures.may_cause("the job's stacks can't be summed up"):
+        from gputop.why.findings import in_line_with
+
         stacks.stop(_LAST_STRETCH_S)
         job = watch.tally.job
-        return stacks.answers().get(job) if job else None
+        if job and (answer := stacks.answers().get(job)):
+            watch.tally.revise = partial(in_line_with, answer.findings)
+            return answer
     return None
 
 
 def _show(report: RunReport, trace: Trace | None, why: JobAnswer | None, ascii_only: bool) -> None:
     blocks = list(text.document(report))
     if why:
-        from gputop.why.text import remarks
+        from gputop.why.text import findings, remarks
 
-        blocks += ["", *remarks(why)]
+        blocks += ["", *findings(why), *remarks(why)]
     if trace:
         from gputop.cuda.trace import table
 

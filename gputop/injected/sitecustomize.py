@@ -65,7 +65,8 @@ def _prove_frames(tracer: "CDLL") -> None:
     import ctypes
 
     # Without the GIL each thread runs its own copy of the bytecode, which a proof on one thread wouldn't show.
-    if sys.version_info[:2] not in _FRAME_OFFSETS or "t" in sys.abiflags or sys.implementation.name != "cpython":
+    has_a_gil = "t" not in getattr(sys, "abiflags", "")
+    if sys.implementation.name != "cpython" or sys.version_info[:2] not in _FRAME_OFFSETS or not has_a_gil:
         return
     offsets = _FRAME_OFFSETS[sys.version_info[:2]] + _code_offsets()
     layout = (ctypes.c_int * len(offsets))(*offsets)

@@ -22,7 +22,7 @@
 
 enum { TICK_MS = 20, TICKS_BETWEEN_FLUSHES = 10 };
 /* The cost of a stretch is in its records, so a job that makes many gets a shorter one. */
-enum { MOST_STRETCH_BYTES = 5 << 20, LONGEST_STRETCH_TICKS = 10000 / TICK_MS };
+enum { MOST_STRETCH_BYTES = 3 << 20, LONGEST_STRETCH_TICKS = 10000 / TICK_MS };
 enum { PATIENCE_S = 5 };
 
 /* Held to call the recorder, and to change what follows. It is never held while records are sent. */

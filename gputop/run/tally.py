@@ -106,6 +106,8 @@ class RunTally:
         self.host = ""
         self.latest_span_s = 0.0
         self._longest_span_s = longest_span_s
+        self.revise: Callable[[Verdict], Verdict] = lambda verdict: verdict
+        """For where more is known of the job than its snapshots show."""
         self._advice_on_lines = AT_THE_LINES if has_stacks else "`gputop run --why` finds the line"
         self._owns: Owns | None = None
         self._tracker = JobTracker(self._belonging_of)
@@ -294,7 +296,7 @@ class RunTally:
     def _in_hindsight(self, verdict: Verdict) -> Verdict:
         if verdict.code in STILL_VERDICTS:
             return replace(verdict, text=_STILL_IN_HINDSIGHT[verdict.code])
-        return with_advice_in_place_of_why(verdict, self._advice_on_lines)
+        return with_advice_in_place_of_why(self.revise(verdict), self._advice_on_lines)
 
     def warnings(self, indexes: Collection[int]) -> list[JobWarning]:
         return [event for event in self._warnings if event.gpu in indexes]

@@ -34,11 +34,38 @@ class RankGroup(Struct, frozen=True):
     source: str | None
 
 
+class Finding(Struct, frozen=True):
+    """A mistake. `text` joins its `evidence` and its `advice`, and `cost_pct` is its share of the job's time.
+
+    The fields about its line are those of a `Line`, or all null.
+    """
+
+    code: str
+    text: str
+    evidence: str
+    advice: str
+    cost_pct: float | None
+    file: str | None = None
+    line: int | None = None
+    function: str | None = None
+    calls: str | None = None
+    inside: str | None = None
+    source: str | None = None
+
+
+class KindShare(Struct, frozen=True):
+    kind: str
+    share_pct: float
+
+
 class JobAnswer(Struct, frozen=True):
     """`stacks` is sampled, denied, not_python or unavailable.
 
     `still_pct` is the share of the sampled time in which the GPU stood still, and the lines' shares are of that time.
     `library_lines` are where the main thread was when none of the user's own code was on its stack.
+
+    The fields from `traced_s` on need `run --why`. `gpu_lines` and `gpu_kinds` divide the GPU's working time. `gap_pct`
+    is the share of the traced time in which it had no work, which `gap_lines` divide by the line of the latest call.
     """
 
     pids: list[int]
@@ -53,6 +80,14 @@ class JobAnswer(Struct, frozen=True):
     ranks: list[RankGroup]
     advice: str | None
     notes: list[str]
+    findings: list[Finding] = []
+    was_seen_at_work: bool = False
+    """If not, as for a job that hangs or gives no stacks, having no findings doesn't make it healthy."""
+    traced_s: float | None = None
+    gpu_lines: list[Line] = []
+    gpu_kinds: list[KindShare] = []
+    gap_pct: float | None = None
+    gap_lines: list[Line] = []
 
 
 class WhyAnswer(Struct, frozen=True):

@@ -1,42 +1,59 @@
-"""Joins the stacks of one job to its snapshots, and makes the answer from them."""
+"""Joins the stacks and the traced stretches of one job to its snapshots, and makes the answer from them."""
 
+import sys
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from gputop.analysis.causes.rules import AT_THE_LINES, with_advice_in_place_of_why
+from gputop.analysis.causes.rules import AT_THE_LINES, computes_in_fp64, with_advice_in_place_of_why
 from gputop.analysis.holders import is_job
 from gputop.analysis.no_readings import why_unlisted
 from gputop.catalog.codes import VERDICTS
+from gputop.cuda.trace.client import NO_TRACER
 from gputop.host.process_stat import ENDED_STATES
 from gputop.jobs.tracker import Member, Place, TrackedJob
 from gputop.model import Gpu, PowerSample, Process, Verdict
-from gputop.why.answer import JobAnswer, RankGroup
+from gputop.why import measures
+from gputop.why.answer import Finding, JobAnswer, KindShare, RankGroup
+from gputop.why.evidence import JobEvidence, StartUp
+from gputop.why.findings import BLAMING_WORKERS, SETTINGS_IN_SOURCE, ProcessSetup, SeenJob, findings_of, in_line_with
 from gputop.why.permission import how_to_get_stacks
 from gputop.why.py_spy import Refusal
 from gputop.why.source_lines import SourceLines
 from gputop.why.stacks import Stretch
 from gputop.why.still_time import LineTally, Stall, StillMoments, StillTime, is_stuck, stands_still
+from gputop.why.tracing import JobTracing, Traces
 
-_GIVE_IT_WORKERS = "The main thread loads the data itself: give the DataLoader workers, with `num_workers`."
-_CHECK_THE_WORKERS = "Its main thread was not seen in a queue, so check that it really waits for those workers."
+TOO_BRIEF = "It was watched too briefly for any stacks."
 _CAUSES_IN_WORKERS = ("loader_workers", "cpu_limit", "input_wait")
 _LONG_STALL_S = 10.0
 _ENDING_S = 5.0  # a job that is ended in a stall stirs its GPUs once more as it goes
 _MOST_PROCESSES = 1024
+_TICK_S = 0.5  # a job gets going at some time within a tick
+_LEAST_KIND_PCT = 0.5
+_CHECK_THE_WORKERS = "Its main thread was not seen in a queue, so check that it really waits for those workers."
+_LOOK_INSIDE = "To see its syncs, copies and kernels by line, start it with `gputop run --why -- CMD`."
+_NO_FRAMES = "Its kernels have no lines: the tracer reads only the frames of CPython 3.10 to 3.14, with the GIL."
+_SHARPENED_BY_A_TRACE = ("main_thread", "launch_bound", "compiling", "float64", "tensor_unused")
 
 
 class JobProfile:
-    def __init__(self, job: TrackedJob, is_whole_job: bool) -> None:
-        """`is_whole_job` says that the job is followed to its end, so a stall counts if the job ended in it."""
-        self.source_lines = SourceLines()
+    def __init__(self, job: TrackedJob, is_whole_job: bool, why_no_tracer: str | None = None) -> None:
+        """`is_whole_job` says that the job is followed to its end, so a stall counts if the job ended in it.
+
+        `why_no_tracer` is for such a job that gputop could not give a tracer.
+        """
+        self.source_lines = SourceLines(SETTINGS_IN_SOURCE)
+        self.tracing = JobTracing()
+        self.setup: ProcessSetup | None = None
         self.present: list[Member] = []
         """One for each of its processes that runs, on the GPU on which that holds the most memory."""
         self.turns = 0
         """How many times one of its processes has been chosen for a stretch."""
         self._job = job
         self._is_whole_job = is_whole_job
+        self._why_no_tracer = why_no_tracer
         self._refusals: dict[int, tuple[Process, Refusal]] = {}
         """By PID, for those whose last stretch failed."""
         self._why_unlisted: dict[int, str] = {}
@@ -53,6 +70,11 @@ class JobProfile:
         self._sampled_pids: set[int] = set()
         self._still_time = StillTime()
 
+        self._start_up = StartUp()
+        self._evidence = JobEvidence()
+        self._evidence_since = 0.0
+        """A whole job's findings leave its start-up out."""
+
     # --- Snapshots
 
     def add_tick(self, start: float, end: float, power_samples: Mapping[str, Sequence[PowerSample]]) -> None:
@@ -66,7 +88,17 @@ class JobProfile:
             if (util_pct := _util_pct(member)) is not None:
                 samples = () if member.gpu.mig else power_samples.get(member.gpu.uuid, ())
                 self._moments[member.place].add_tick(start, end, util_pct, samples)
+        self._note_load(one_of_each_place, start, end)
         self._join_pending(until=end)
+
+    def _note_load(self, members: Collection[Member], start: float, end: float) -> None:
+        utils_pct = [util_pct for member in members if (util_pct := _util_pct(member)) is not None]
+        if self._is_whole_job and utils_pct and self._start_up.has_just_ended(end, max(utils_pct)):
+            self._evidence, self._evidence_since = JobEvidence(), end
+            return
+        for member in members:
+            in_fp64 = computes_in_fp64((member.mig_slice or member.gpu).activity) and not self._job.is_shared
+            self._evidence.means.add([("util_pct", _util_pct(member)), ("fp64_pct", 100 * in_fp64)], end - start)
 
     def note_unlisted(self, gpus: Sequence[Gpu]) -> None:
         self._why_unlisted = {gpu.index: sentence for gpu in gpus if (sentence := why_unlisted(gpu))}
@@ -90,7 +122,7 @@ class JobProfile:
         if all(is_stuck(member.gpu, _util_pct(member)) for member in members):
             self._stall = self._stall or Stall(start)
             self._stall.end = end
-            self._stall.has_a_still_gpu = any(stands_still(_util_pct(member)) for member in members)
+            self._stall.has_a_still_gpu = any(stands_still(member.gpu, _util_pct(member)) for member in members)
         elif self._stall:
             if self._stall.end - self._stall.start >= _LONG_STALL_S:
                 self._earlier_long_stall = self._stall
@@ -120,8 +152,25 @@ class JobProfile:
                 self._pending.append((member, stretch))
                 continue
             self._still_time.add(stretch, self._moments[member.place], self._last_seen_at)
+            if self._is_past_start_up(stretch.main_thread[0].start):
+                self._evidence.add_stacks(stretch, self._moments[member.place], self._last_seen_at)
             if self._stall and not stretch.is_of_a_worker:
                 self._stall.add(member.process, stretch.main_thread)
+
+    # --- What else the findings go by
+
+    def _is_past_start_up(self, at: float) -> bool:
+        return at >= self._evidence_since - _TICK_S
+
+    def add_cpu_use(self, cpu_s: float, start: float, end: float) -> None:
+        """Of one of its processes, without that one's children."""
+        if self._is_past_start_up(start):
+            self._evidence.means.add([("cpu_pct", cpu_s / (end - start) * 100)], end - start)
+
+    def add_traces(self, traces: Traces) -> None:
+        if self._is_past_start_up(traces.start):
+            for sums in traces.sums:
+                self._evidence.add_trace(sums, stands_for_s=traces.end - max(traces.since, self._evidence_since))
 
     # --- The answer
 
@@ -133,19 +182,30 @@ class JobProfile:
         workers = self._busy_workers(has_stalled=bool(ranks))
         refused = next((refusal.code for _, refusal in self._refusals.values()), "unavailable")
         verdict = self._final_verdict()
+        seen = self._evidence
+        findings = findings_of(SeenJob(seen, verdict, self.setup or ProcessSetup(), self.source_lines))
+        was_seen_at_work = bool(seen.trace.seconds or (seen.stacks.seconds and not ranks))
+        kinds = [KindShare(kind, round(pct, 1)) for kind, pct in seen.kinds_pct().items() if pct >= _LEAST_KIND_PCT]
         return JobAnswer(
             pids=sorted(self._job.pids),
             command=self._job.first.command,
             gpus=self._job.gpus,
-            verdict=verdict,
+            verdict=in_line_with(findings, verdict),
             stacks="sampled" if still_time.sampled_s else refused,
             still_pct=None if still_time.share is None else round(still_time.share * 100, 1),
             lines=main.lines(self.source_lines.text_of, own=True),
             library_lines=main.lines(self.source_lines.text_of, own=False),
             worker_lines=workers.lines(self.source_lines.text_of),
             ranks=ranks,
-            advice=_GIVE_IT_WORKERS if still_time.main_loads_data else None,
-            notes=self._notes(verdict, ranks),
+            advice=findings[0].text if findings else None,
+            notes=[*self._notes(verdict, ranks), *self._notes_on_the_tracer(findings, was_seen_at_work)],
+            findings=findings,
+            was_seen_at_work=was_seen_at_work,
+            traced_s=round(seen.traced_s, 1) if self.tracing.has_traced else None,
+            gpu_lines=seen.trace.lines(measures.work).lines(self.source_lines.text_of),
+            gpu_kinds=kinds,
+            gap_pct=None if seen.gap_pct is None else round(seen.gap_pct, 1),
+            gap_lines=seen.trace.lines(measures.gaps).lines(self.source_lines.text_of),
         )
 
     def _final_verdict(self) -> Verdict:
@@ -155,10 +215,6 @@ class JobProfile:
         totals = self._job.totals()
         if self._is_whole_job and (main := totals.main_verdict()):
             verdict = replace(main, observed_s=round(totals.verdicts_s()[main.code], 1))
-        # From outside, a tiny model looks the same whether its main thread launches kernels or loads data.
-        if verdict.cause == "launch_bound" and self._still_time.main_loads_data:
-            text = "Its main thread loads data while the GPU waits."
-            return Verdict(verdict.code, verdict.basis, verdict.observed_s, text, "main_thread")
         # From outside, workers that wait for the main thread can look like workers that wait for their input.
         if verdict.cause == "input_wait" and self._still_time.workers_wait_for_main:
             text = "Its workers wait for its main thread, which sleeps."
@@ -169,7 +225,7 @@ class JobProfile:
         """Empty unless the main thread waits for them, or never moves. Other threads stand in for worker processes."""
         still_time = self._still_time
         waits_for_them = still_time.main_waits_for_others or self._verdict.cause in _CAUSES_IN_WORKERS
-        if not still_time.is_enough_for_lines:
+        if not still_time.is_enough_for_lines or self._verdict.cause == "workers_in_turn":  # those mostly wait
             return LineTally()
         if not waits_for_them:
             return still_time.other_threads if still_time.only_other_threads_move and not has_stalled else LineTally()
@@ -195,8 +251,7 @@ class JobProfile:
             first, *_ = self._why_unlisted.values()
             notes.append(f"{first} A part of the job may be there.")
         still_time = self._still_time
-        blames_workers = verdict.cause in ("loader_workers", "input_wait")
-        if blames_workers and still_time.is_enough_for_lines and not still_time.main_waits_for_others:
+        if verdict.cause in BLAMING_WORKERS and still_time.main_is_seen_elsewhere:
             notes.append(_CHECK_THE_WORKERS)
         # A Python that is shutting down has no stacks, so only a process that is missing from the answer gets a note.
         shown = {pid for group in ranks for pid in group.pids} if ranks else self._sampled_pids
@@ -205,11 +260,26 @@ class JobProfile:
             others = f"{len(missing)} of its processes gave no stacks. " if still_time.sampled_s else ""
             notes.append(others + _explain(refusal, process, self._is_whole_job))
         elif not still_time.sampled_s:
-            notes.append("It was watched too briefly for any stacks.")
+            notes.append(TOO_BRIEF)
         elif ranks and len(shown) < len(self.present):
             sampled = f"Only {len(shown)} of its {len(self.present)} processes were sampled"
             notes.append(f"{sampled}, so the one that holds up the others may be missing: watch for longer.")
         return notes
+
+    def _notes_on_the_tracer(self, findings: Sequence[Finding], was_seen_at_work: bool) -> Iterator[str]:
+        tracing = self.tracing
+        if tracing.problem == NO_TRACER and not self._is_whole_job:
+            could_have_one = sys.platform == "linux" and any(gpu.cuda_version for gpu, _ in self._job.members)
+            if could_have_one and was_seen_at_work and (not findings or findings[0].code in _SHARPENED_BY_A_TRACE):
+                yield _LOOK_INSIDE
+        elif tracing.problem:
+            why = f"{self._why_no_tracer}." if self._why_no_tracer else tracing.problem.explanation
+            extent = "only partly" if tracing.has_traced else "not"
+            yield f"Its syncs, copies and kernels were {extent} traced: {why}"
+        elif not tracing.reads_frames and self._still_time.sampled_s:
+            yield _NO_FRAMES
+        elif tracing.has_traced and not self._evidence.traced_s:
+            yield "It was traced only while it started, so give it longer."
 
 
 def running_members(job: TrackedJob) -> list[Member]:

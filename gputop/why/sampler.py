@@ -1,26 +1,30 @@
-"""Samples the stacks of some jobs in short stretches, on a thread of its own, while their snapshots come in."""
+"""Looks at some jobs in short stretches, with py-spy and their tracers, while their snapshots come in."""
 
 import logging
 import math
 import random
 import threading
 import time
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
+import psutil
 from msgspec.structs import replace
 
 from gputop.analysis.timeline import steady_time
 from gputop.catalog.codes import UNIDENTIFIED
 from gputop.host.activity.model import JobReading, activity_between, lifetime_load, workers_among
 from gputop.host.activity.reader import JobReader
+from gputop.host.clock import boot_clock
 from gputop.host.process_stat import is_alive, read_stat
 from gputop.jobs.tracker import Member, TrackedJob
 from gputop.model import PowerSample, Process, Snapshot, SnapshotWithPower
 from gputop.why.answer import JobAnswer
-from gputop.why.profile import JobProfile, running_members
+from gputop.why.findings import setup_of
+from gputop.why.profile import TOO_BRIEF, JobProfile, running_members
 from gputop.why.py_spy import INSTALL_PY_SPY, PySpyRun, Refusal, find_py_spy
 from gputop.why.reader import YamaReader
 from gputop.why.source_lines import origin_of
@@ -31,6 +35,8 @@ logger = logging.getLogger(__name__)
 _STRETCH_S = 2  # py-spy hands over its stacks only as it ends, so this is the most that Ctrl-C loses
 _SHORTEST_STRETCH_S = 1  # py-spy takes whole seconds
 _GAP_S = (2.0, 10.0)  # between the stretches of a whole job; it varies, so that it can't fall in step with the job
+_SHORT_GAPS_S = 60.0  # the gaps grow to their full length over this time, so that a short job gets several stretches
+_SUMMING_UP_S = 5.0  # for the tracer's last stretch
 _POLL_S = 0.1
 _MOST_PROCESSES_AT_ONCE = 16
 _WORKERS_SAMPLED = 2  # of each job: they all do the same
@@ -49,20 +55,32 @@ class _Target(NamedTuple):
     def pid(self) -> int:
         return self.member.process.pid
 
+    @property
+    def gives_stacks(self) -> bool:
+        return not self.profile.has_refused_for_good(self.pid)
+
 
 class StackSampler:
     """Call `add` with each snapshot, then `stop` and `answers`."""
 
-    def __init__(self, redact: bool, seconds: float = math.inf, reader: YamaReader | None = None) -> None:
+    def __init__(
+        self,
+        redact: bool,
+        seconds: float = math.inf,
+        reader: YamaReader | None = None,
+        why_no_tracer: str | None = None,
+    ) -> None:
         """With `seconds`, the stretches follow each other for that long. Without, they are spread over a whole job."""
         self._redact = redact
         self._yama_reader = reader
+        self._why_no_tracer = why_no_tracer
         self._is_whole_job = seconds == math.inf
         self._deadline = time.monotonic() + seconds
         self._profiles: dict[TrackedJob, JobProfile] = {}
         self._lock = threading.Lock()
         self._stopped = threading.Event()
         self._runs: list[PySpyRun] = []
+        self._first_stretch_at: float | None = None
         self._job_reader = JobReader()
         self._failure: str | None = None
         self._thread = threading.Thread(target=self._sample, daemon=True)
@@ -89,7 +107,7 @@ class StackSampler:
         with self._lock:
             for job in jobs:
                 if job not in self._profiles and running_members(job):
-                    self._profiles[job] = JobProfile(job, self._is_whole_job)
+                    self._profiles[job] = JobProfile(job, self._is_whole_job, self._why_no_tracer)
             for profile in self._profiles.values():
                 profile.add_tick(start, end, power_samples)
                 profile.note_unlisted(snapshot.gpus)
@@ -100,9 +118,12 @@ class StackSampler:
         self._thread.join(patience_s)
         with self._lock:
             cancelled, self._runs = self._runs, []
+            tracings = [profile.tracing for profile in self._profiles.values() if profile.tracing.is_under_way]
+        for tracing in tracings:
+            tracing.stop()
         for run in cancelled:
             run.cancel()
-        self._thread.join(1)
+        self._thread.join(_SUMMING_UP_S if tracings else 1)
 
     def answers(self) -> dict[TrackedJob, JobAnswer]:
         with self._lock:
@@ -111,7 +132,8 @@ class StackSampler:
     def _answer(self, profile: JobProfile) -> JobAnswer:
         answer = profile.source_lines.with_cells_named(profile.answer())
         if self._failure:
-            answer = replace(answer, notes=[self._failure])
+            others = [note for note in answer.notes if note != TOO_BRIEF]
+            answer = replace(answer, notes=[self._failure, *others])
         return _redacted(answer) if self._redact else answer
 
     # --- The thread
@@ -121,13 +143,12 @@ class StackSampler:
             py_spy = find_py_spy()
             if py_spy is None:
                 self._failure = f"py-spy was not found, so there are no lines. {INSTALL_PY_SPY}"
-                return
             self._sample_in_stretches(py_spy)
         except Exception as error:
             logger.debug("sampling stacks: %r", error)
             self._failure = f"The stacks could not be sampled: {error}."
 
-    def _sample_in_stretches(self, py_spy: str) -> None:
+    def _sample_in_stretches(self, py_spy: str | None) -> None:
         while not self._stopped.is_set():
             left_s = self._deadline - time.monotonic()
             is_overtime = left_s <= _SHORTEST_STRETCH_S / 2
@@ -136,10 +157,14 @@ class StackSampler:
             targets = self._targets(only_first_turns=is_overtime)
             if targets:
                 seconds = round(min(max(left_s, _SHORTEST_STRETCH_S), _STRETCH_S))
-                self._record(py_spy, targets, _SHORTEST_STRETCH_S if self._is_crowded else seconds)
+                self._look(py_spy, targets, _SHORTEST_STRETCH_S if self._is_crowded else seconds)
             elif is_overtime:
                 return
-            self._stopped.wait(random.uniform(*_GAP_S) if targets and self._is_whole_job else _POLL_S)
+            self._stopped.wait(self._gap_s() if targets and self._is_whole_job else _POLL_S)
+
+    def _gap_s(self) -> float:
+        self._first_stretch_at = self._first_stretch_at or boot_clock()
+        return random.uniform(*_GAP_S) * min((boot_clock() - self._first_stretch_at) / _SHORT_GAPS_S, 1)
 
     def _targets(self, only_first_turns: bool) -> list[_Target]:
         """The jobs take turns, and so do the processes of each."""
@@ -149,7 +174,7 @@ class StackSampler:
             for profile in self._profiles.values():
                 if only_first_turns and profile.turns:
                     continue
-                members = deque(_readable(profile))
+                members = deque(_identified(profile))
                 members.rotate(-profile.turns)
                 queue += enumerate((_Target(profile, member) for member in members), start=profile.turns)
         queue.sort(key=lambda entry: entry[0])
@@ -157,7 +182,7 @@ class StackSampler:
         for target in targets:
             target.profile.turns += 1
         shuffled = random.sample(targets, len(targets))  # so that the workers are not always those of one rank
-        one_of_each_job = list({target.profile: target for target in shuffled}.values())
+        one_of_each_job = list({target.profile: target for target in shuffled if target.gives_stacks}.values())
         return targets + list(self._workers_of(one_of_each_job, gpu_pids))
 
     def _workers_of(self, targets: list[_Target], gpu_pids: set[int]) -> Iterator[_Target]:
@@ -170,7 +195,35 @@ class StackSampler:
                 for pid in random.sample(pids, min(len(pids), _WORKERS_SAMPLED)):
                     yield target._replace(worker_pid=pid)
 
-    def _record(self, py_spy: str, targets: list[_Target], seconds: int) -> None:
+    def _look(self, py_spy: str | None, targets: list[_Target], seconds: int) -> None:
+        """One stretch, with the tracers and py-spy at the same time."""
+        pids: defaultdict[JobProfile, list[int]] = defaultdict(list)
+        for target in targets:
+            if target.worker_pid is None:
+                pids[target.profile].append(target.pid)
+        origins = {profile: None if self._redact else origin_of(own[0]) for profile, own in pids.items()}
+        for profile, own in pids.items():
+            profile.setup = profile.setup or setup_of(own[0])
+            profile.tracing.start(own)
+
+        start, cpu_s_before = boot_clock(), {profile: _cpu_s(own[0]) for profile, own in pids.items()}
+        if py_spy and (sampled := [target for target in targets if target.gives_stacks]):
+            self._record_stacks(py_spy, sampled, seconds)
+        self._stopped.wait(start + seconds - boot_clock())
+        for profile, own in pids.items():
+            profile.tracing.stop()
+            if not math.isnan(cpu_s := _cpu_s(own[0]) - cpu_s_before[profile]):
+                with self._lock:
+                    profile.add_cpu_use(cpu_s, start, boot_clock())
+
+        for profile, origin in origins.items():
+            if traces := profile.tracing.finish():
+                with self._lock:
+                    profile.add_traces(traces)
+                if origin:
+                    profile.source_lines.read((frame for sums in traces.sums for frame in sums.frames), origin)
+
+    def _record_stacks(self, py_spy: str, targets: list[_Target], seconds: int) -> None:
         rate = min(_TOTAL_RATE // sum(1 for target in targets if target.worker_pid is None), _HIGHEST_RATE)
         origins = [None if self._redact else origin_of(target.pid) for target in targets]
         with self._lock:
@@ -191,7 +244,15 @@ class StackSampler:
                     profile.add_refusal(member.process, _in_words(result, member.process))
         for target, origin, result in zip(targets, origins, results, strict=True):
             if origin and not isinstance(result, Refusal):
-                target.profile.source_lines.read((place_of(span.frames).frame for span in chain(*result)), origin)
+                ends = ((place_of(span.frames).frame, span.frames[0]) for span in chain(*result))
+                target.profile.source_lines.read(chain.from_iterable(ends), origin)  # the script may hold a setting
+
+
+def _cpu_s(pid: int) -> float:
+    with suppress(psutil.Error, OSError):
+        times = psutil.Process(pid).cpu_times()
+        return float(times.user + times.system)
+    return math.nan
 
 
 def _power_between(start: float, end: float, snapshot: Snapshot) -> dict[str, list[PowerSample]]:
@@ -219,14 +280,14 @@ def _still_runs(process: Process) -> bool:
         return False
 
 
-def _readable(profile: JobProfile) -> Iterator[Member]:
-    """By PID, without those that have refused for good. It notes the refusal of a PID that can't be trusted."""
+def _identified(profile: JobProfile) -> Iterator[Member]:
+    """By PID. It notes the refusal of a PID that can't be trusted."""
     for member in sorted(profile.present, key=lambda member: member.process.pid):
         process = member.process
         if process.unidentified in ("other_namespace", "denied"):
             why, remedy = UNIDENTIFIED[process.unidentified]
             profile.add_refusal(process, Refusal("unavailable", f"Its process is {why}. {remedy}"))
-        elif _still_runs(process) and not profile.has_refused_for_good(process.pid):
+        elif _still_runs(process):
             yield member
 
 
@@ -242,8 +303,8 @@ def _in_words(refusal: Refusal, process: Process) -> Refusal:
 def _redacted(answer: JobAnswer) -> JobAnswer:
     """The source was never read, and the sampler has dropped the arguments. That leaves the folders."""
     without_folders = {
-        field: [replace(each, file=file_name(each.file)) for each in getattr(answer, field)]
-        for field in ("lines", "library_lines", "worker_lines", "ranks")
+        field: [replace(each, file=each.file and file_name(each.file)) for each in getattr(answer, field)]
+        for field in ("lines", "library_lines", "worker_lines", "ranks", "findings", "gpu_lines", "gap_lines")
     }
     command = answer.command and (file_name(answer.command[0]),)
     return replace(answer, command=command, **without_folders)

@@ -5,7 +5,8 @@ import os
 import stat
 import sys
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from pathlib import PurePath
 from typing import NamedTuple, TypeVar
@@ -17,7 +18,7 @@ from msgspec.structs import asdict, replace
 from gputop.host.process_stat import read_stat
 from gputop.masking.source import masked_source
 from gputop.why.notebooks import find_cells
-from gputop.why.stacks import CELL_FILE, Frame
+from gputop.why.stacks import CELL_FILE, Frame, place_of
 
 Answer = TypeVar("Answer", bound=Struct)
 
@@ -56,7 +57,10 @@ def _first_of_its_forks(process: psutil.Process) -> psutil.Process:
 
 
 class SourceLines:
-    def __init__(self) -> None:
+    def __init__(self, words: Collection[str] = ()) -> None:
+        """The user's files are also searched for the `words`, which are settings that no stack shows."""
+        self._words = words
+        self._lines_with: defaultdict[str, list[Frame]] = defaultdict(list)
         self._texts: dict[Frame, str | None] = {}
         self._in_cells: dict[tuple[str, int], tuple[int | None, int]] = {}
         """The cell's number and the editor's line, for a file and line as Python has them."""
@@ -64,18 +68,33 @@ class SourceLines:
     def text_of(self, frame: Frame) -> str | None:
         return self._texts.get(frame)
 
+    def line_with(self, word: str) -> Frame | None:
+        """None unless just one has it. Its function isn't known."""
+        return self._lines_with[word][0] if len(self._lines_with[word]) == 1 else None
+
     def read(self, frames: Iterable[Frame], origin: SourceOrigin) -> None:
         new = list(dict.fromkeys(frame for frame in frames if frame not in self._texts))
-        del new[_MOST_LINES - len(self._texts) :]
+        del new[max(_MOST_LINES - len(self._texts), 0) :]
+        own_files = {frame.file for frame in new if place_of([frame]).is_own}
+        for file in own_files - {frame.file for frame in self._texts}:
+            new += self._search(file, origin)
         cells = find_cells({frame.file for frame in new}, origin.pid, origin.started_at)
         for frame in new:
             if cell := cells.get(frame.file):
                 line, text = cell.line(frame.line)
                 self._in_cells[frame.file, frame.line] = (cell.number, line)
             else:
-                text = _read_line(frame, origin)
+                text = "".join(_lines_of(frame.file, origin)[frame.line - 1 : frame.line])
             self._texts[frame] = masked_source(text.strip(), _LONGEST_LINE) or None
         linecache.clearcache()
+
+    def _search(self, file: str, origin: SourceOrigin) -> Iterator[Frame]:
+        for number, text in enumerate(_lines_of(file, origin), start=1):
+            code, _, _ = text.partition("#")
+            for word in self._words:
+                if word in code:
+                    self._lines_with[word].append(Frame(file, number, ""))
+                    yield Frame(file, number, "")
 
     def named(self, file: str, line: int) -> tuple[str, int]:
         """As an answer has them: a notebook's cell is `<cell 7>`, or `<cell>` where its number isn't known."""
@@ -97,17 +116,17 @@ class SourceLines:
         return replace(answer, **lists)
 
 
-def _read_line(frame: Frame, origin: SourceOrigin) -> str:
-    """Empty if the file can't be read, or has changed since the process started and may now have another line there."""
-    path = os.path.join(origin.directory, frame.file)
+def _lines_of(file: str, origin: SourceOrigin) -> list[str]:
+    """Empty if the file can't be read, or has changed since the process started and may now have other lines."""
+    path = os.path.join(origin.directory, file)
     try:
         status = os.stat(origin.root + path)
         if not stat.S_ISREG(status.st_mode) or status.st_size > _LARGEST_FILE_BYTES:
-            return ""
-        text = linecache.getline(origin.root + path, frame.line)
-        return "" if _changed_at(path, origin.root) > origin.started_at + _START_RESOLUTION_S else text
+            return []
+        lines = linecache.getlines(origin.root + path)
+        return [] if _changed_at(path, origin.root) > origin.started_at + _START_RESOLUTION_S else lines
     except (OSError, ValueError, LookupError):  # the last is for a file that declares a codec which is not for text
-        return ""
+        return []
 
 
 def _changed_at(path: str, root: str) -> float:

@@ -42,6 +42,11 @@ class Frame(NamedTuple):
     function: str
 
 
+def frame_of(file: str, line: int, function: str) -> Frame:
+    """From a job's own texts, which may hold anything."""
+    return Frame(storable(file, _LONGEST_PATH), line, storable(function))
+
+
 class StackSpan(NamedTuple):
     """A time in which one thread's stack stayed the same. Its frames go from the outermost to the innermost."""
 
@@ -80,8 +85,7 @@ def read_spans(trace: bytes, started_at: float) -> list[list[StackSpan]]:
             spans[event.tid].append(StackSpan(changed_at[event.tid], now, tuple(stack)))
         changed_at[event.tid] = now
         if event.ph == "B":
-            file = storable(event.args.filename, _LONGEST_PATH)
-            stack.append(Frame(file, event.args.line or 0, storable(event.name)))
+            stack.append(frame_of(event.args.filename, event.args.line or 0, event.name))
         elif stack:
             stack.pop()
     return list(spans.values())
@@ -154,6 +158,15 @@ def waits_for_others(frames: Sequence[Frame]) -> bool:
     """Whether it stands in a queue, a pipe or a lock of the standard library."""
     innermost = frames[-1].file
     return file_name(innermost) in _FILES_THAT_WAIT and not _is_own(innermost)
+
+
+def waits_in_a_framework(frames: Sequence[Frame]) -> bool:
+    """As it does for a batch, for the GPU, or for other ranks."""
+    return _is_in_a_framework(_beneath_own_code(frames))
+
+
+def is_in_an_event_loop(frames: Sequence[Frame]) -> bool:
+    return any(_EVENT_LOOP.search(frame.file) for frame in frames)
 
 
 def loads_data(frames: Sequence[Frame]) -> bool:

@@ -1,7 +1,7 @@
 """Joins a job's stacks to the moments at which its GPU stood still, and sums that time by line."""
 
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from itertools import pairwise
 from math import inf
 from typing import NamedTuple, TypeVar
@@ -12,7 +12,7 @@ from gputop.analysis.warnings.hang import spins
 from gputop.jobs.figures import longest_first
 from gputop.model import Gpu, PowerSample, Process
 from gputop.why.answer import Line, RankGroup
-from gputop.why.stacks import CodePlace, Frame, StackSpan, Stretch, loads_data, moves, place_of, waits_for_others
+from gputop.why.stacks import CodePlace, Frame, StackSpan, Stretch, moves, place_of, waits_for_others
 
 T = TypeVar("T")
 
@@ -24,7 +24,6 @@ _LEAST_SHARE_PCT = 2.0
 _KEPT_S = 30.0  # far longer than a stretch of stacks waits to be joined
 _WAITS_FOR_OTHERS_SHARE = 0.3  # of the still time
 _WORKERS_AHEAD_SHARE = 0.5  # of the still time
-_LOADS_DATA_SHARE = 0.5  # of the still time
 _LEAST_STILL_SHARE = 0.03  # of the sampled time
 _FEWEST_MOVES = 4  # a job takes a few steps more before it blocks
 _FEWEST_MOVES_PER_S = 0.5
@@ -43,22 +42,27 @@ class LineTally:
         if len(self._seconds) > _MOST_PLACES:
             self._seconds = defaultdict(float, _summed(self._seconds.items())[: _MOST_PLACES // 2])
 
-    def lines(self, source_of: SourceOf, own: bool | None = None) -> list[Line]:
-        """The largest first. `own` chooses the user's own lines, or the libraries'; None is both."""
-        chosen = {place: seconds for place, seconds in self._seconds.items() if own in (None, place.is_own)}
-        frames = _summed((place.frame, seconds) for place, seconds in chosen.items())
-        return [
-            self._line(frame, {place: chosen[place] for place in chosen if place.frame == frame}, source_of(frame))
-            for frame, seconds in frames[:_MOST_LINES]
-            if seconds / self.total_s * 100 >= _LEAST_SHARE_PCT
-        ]
+    def seconds_by_frame(self) -> dict[Frame, float]:
+        """The largest first."""
+        return dict(_summed((place.frame, seconds) for place, seconds in self._seconds.items() if place.frame.file))
 
-    def _line(self, frame: Frame, places: Mapping[CodePlace, float], source: str | None) -> Line:
-        line_s = sum(places.values())
+    def main_place(self, frame: Frame) -> CodePlace:
+        """What the line mostly called."""
+        places = {place: seconds for place, seconds in self._seconds.items() if place.frame == frame}
         calls, _ = _summed((place.calls, seconds) for place, seconds in places.items())[0]
         inside, inside_s = _summed((place.inside, seconds) for place, seconds in places.items())[0]
-        share_pct = round(line_s / self.total_s * 100, 1)
-        return Line(*frame, calls, inside if inside_s > line_s / 2 else None, share_pct, source)
+        return next(iter(places))._replace(calls=calls, inside=inside if inside_s > sum(places.values()) / 2 else None)
+
+    def lines(self, source_of: SourceOf, own: bool | None = None) -> list[Line]:
+        """The largest first. `own` chooses the user's own lines, or the libraries'; None is both."""
+        lines = []
+        for frame, seconds in self.seconds_by_frame().items():
+            if not seconds or (share_pct := seconds / self.total_s * 100) < _LEAST_SHARE_PCT:
+                break
+            place = self.main_place(frame)
+            if own in (None, place.is_own):
+                lines.append(Line(*frame, place.calls, place.inside, round(share_pct, 1), source_of(frame)))
+        return lines[:_MOST_LINES]
 
 
 def _summed(times: Iterable[tuple[T, float]]) -> list[tuple[T, float]]:
@@ -121,7 +125,6 @@ class StillTime:
         self.workers = LineTally()
         self._waited_for_others_s = 0.0
         self._workers_waited_s = 0.0
-        self._loaded_data_s = 0.0
         self._main_has_moved = False
         self._others_have_moved = False
 
@@ -138,8 +141,6 @@ class StillTime:
             still_s = _count(span, moments, self.main_threads)
             if waits_for_others(span.frames):
                 self._waited_for_others_s += still_s
-            if loads_data(span.frames):
-                self._loaded_data_s += still_s
         moving_threads = list(filter(moves, stretch.other_threads))
         self._main_has_moved |= moves(stretch.main_thread)
         self._others_have_moved |= bool(moving_threads)
@@ -162,6 +163,11 @@ class StillTime:
         return self._waited_for_others_s >= self.main_threads.total_s * _WAITS_FOR_OTHERS_SHARE
 
     @property
+    def main_is_seen_elsewhere(self) -> bool:
+        """Than in a wait for its workers."""
+        return self.is_enough_for_lines and not self.main_waits_for_others
+
+    @property
     def only_other_threads_move(self) -> bool:
         return self._others_have_moved and not self._main_has_moved
 
@@ -169,10 +175,6 @@ class StillTime:
     def workers_wait_for_main(self) -> bool:
         workers_wait = self._workers_waited_s > self.workers.total_s * _WORKERS_AHEAD_SHARE
         return workers_wait and not self.main_waits_for_others
-
-    @property
-    def main_loads_data(self) -> bool:
-        return self.is_enough_for_lines and self._loaded_data_s >= self.main_threads.total_s * _LOADS_DATA_SHARE
 
 
 def _count(span: StackSpan, moments: StillMoments, tally: LineTally) -> float:
@@ -182,13 +184,14 @@ def _count(span: StackSpan, moments: StillMoments, tally: LineTally) -> float:
     return still_s
 
 
-def stands_still(util_pct: float | None) -> bool:
-    return util_pct is not None and util_pct < thresholds.STILL_PCT
+def stands_still(gpu: Gpu, util_pct: float | None) -> bool:
+    """Tiny kernels can leave the utilization at 0."""
+    return util_pct is not None and util_pct < thresholds.STILL_PCT and not levels_of(gpu, 0.0).keeps_launching
 
 
 def is_stuck(gpu: Gpu, util_pct: float | None) -> bool:
     """A rank that waits for the others keeps its GPU spinning, while that of the rank it waits for stands still."""
-    return stands_still(util_pct) or (util_pct is not None and spins(levels_of(gpu, 0.0)))
+    return stands_still(gpu, util_pct) or (util_pct is not None and spins(levels_of(gpu, 0.0)))
 
 
 class Stall:

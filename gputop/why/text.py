@@ -9,11 +9,14 @@ from gputop.text import crop
 from gputop.text.commands import short_command
 from gputop.text.document import Block, CodeLine, Document, Fields, Heading, Remark
 from gputop.text.styles import BOLD, DIM, PLAIN
-from gputop.why.answer import JobAnswer, Line, RankGroup, WhyAnswer
+from gputop.why.answer import Finding, JobAnswer, Line, RankGroup, WhyAnswer
 from gputop.why.stacks import location
 
 _COMMAND_CELLS = 60
 _MOST_LINES = 5
+_MOST_KINDS = 5
+_MOST_GAP_LINES = 3
+_GAPS_WORTH_TELLING_PCT = 10
 _MOST_RANKS_LISTED = 4
 
 
@@ -23,8 +26,8 @@ def document(answer: WhyAnswer) -> Document:
     blocks: list[Block] = []
     for job in answer.jobs:
         heading = Heading(f"{title(job)}, watched for {units.duration(answer.seconds)}")
-        verdict = Fields([("Verdict", f"{verdict_name(job)}. {job.verdict.text}")])
-        blocks += ["", heading, "", verdict, *remarks(job)]
+        verdict = Fields([("Verdict", f"{verdict_name(job)}. {verdict_text(job)}".rstrip())])
+        blocks += ["", heading, "", *findings(job), verdict, *remarks(job)]
     return blocks[1:]
 
 
@@ -39,23 +42,50 @@ def verdict_name(job: JobAnswer) -> str:
     return VERDICTS[job.verdict.code].label.capitalize()
 
 
+def verdict_text(job: JobAnswer) -> str:
+    """Empty where a finding has already said the same."""
+    return "" if job.verdict.cause in [finding.code for finding in job.findings] else job.verdict.text
+
+
+def findings(job: JobAnswer) -> Iterator[Remark]:
+    """They lead the answer."""
+    for finding in job.findings:
+        cost = f" That costs {units.percent(finding.cost_pct)} of its time." if finding.cost_pct else ""
+        advice = finding.advice[0].upper() + finding.advice[1:]
+        lines = [_code_line(finding, inside=finding.inside)] if finding.file else []
+        yield Remark("Finding", f"{finding.evidence}.{cost} {advice}.", lines)
+    if job.was_seen_at_work and not job.findings:
+        waits = job.verdict.code in ("waiting", "holding")
+        yield Remark(
+            "Findings", "None of the known mistakes explains the waiting." if waits else "No mistake was found."
+        )
+
+
 def remarks(job: JobAnswer) -> Iterator[Remark]:
     """All that follows the verdict."""
     lines = sorted([*job.lines, *job.library_lines], key=lambda line: line.share_pct, reverse=True)
     # For a lone process that stands still, the lines say the same.
     tells_ranks = bool(job.ranks) and (len(job.pids) > 1 or not lines)
+    has_gaps = (job.gap_pct or 0) >= _GAPS_WORTH_TELLING_PCT
     if tells_ranks:
         sentence = "No work was seen on its GPUs." if len(job.gpus) > 1 else "No work was seen on its GPU."
         yield Remark("Stuck", sentence, [_code_line(group, _who(group, len(job.pids))) for group in job.ranks])
-    elif lines:
+    elif lines and job.gap_pct is None:
         sentence = f"The GPU stood still for {units.percent(job.still_pct)} of the time, with the job at:"
         yield Remark("Lines", sentence, _with_shares(lines))
-    elif job.stacks == "sampled":
+    elif lines and has_gaps:
+        yield Remark("Lines", "While the GPU stood still, the job was at:", _with_shares(lines[:_MOST_GAP_LINES]))
+    elif job.stacks == "sampled" and job.gap_pct is None and not job.findings:
         yield Remark("Lines", "The GPU hardly stood still, so no line of Python holds it up.")
     if job.worker_lines:
         yield Remark("Workers", "Meanwhile its workers were at:", _with_shares(job.worker_lines))
-    if job.advice:
-        yield Remark("Advice", job.advice)
+    if has_gaps:
+        sentence = f"The GPU had no work for {units.percent(job.gap_pct)} of the traced time"
+        ending = ", after a call from:" if job.gap_lines else "."
+        yield Remark("Gaps", sentence + ending, _with_shares(job.gap_lines[:_MOST_GAP_LINES]))
+    if job.gpu_kinds:
+        kinds = ", ".join(f"{each.kind} {units.percent(each.share_pct)}" for each in job.gpu_kinds[:_MOST_KINDS])
+        yield Remark("GPU time", f"Its work was {kinds}.", _with_shares(job.gpu_lines))
     for note in job.notes:
         yield Remark("Note", note)
 
@@ -64,12 +94,13 @@ def _with_shares(lines: Sequence[Line]) -> list[CodeLine]:
     return [_code_line(line, inside=line.inside)._replace(share_pct=line.share_pct) for line in lines[:_MOST_LINES]]
 
 
-def _code_line(place: Line | RankGroup, who: str = "", inside: str | None = None) -> CodeLine:
+def _code_line(place: Line | RankGroup | Finding, who: str = "", inside: str | None = None) -> CodeLine:
     """`Rank 2 is at train.py:7 in next_batch`."""
-    where = location(place.file, place.line)
+    where = location(place.file or "", place.line or 0)
+    function = f" in {place.function}" if place.function else ""
     calling = f", calling {place.calls}" if place.calls else ""
     mostly = f", mostly in {inside}" if inside else ""
-    return CodeLine([(who, PLAIN), (where, BOLD), (f" in {place.function}{calling}{mostly}", DIM)], place.source)
+    return CodeLine([(who, PLAIN), (where, BOLD), (function + calling + mostly, DIM)], place.source)
 
 
 def _who(group: RankGroup, processes: int) -> str:

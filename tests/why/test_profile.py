@@ -206,7 +206,8 @@ def test_a_busy_child_may_not_be_what_the_main_thread_waits_for(main, is_doubted
 
 
 def waiting(cause=None, **fields):
-    return gpu(util=8.0, verdict=Verdict("waiting", cause=cause), **fields)
+    verdict = Verdict("waiting", cause=cause, evidence=cause and "It was seen").with_advice("mend it")
+    return gpu(util=8.0, verdict=verdict, **fields)
 
 
 def functions(lines):

@@ -117,18 +117,34 @@ class DroppedRecord(_Record, frozen=True, tag="dropped"):
     count: int
 
 
-class ProblemRecord(_Record, frozen=True, tag="problem"):
-    """`code` is one of these:
+_PROBLEMS = {
+    "old_cupti": "its CUPTI is older than CUDA 12, and can't be switched on safely in a running job.",
+    "profiler": "it runs a profiler of its own, and CUPTI serves only one.",
+    "unannounced_profiler": "it may start a profiler unseen. Let its Python keep PYTHONPATH: no -I, -E or -S.",
+    "starting": "CUDA was still starting.",
+    "exiting": "it was ending.",
+    # The rest are what client.py finds.
+    "no_tracer": "it has no tracer, as when a launcher drops CUDA_INJECTION64_PATH.",
+    "another_user": "only its own user may ask its tracer.",
+    "no_answer": "its tracer gave no answer.",
+}
 
-    cupti                 it can't be loaded or has failed, and `detail` says how
-    old_cupti             it is too old to be switched on in a running job
-    profiler              a profiler of the job's own has CUPTI
-    unannounced_profiler  the job has CUPTI, and sitecustomize.py is not there to say when it will use it
-    starting, exiting     the process is doing so
-    """
+
+class ProblemRecord(_Record, frozen=True, tag="problem"):
+    """Why there are no records. With the code `cupti`, `detail` is CUPTI's or the loader's own message."""
 
     code: str
     detail: str
+
+    @property
+    def explanation(self) -> str:
+        """It ends a sentence, and says what to do where that is known."""
+        if self.code in _PROBLEMS:
+            return _PROBLEMS[self.code]
+        error = storable(self.detail)
+        if "PRIVILEGES" in error:
+            return f"{error}. The driver keeps profiling for administrators (NVreg_RestrictProfilingToAdminUsers)."
+        return f"{error}. Set GPUTOP_CUPTI to a libcupti.so that suits this driver and GPU."
 
 
 Record = (

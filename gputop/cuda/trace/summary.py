@@ -11,9 +11,8 @@ from gputop.cuda.kernels import count, percent_of, readable_names, resource_name
 from gputop.cuda.occupancy.architectures import ARCHS
 from gputop.cuda.occupancy.calculator import Block, CannotLaunch, ceiling, occupancy
 from gputop.cuda.trace.model import Copy, Kernel, LaunchShape, Overlap, Trace, TraceFinding
-from gputop.cuda.trace.records import ProblemRecord
 from gputop.cuda.trace.totals import ShapeKey, TraceTotals
-from gputop.text import crop, storable
+from gputop.text import crop
 from gputop.units import precise_duration
 
 _SERIAL_BELOW_PCT = 5  # kernels that follow each other closely may touch
@@ -242,24 +241,12 @@ def _notes_on_processes(totals: TraceTotals) -> list[str]:
     of_all = f"of {totals.processes} CUDA {noun}"
     notes = []
     for problem, number in Counter(totals.problems).items():
-        notes.append(f"The trace of {number} {of_all} is incomplete: {with_remedy(problem)}")
+        notes.append(f"The trace of {number} {of_all} is incomplete: {problem.explanation}")
     if unflushed := totals.unflushed_processes:
         notes.append(
             f"{unflushed} {of_all} did not flush (killed, _exit, or still running): the last launches are missing."
         )
     return notes
-
-
-def with_remedy(problem: ProblemRecord) -> str:
-    """It ends a sentence, and says what to do where that is known."""
-    if problem.code == "profiler":
-        return "the job runs a profiler of its own, which gets CUPTI from its start on."
-    error = storable(problem.detail)
-    if "PRIVILEGES" in error:
-        return f"{error}. The driver keeps profiling for administrators (NVreg_RestrictProfilingToAdminUsers)."
-    if "CUPTI_ERROR" in error or "libcupti" in error:
-        return f"{error}. Set GPUTOP_CUPTI to a libcupti.so that suits this driver and GPU."
-    return f"{error}."
 
 
 def _processes_shared_a_gpu(totals: TraceTotals) -> bool:

@@ -20,6 +20,14 @@ from gputop.errors import GputopError
 _FLAGS = ("-std=gnu11", "-O2", "-shared", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wl,-z,nodelete")
 
 
+def has_a_driver() -> bool:
+    """Whether the tracer could work here at all."""
+    try:
+        return sys.platform == "linux" and bool(driver_major())
+    except GputopError:
+        return False
+
+
 def environment(program: str, fallback: Path) -> dict[str, str]:
     """The variables that put the tracer into each process of a job. `fallback` is as for `build`.
 

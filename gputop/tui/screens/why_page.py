@@ -106,5 +106,6 @@ def _job_blocks(job: JobAnswer) -> Iterator[Block]:
     verdict_style = bold(status.style_of(job.verdict.code))
     yield ""
     yield Heading(text.title(job))
-    yield Paragraph([(text.verdict_name(job), verdict_style), (f"  {job.verdict.text}", PLAIN)])
+    yield Paragraph([(text.verdict_name(job), verdict_style), (f"  {text.verdict_text(job)}", PLAIN)])
+    yield from text.findings(job)
     yield from text.remarks(job)

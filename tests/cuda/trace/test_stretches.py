@@ -177,7 +177,7 @@ def test_a_job_of_many_calls_ends_its_stretch_by_itself(start):
     request = StretchRequest(job.pid)
     assert request.wait_until_recording() is None
     job.run("while job.cupti.fake_in_use(): job.call()")
-    assert 50_000 < len(request.finish()) < 500_000
+    assert 30_000 < len(request.finish()) < 500_000
 
 
 @pytest.fixture
