@@ -19,8 +19,25 @@ def random_field():
     return cupy.asarray(numpy.random.default_rng(0).random((SIDE, SIDE)))
 
 
+@cupy.fuse()
+def average(up, down, left, right):
+    return (up + down + left + right) * 0.25
+
+
 def relax(u):
-    u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) * 0.25  # planted: cupy_no_pool
+    u[1:-1, 1:-1] = average(u[:-2, 1:-1], u[2:, 1:-1], u[1:-1, :-2], u[1:-1, 2:])  # planted: cupy_no_pool
+
+
+def relax_step_by_step(u):
+    u[1:-1, 1:-1] = (u[:-2, 1:-1] + u[2:, 1:-1] + u[1:-1, :-2] + u[1:-1, 2:]) * 0.25  # planted: cupy_stencil
+
+
+def cupy_stencil(mended):
+    field = random_field()
+    while True:
+        for _ in range(20):
+            (relax if mended else relax_step_by_step)(field)
+        tick()
 
 
 def healthy_cupy():

@@ -1,6 +1,6 @@
 """What the jobs here share, whatever their framework: their command line, their start and their clock.
 
-A job prints the monotonic time after each step. It ends after `--seconds`, or at the step that follows SIGUSR1.
+A job prints the monotonic time after each step. It ends after `--seconds`, or at the step that follows SIGWINCH.
 With JOB_WAITS set, it imports its libraries, prints "ready" and its PID, and waits for its stdin to close before it
 touches CUDA, so that several can get ready at once.
 """
@@ -58,7 +58,7 @@ def main(jobs, imports_of=lambda name: (), before=lambda: None):
         parser.error(f"{args.name} has nothing to mend")
     _end_after(args.seconds)
     _turns = args.turns and os.open(args.turns, os.O_RDONLY)
-    signal.signal(signal.SIGUSR1, lambda *_: _end_after(0))
+    signal.signal(signal.SIGWINCH, lambda *_: _end_after(0))  # Triton's LLVM takes the usual signals for itself
     _wait_for_start(imports_of(args.name))
     before()
     job(args.mended) if can_be_mended else job()

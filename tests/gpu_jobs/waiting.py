@@ -95,7 +95,7 @@ class Job:
     def ask_to_end(self):
         for pid in self.own_pids if self._process.poll() is None else ():
             with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGUSR1)
+                os.kill(pid, signal.SIGWINCH)
 
     def end(self, timeout_s=30):
         """Has the job exit after its next step, so that a prefix can report. Returns the exit code."""
