@@ -1,24 +1,24 @@
 """What looking inside a job costs it. Needs Linux and PyTorch.
 
-python benchmarks/why_overhead.py --real              # `run --why`, over a job's first minute on an idle GPU of 80 GB
+python benchmarks/why_overhead.py --real              # `run --why`, over a job's first minute on an idle GPU
 python benchmarks/why_overhead.py --real --kernels    # the same for `run --kernels`
 python benchmarks/why_overhead.py --real --attach     # `gputop why`, on a job that was started plainly
 python benchmarks/why_overhead.py --real --memory     # whether memory grows with the length of a job
 
 Without --real the jobs run on the CPU and are listed on the simulated driver, so there are no kernels to trace.
 
-A launch-bound job's pace differs between processes, and drifts. So several plain and several traced copies of each job
-live through the same minute, and take short turns on the same two cores. A copy that waits for its turn is not stopped,
-so its stretches come when they would anyway, and its turns are a fair sample of its minute. The first step of a turn
-is not counted: it pays for cold caches, and for what the tracer began in between. The plain copies also bear whatever
-gputop's reading of the driver costs, which step_time.py measures.
+A launch-bound job's pace differs between processes, and drifts. So a plain and a traced copy take turns on the same two
+cores. For the first seconds gputop is held, which gives the ratio of the two paces without it. Then it is let go, and
+for a minute the traced copy has most of the time, while the plain one has just enough to show the drift. The first step
+of a turn is not counted, as it pays for cold caches. The plain copy also bears whatever gputop's reading of the driver
+costs, which step_time.py measures.
 """
 
 import argparse
 import json
 import math
 import os
-import random
+import signal
 import subprocess
 import sys
 import tempfile
@@ -33,8 +33,9 @@ from cost import RealMachine, Rig
 from tests.gpu_jobs.waiting import Job
 
 GPUTOP = (sys.executable, "-m", "gputop")
-# How many plain copies there are of each job, and as many traced, and the steps of a turn.
-JOBS = {"healthy_transformer": (2, 5), "tiny_kernels": (4, 10)}
+JOBS = {"healthy_transformer": 3, "tiny_kernels": 6}  # and the steps of a short turn
+LONG_TURN = 6  # short ones
+WARM_UP_S, CALIBRATION_S = 1.5, 8
 TURN_TIMEOUT_S = 60
 
 
@@ -42,8 +43,7 @@ class Copy:
     """A process of a job, under `gputop run` if there are flags for that. With `turns` it steps only when told to."""
 
     def __init__(self, name, flags, cleanup, turns=False):
-        self.name, self.is_traced = name, bool(flags)
-        self.step_s = []  # the mean of each turn
+        self.name = name
         self.memory = []
         self._folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         arguments = ["--seconds", "inf"]
@@ -76,10 +76,11 @@ class Copy:
                     os.sched_setaffinity(int(thread.name), {backward_core})
 
     def take_turn(self, steps):
+        """Returns the mean time of a step."""
         before = self.job.steps
         os.write(self._turns, b"." * steps)
         self.job.wait_for_steps(before + steps, TURN_TIMEOUT_S)
-        self.step_s.append((self.job.step_times[-1] - self.job.step_times[before]) / (steps - 1))
+        return (self.job.step_times[-1] - self.job.step_times[before]) / (steps - 1)
 
     def measure_memory(self):
         """RSS in MiB of the job, and of gputop's own processes. py-spy comes and goes, and is left out."""
@@ -119,48 +120,46 @@ def error_of_mean(values):
     return math.sqrt(variance(values) / len(values)) if len(values) > 1 else 0.0
 
 
-def print_cost(name, plain, traced):
-    """The error is the larger of two: that from the spread between rounds, and that from the spread between copies."""
-    arms = (plain, traced)
-    by_copy = [[mean(copy.step_s) for copy in arm] for arm in arms]
-    by_round = [[mean(turns) for turns in zip(*(copy.step_s for copy in arm), strict=True)] for arm in arms]
-    differences = [with_it - without for without, with_it in zip(*by_round, strict=True)]
-    step_s = mean(by_copy[0])
-    error = max(error_of_mean(differences), math.hypot(*map(error_of_mean, by_copy))) / step_s
-    print(f"{name}: {mean(differences) / step_s:+.2%}, with a standard error of {error:.2%}")
-    print(f"  {len(differences)} rounds, median {median(differences) / step_s:+.2%}, in order:", end="")
-    print("".join(f" {each / step_s:+.0%}" for each in differences))
-    for label, arm, paces in zip(("plain", "traced"), arms, by_copy, strict=True):
-        print(f"  {label:6}  ms a step: {', '.join(f'{1000 * each:.2f}' for each in paces)}", end="")
-        for whose in ("job", "gputop") if arm is traced else ("job",):
-            first, last = (mean(copy.memory[at][whose] for copy in arm) for at in (0, -1))
-            print(f"; {whose} {first:.0f} to {last:.0f} MiB", end="")
-        print(flush=True)
-    for copy in traced:
-        print(f"  seen: {copy.what_was_seen()}")
+def ratios_of_turns(plain, traced, seconds, traced_turns=1):
+    """Of the traced copy's step to the plain one's, before and after it."""
+    steps, deadline, ratios = JOBS[plain.name], time.monotonic() + seconds, []
+    before = plain.take_turn(steps)
+    while time.monotonic() < deadline:
+        with_it, after = traced.take_turn(steps * traced_turns), plain.take_turn(steps)
+        ratios.append(with_it / mean([before, after]))
+        before = after
+    return ratios
 
 
 def compare_copies(args, flags, machine, cleanup):
-    names = [args.job] if args.job else list(JOBS)
-    copies = [
-        Copy(name, its_flags, cleanup, turns=True)
-        for name in names
-        for its_flags in [(), flags] * (args.copies or JOBS[name][0])
+    pairs = [
+        [Copy(name, its, cleanup, turns=True) for its in ((), flags)] for name in ([args.job] if args.job else JOBS)
     ]
-    start(copies, machine)
-    deadline = time.monotonic() + args.seconds
-    for copy in copies:
-        copy.pin()
-        copy.measure_memory()
-    while time.monotonic() < deadline:
-        for copy in random.sample(copies, len(copies)):
-            copy.take_turn(JOBS[copy.name][1])
-    for copy in copies:
-        copy.measure_memory()
-        copy.take_last_turn()
-    for name in names:
-        own = [copy for copy in copies if copy.name == name]
-        print_cost(name, *([copy for copy in own if copy.is_traced == wanted] for wanted in (False, True)))
+    for plain, traced in pairs:
+        traced.job.wait_until_ready()
+        os.kill(traced.job.pid, signal.SIGSTOP)
+        start([plain, traced], machine)
+        plain.pin()
+        traced.pin()
+        ratios_of_turns(plain, traced, WARM_UP_S)
+        # The trace of all kernels is on from the start, so nothing shows how the two would compare without it.
+        without = [1.0] if args.kernels else ratios_of_turns(plain, traced, CALIBRATION_S)
+        traced.measure_memory()
+        os.kill(traced.job.pid, signal.SIGCONT)
+        costs = [ratio / mean(without) - 1 for ratio in ratios_of_turns(plain, traced, args.seconds, LONG_TURN)]
+        traced.measure_memory()
+        plain.take_last_turn()
+        traced.take_last_turn()
+
+        error = math.hypot(error_of_mean(costs), error_of_mean(without))
+        print(f"{plain.name}: {mean(costs):+.2%}, with a standard error of {error:.2%}")
+        print(
+            f"  the median of {len(costs)} turns is {median(costs):+.2%}; in order:",
+            *(f"{each:+.0%}" for each in costs),
+        )
+        first, last = traced.memory
+        print(*(f"  {whose} {first[whose]:.0f} to {last[whose]:.0f} MiB" for whose in first))
+        print(f"  seen: {traced.what_was_seen()}", flush=True)
 
 
 def watch_memory(args, flags, machine, cleanup):
@@ -211,8 +210,7 @@ if __name__ == "__main__":
     mode = parser.add_mutually_exclusive_group()
     mode.add_argument("--attach", action="store_true")
     mode.add_argument("--memory", action="store_true")
-    parser.add_argument("--job", choices=JOBS, help="give this job all of the time")
-    parser.add_argument("--copies", type=int, help="so many plain copies of a job, and so many traced")
+    parser.add_argument("--job", choices=JOBS, help="only this job")
     parser.add_argument("--seconds", type=float, default=60)
     args = parser.parse_args()
     flags = ("--kernels" if args.kernels else "--why",)
