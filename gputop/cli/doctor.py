@@ -88,6 +88,7 @@ def _examine(words: Sequence[str], config: SamplerConfig, report: _DoctorReport)
         report.add("Jobs", system.job_findings())
         snapshot = _first_snapshot(source)
     report.add("Start-up", system.start_up_findings(snapshot, time.monotonic() - began))
+    report.add("Tracing, for run --why and --kernels", system.tracer_findings(snapshot))
     for gpu in choose_gpus(snapshot.gpus, words) if words and snapshot.gpus else snapshot.gpus:
         report.add(gpus.title(gpu), gpus.findings(gpu, snapshot, config.counters))
     return snapshot

@@ -3,6 +3,7 @@
 import os
 import platform
 import re
+import shlex
 import shutil
 import sys
 from collections.abc import Iterator
@@ -12,7 +13,7 @@ from pathlib import Path
 
 from gputop import settings, terminal, units
 from gputop.doctor.report import Diagnosis
-from gputop.errors import AT_THE_PROCESS_LIMIT, UsageError
+from gputop.errors import AT_THE_PROCESS_LIMIT, GputopError, UsageError
 from gputop.host.activity.reader import scheduler_times
 from gputop.host.machine import is_wsl
 from gputop.host.namespace import in_pid_namespace
@@ -25,6 +26,7 @@ _CONTAINER_FILES = {"/.dockerenv": "Docker", "/run/.containerenv": "Podman", "/.
 _TERMINAL_VARIABLES = ("TERM", "LC_ALL", "LANG", "NO_COLOR")
 SLOW_START_S = 5.0
 _LOADING_S = 15.0
+_OLDEST_CUDA_FOR_WHY = 12  # as in injected/recorder.c
 _OTHER_BINDINGS = ("pynvml", "nvidia-ml-py3")
 
 
@@ -168,6 +170,30 @@ def _ptrace() -> Diagnosis:
         return Diagnosis("Ptrace", f"{setting}: only root can read stacks", f"For the lines, {with_sudo}.")
     remedy = f"For the lines, start the job with `gputop run --why -- CMD`, or {with_sudo}."
     return Diagnosis("Ptrace", f"{setting}: `gputop why` gives the cause, but no lines", remedy)
+
+
+def tracer_findings(first: Snapshot) -> Iterator[Diagnosis]:
+    """What `run --why` and `--kernels` need to look inside a job. It loads and compiles nothing."""
+    from gputop.cuda.cupti import find_cupti
+    from gputop.cuda.trace.tracer import find_compiler
+
+    cuda_version = next((gpu.cuda_version for gpu in first.gpus if gpu.cuda_version), None)
+    if sys.platform != "linux" or not cuda_version:
+        return
+    major = int(float(cuda_version))
+    try:
+        yield Diagnosis("Compiler", shlex.join(find_compiler()))
+    except GputopError as error:
+        yield Diagnosis("Compiler", str(error))
+    try:
+        yield Diagnosis("CUPTI", find_cupti(major, "python"))
+    except GputopError as error:
+        yield Diagnosis("CUPTI", str(error), "None is needed if the job's own Python has one, as with PyTorch.")
+    if major < _OLDEST_CUDA_FOR_WHY:
+        text = f"the driver is for CUDA {cuda_version}, so `run --why` gives only stacks"
+        yield Diagnosis("Driver", text, f"Upgrade it to CUDA {_OLDEST_CUDA_FOR_WHY} or newer.")
+    if other := os.environ.get("CUDA_INJECTION64_PATH"):
+        yield Diagnosis("Other tool", f"{other} already traces CUDA here", "Unset CUDA_INJECTION64_PATH.")
 
 
 def _installed(*distributions: str) -> list[str]:

@@ -107,3 +107,14 @@ def test_paths_lose_the_names_of_users(monkeypatch, path, shared):
     monkeypatch.setenv("USER", "alice")
     monkeypatch.setattr(os.path, "expanduser", lambda _: "/people/a17")
     assert shareable(f"{path}, /people/a17/x") == f"{shared}, ~/x"
+
+
+def test_it_says_what_the_tracer_lacks_and_counts_that_as_no_problem(machine, tmp_path):
+    rig = machine()
+    (tmp_path / "libcupti.so.13").write_bytes(b"\x7fELF")
+    _, report = examine(rig, env={"GPUTOP_CUPTI": str(tmp_path / "libcupti.so.13"), "CC": "cc -w"})
+    assert "Tracing, for run --why and --kernels Compiler cc -w CUPTI /" in report
+
+    code, report = examine(rig, env={"GPUTOP_CUPTI": "/nowhere", "PATH": "/nowhere", "CUDA_INJECTION64_PATH": "/a.so"})
+    assert code == 0
+    assert all(remedy in report for remedy in ("install gcc", "point it at a libcupti.so", "Unset CUDA_INJECTION64"))

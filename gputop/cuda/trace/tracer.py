@@ -48,7 +48,7 @@ def build(fallback: Path) -> Path:
     folder = _private_cache() or fallback
     library = folder / _library_name()
     if not library.exists():
-        compiler = _find_compiler()
+        compiler = find_compiler()
         # It is built aside and then renamed, so that no job loads half a file.
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
             built = Path(scratch, library.name)
@@ -65,7 +65,7 @@ def _library_name() -> str:
     return f"tracer-{digest[:16]}.so"
 
 
-def _find_compiler() -> list[str]:
+def find_compiler() -> list[str]:
     """The words that start it: CC may have several, as in `ccache gcc`."""
     for words in (shlex.split(os.environ.get("CC", "")), ["cc"], ["gcc"], ["clang"]):
         if words and shutil.which(words[0]):
