@@ -1,6 +1,7 @@
 """All the code that gputop ever puts into a job, which only `run --why` and `run --kernels` do.
 
-The C files make up the tracer, which the CUDA driver loads. `sitecustomize.py` runs as each Python process starts.
+The C files make up the tracer, which the CUDA driver loads. As each Python process starts, `sitecustomize.py`
+runs `gputop_startup.py`.
 """
 
 import os

@@ -27,7 +27,8 @@ static bool find_python(void) {
     return this_thread_state && line_at_offset && length_of && character_at;
 }
 
-/* With a pipe, the kernel does the reading, so a bad address gives zeros where it would otherwise crash. */
+/* A layout on trial is read through a pipe: the kernel then does the reading, so a bad address gives zeros where it would
+ * otherwise crash. A proven one is read directly, and `pipe` is NULL. */
 static void read_memory(const int *pipe, uintptr_t address, void *value, ssize_t size) {
     if (!pipe) {
         memcpy(value, (void *)address, size);

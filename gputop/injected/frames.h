@@ -10,7 +10,7 @@
 
 enum { ABSENT = -1, MOST_FRAMES = 256 };
 
-/* Byte offsets in CPython's structs, which differ between its versions. sitecustomize.py has their values. */
+/* Byte offsets in CPython's structs, which differ between its versions. gputop_startup.py has their values. */
 typedef struct {
     int cframe;        /* in the thread state, or ABSENT where that points to the current frame itself */
     int current_frame; /* in the cframe, or else in the thread state */

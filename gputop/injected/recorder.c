@@ -47,12 +47,9 @@ static int note_if_cupti(struct dl_phdr_info *library, size_t size, void *found)
 
 #define FIND(function) (cupti.function = dlsym(library, "cupti" #function))
 
-Problem load_cupti(void) {
+Problem load_cupti(const char *path) {
     if (is_loaded) return NO_PROBLEM;
-    /* Two copies of CUPTI can't share a process, so one that the job has loaded comes first. */
-    const char *path = NULL;
     was_loaded_by_the_job = dl_iterate_phdr(note_if_cupti, &path);
-    if (!path) path = getenv("GPUTOP_TRACE_CUPTI");
     if (!path) return (Problem){"cupti", "no libcupti was named"};
     void *library = dlopen(path, RTLD_LAZY);
     if (!library) return (Problem){"cupti", dlerror()};
@@ -176,7 +173,7 @@ static void take_buffer(void *context, uint32_t stream, uint8_t *buffer, size_t 
     cupti.ActivityGetNumDroppedRecords(context, stream, &dropped);
     Sink *sinks[] = {&whole_job, &stretch};
     for (size_t i = 0; i < COUNT(sinks); i++) {
-        if (sinks[i]->socket < 0) continue;
+        if (!sink_is_open(sinks[i])) continue;
         sink_count_dropped(sinks[i], dropped);
         void *record = NULL;
         while (used && cupti.ActivityGetNextRecord(buffer, used, &record) == 0) write_work(sinks[i], record);
@@ -275,6 +272,7 @@ void stop_recording_calls(void) {
 }
 
 bool has_lost_cupti(void) {
+    if (records_calls) return false; /* the subscriber is the tracer itself */
     void *trial;
     int status = cupti.Subscribe(&trial, on_call, NULL);
     if (status == 0) cupti.Unsubscribe(trial);

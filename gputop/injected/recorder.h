@@ -18,7 +18,8 @@ typedef struct {
 #define NO_PROBLEM ((Problem){NULL, ""})
 #define ANOTHER_PROFILER ((Problem){"profiler", ""})
 
-Problem load_cupti(void);
+/* Two copies of CUPTI can't share a process, so `path` is only for a job that has loaded none. */
+Problem load_cupti(const char *path);
 /* Whether the job had loaded CUPTI itself, and so has a profiler that it may start. */
 bool job_has_cupti(void);
 /* Whether a profiler has taken CUPTI over. CUPTI serves one client, and doesn't tell the first about a second. */

@@ -1,12 +1,14 @@
 #define _GNU_SOURCE
 #include "sink.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/time.h>
 #include <sys/un.h>
 #include <unistd.h>
 
@@ -33,15 +35,22 @@ int listen_on(const char *name) {
     return listener;
 }
 
-int connect_to(const char *name) {
+void limit_each_send(int socket, int seconds) {
+    struct timeval limit = {.tv_sec = seconds};
+    setsockopt(socket, SOL_SOCKET, SO_SNDTIMEO, &limit, sizeof limit);
+}
+
+int connect_to(const char *name, int patience_s) {
     struct sockaddr_un address;
     socklen_t length = abstract_address(&address, name);
     int connection = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC, 0);
     if (connection < 0) return -1;
+    limit_each_send(connection, patience_s); /* it also limits `connect`, which waits once a stopped gputop's queue is full */
     if (connect(connection, (struct sockaddr *)&address, length) != 0) {
         close(connection);
         return -1;
     }
+    limit_each_send(connection, 0);
     return connection;
 }
 
@@ -69,6 +78,13 @@ bool sink_open(Sink *sink, int socket) {
     return true;
 }
 
+bool sink_is_open(Sink *sink) {
+    pthread_mutex_lock(&sink->lock);
+    bool is_open = sink->socket >= 0;
+    pthread_mutex_unlock(&sink->lock);
+    return is_open;
+}
+
 /* Returns what was pending, for the caller to free. The caller holds the lock. */
 static char *take_pending(Sink *sink, size_t *size) {
     *size = 0;
@@ -90,6 +106,7 @@ void sink_close(Sink *sink) {
     int socket = sink->socket;
     sink->socket = -1;
     pthread_mutex_unlock(&sink->lock);
+    shutdown(socket, SHUT_RDWR); /* a child that was forked just now may have a copy */
     close(socket);
 }
 
@@ -185,6 +202,7 @@ bool sink_send(Sink *sink) {
     size_t sent = 0;
     while (sent < size) {
         ssize_t count = send(sink->socket, text + sent, size - sent, MSG_NOSIGNAL);
+        if (count < 0 && errno == EINTR) continue; /* the job was stopped for a while, which no mask prevents */
         if (count < 0) break;
         sent += count;
     }

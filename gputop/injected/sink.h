@@ -21,10 +21,13 @@ typedef struct {
 
 /* Both return a socket, or -1. The names are abstract, so they leave no file behind. */
 int listen_on(const char *name);
-int connect_to(const char *name);
+int connect_to(const char *name, int patience_s);
+/* Zero is for no limit. */
+void limit_each_send(int socket, int seconds);
 
 /* Takes over the socket. It fails, and closes that, unless the other end is this process's user. */
 bool sink_open(Sink *sink, int socket);
+bool sink_is_open(Sink *sink);
 void sink_close(Sink *sink);
 /* For a forked child, which has none of the parent's other threads. */
 void sink_abandon(Sink *sink);
@@ -42,7 +45,7 @@ bool sink_needs_definition(Sink *sink, uint64_t hash, uint32_t *id);
 uint64_t add_to_hash(uint64_t hash, uint64_t value);
 
 size_t sink_pending_bytes(Sink *sink);
-/* Returns false if the reader has gone. It waits for as long as the reader does. */
+/* Returns false if the reader has gone. It waits for a slow one, within `limit_each_send`. */
 bool sink_send(Sink *sink);
 
 /* Both write JSON: a character within a string, and a whole string with a character for each byte. */

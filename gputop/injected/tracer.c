@@ -3,6 +3,9 @@
  *   for `run --kernels`, all of the GPU's work, which it sends to the socket that GPUTOP_TRACE_KERNELS names;
  *   for `run --why`, a short stretch whenever gputop connects to the process. Until then it doesn't touch CUPTI.
  *
+ * Each of the two has a sink (sink.c) and a thread that sends what is in it. recorder.c fills the sinks from CUPTI, and
+ * frames.c adds the Python stacks. `control` is locked before a sink, never after.
+ *
  * It only records. gputop/cuda/trace/records.py describes the records, and all sums are made there.
  * Whatever goes wrong here, the job must go on, so the tracer prints nothing and never waits long on the job's threads. */
 #define _GNU_SOURCE
@@ -12,6 +15,7 @@
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <time.h>
@@ -23,7 +27,7 @@
 enum { TICK_MS = 20, TICKS_BETWEEN_FLUSHES = 10 };
 /* The cost of a stretch is in its records, so a job that makes many gets a shorter one. */
 enum { MOST_STRETCH_BYTES = 3 << 20, LONGEST_STRETCH_TICKS = 10000 / TICK_MS };
-enum { PATIENCE_S = 5 };
+enum { PATIENCE_S = 5, CONNECT_PATIENCE_S = 1 };
 
 /* Held to call the recorder, and to change what follows. It is never held while records are sent. */
 static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;
@@ -31,6 +35,7 @@ static atomic_bool records_whole_job, records_stretch;
 static atomic_bool is_exiting, job_profiles_itself;
 
 static bool has_started, hears_of_profilers;
+static const char *our_cupti;
 static int listener = -1;
 static pthread_t whole_job_thread;
 static bool has_whole_job_thread;
@@ -68,6 +73,7 @@ static bool start_thread(pthread_t *thread, void *(*work)(void *)) {
     pthread_sigmask(SIG_SETMASK, &all, &before);
     bool is_running = pthread_create(thread, NULL, work, NULL) == 0;
     pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (is_running) pthread_setname_np(*thread, "gputop-tracer");
     return is_running;
 }
 
@@ -86,7 +92,7 @@ static Problem start_stretch(void) {
     if (is_exiting) return (Problem){"exiting", ""};
     if (job_profiles_itself) return ANOTHER_PROFILER;
     if (!describe_devices(&stretch)) return (Problem){"starting", ""};
-    Problem problem = load_cupti();
+    Problem problem = load_cupti(our_cupti);
     if (problem.code) return problem;
     /* A profiler that starts during a stretch never records anything, so the tracer must be told of it beforehand. */
     if (job_has_cupti() && !hears_of_profilers) return (Problem){"unannounced_profiler", ""};
@@ -127,7 +133,7 @@ static void record_a_stretch(void) {
     if (problem.code) write_problem(&stretch, problem);
     sink_send(&stretch);
 
-    for (int ticks = 0; records_stretch && ticks < LONGEST_STRETCH_TICKS; ticks++) {
+    for (int ticks = 0; records_stretch && !is_exiting && ticks < LONGEST_STRETCH_TICKS; ticks++) {
         if (reader_has_enough(TICK_MS) || sink_pending_bytes(&stretch) > MOST_STRETCH_BYTES) break;
     }
     pthread_mutex_lock(&control);
@@ -145,8 +151,7 @@ static void *serve_stretches(void *unused) {
             continue;
         }
         /* A reader that was stopped, as by Ctrl-Z, must not keep the next one waiting. */
-        struct timeval patience = {.tv_sec = 4 * PATIENCE_S};
-        setsockopt(connection, SOL_SOCKET, SO_SNDTIMEO, &patience, sizeof patience);
+        limit_each_send(connection, PATIENCE_S);
         if (!sink_open(&stretch, connection)) continue;
         if (!reader_has_enough(0)) record_a_stretch();
         sink_close(&stretch);
@@ -203,9 +208,9 @@ static void *send_whole_job(void *unused) {
 }
 
 static void start_whole_job(const char *address) {
-    int connection = connect_to(address);
+    int connection = connect_to(address, CONNECT_PATIENCE_S);
     if (connection < 0 || !sink_open(&whole_job, connection)) return;
-    Problem problem = job_profiles_itself ? ANOTHER_PROFILER : load_cupti();
+    Problem problem = job_profiles_itself ? ANOTHER_PROFILER : load_cupti(our_cupti);
     if (!problem.code) problem = start_recording_work();
     if (problem.code) {
         write_problem(&whole_job, problem);
@@ -213,12 +218,17 @@ static void start_whole_job(const char *address) {
         sink_close(&whole_job);
         return;
     }
-    atexit(finish);
+    atexit(finish); /* after CUPTI's first use, as for a stretch */
     records_whole_job = true;
     has_whole_job_thread = start_thread(&whole_job_thread, send_whole_job);
 }
 
-/* --- What sitecustomize.py tells the tracer */
+/* --- What gputop_startup.py tells the tracer */
+
+EXPORTED int gputop_is_first_interpreter(void) {
+    static atomic_int interpreters;
+    return interpreters++ == 0;
+}
 
 EXPORTED void gputop_will_announce_profilers(void) {
     hears_of_profilers = true;
@@ -244,8 +254,14 @@ EXPORTED void gputop_python_exits(void) {
 
 static void finish(void) {
     is_exiting = true;
+    /* A job may exit in a signal handler, on a thread that holds the stretch's lock or one of CUPTI's. So it is left to
+     * the tracer's thread to end the stretch. */
+    for (int ticks = 0; records_stretch; ticks++) {
+        if (ticks == PATIENCE_S * 1000 / TICK_MS) return;
+        usleep(TICK_MS * 1000);
+    }
     if (!take_control_in_time()) return;
-    end_stretch();
+    end_stretch(); /* one that was only starting */
     if (records_whole_job) describe_devices(&whole_job); /* a short process may end before the thread has done so */
     end_whole_job();
     pthread_mutex_unlock(&control);
@@ -272,8 +288,15 @@ EXPORTED int InitializeInjection(void) {
     if (has_started) return 1;
     has_started = true;
     pthread_atfork(NULL, NULL, forget_in_child);
+    /* The tracer's threads can't read the environment safely, since the job may be changing it. */
+    const char *cupti = getenv("GPUTOP_TRACE_CUPTI");
+    our_cupti = cupti ? strdup(cupti) : NULL;
     const char *address = getenv("GPUTOP_TRACE_KERNELS");
-    if (address) start_whole_job(address);
+    if (address) {
+        pthread_mutex_lock(&control);
+        start_whole_job(address);
+        pthread_mutex_unlock(&control);
+    }
     if (getenv("GPUTOP_TRACE_STRETCHES")) listen_for_gputop();
     return 1;
 }

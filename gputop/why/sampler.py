@@ -204,20 +204,22 @@ class StackSampler:
         origins = {profile: None if self._redact else origin_of(own[0]) for profile, own in pids.items()}
         for profile, own in pids.items():
             profile.setup = profile.setup or setup_of(own[0])
-            profile.tracing.start(own)
+            profile.tracing.start(own, seconds)
 
         start, cpu_s_before = boot_clock(), {profile: _cpu_s(own[0]) for profile, own in pids.items()}
         if py_spy and (sampled := [target for target in targets if target.gives_stacks]):
             self._record_stacks(py_spy, sampled, seconds)
         self._stopped.wait(start + seconds - boot_clock())
         for profile, own in pids.items():
-            profile.tracing.stop()
+            if self._stopped.is_set():
+                profile.tracing.stop()
             if not math.isnan(cpu_s := _cpu_s(own[0]) - cpu_s_before[profile]):
                 with self._lock:
                     profile.add_cpu_use(cpu_s, start, boot_clock())
 
+        processes = {target.pid: target.member.process for target in targets}
         for profile, origin in origins.items():
-            if traces := profile.tracing.finish():
+            if traces := profile.tracing.finish(lambda pid: _still_runs(processes[pid])):
                 with self._lock:
                     profile.add_traces(traces)
                 if origin:

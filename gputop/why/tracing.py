@@ -1,10 +1,10 @@
 """Asks the tracers in one job for stretches, and knows why there are none."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gputop.cuda.trace.client import NO_TRACER, StretchRequest
-from gputop.cuda.trace.records import EndRecord, ProblemRecord, StartRecord
+from gputop.cuda.trace.client import NO_ANSWER, StretchRequest
+from gputop.cuda.trace.records import CallRecord, EndRecord, ProblemRecord, Record, StartRecord, TimedRecord
 from gputop.host.clock import boot_clock
 from gputop.why.evidence import TraceSums
 from gputop.why.traced import TracedStretch
@@ -12,7 +12,8 @@ from gputop.why.traced import TracedStretch
 _PROCESSES_AT_ONCE = 2  # a job's ranks all do the same
 _LONGEST_PERIOD_S = 60.0
 _PERIOD_SHARE = 0.6  # of the time since the first stretch, so that a short job gets several and a long one few
-_PASSING_PROBLEMS = ("starting", "exiting")
+_AFTER_NO_ANSWER_S = 10.0  # to wait for it again at once would leave little time for the stacks
+_PASSING_PROBLEMS = ("starting", "exiting", "cut_short")
 
 
 class Traces(NamedTuple):
@@ -25,52 +26,72 @@ class Traces(NamedTuple):
 
 
 class JobTracing:
-    """For each stretch call `start`, `stop` and `finish`. Only `stop` is for any thread."""
+    """For each stretch call `start` and `finish`. Only `stop` is for any thread."""
 
     def __init__(self) -> None:
         self.has_traced = False
         self.reads_frames = True
         self.problem: ProblemRecord | None = None
         """Why the latest stretch was refused."""
-        self._requests: list[StretchRequest] = []
-        self._first_at = self._started_at = self._ended_at = self._due_at = 0.0
+        self._requests: dict[int, StretchRequest] = {}
+        self._first_at = self._ended_at = self._due_at = 0.0
 
     @property
     def is_under_way(self) -> bool:
         return bool(self._requests)
 
-    def start(self, pids: Sequence[int]) -> None:
-        """If a stretch is due."""
+    def start(self, pids: Sequence[int], seconds: float) -> None:
+        """If a stretch is due. It doesn't wait, since a tracer may be serving another asker."""
         if boot_clock() >= self._due_at:
-            self._requests = [StretchRequest(pid) for pid in pids[:_PROCESSES_AT_ONCE]]
-            for request in self._requests:
-                request.wait_until_recording()
-            self._started_at = boot_clock()
+            self._requests = {pid: StretchRequest(pid, seconds) for pid in pids[:_PROCESSES_AT_ONCE]}
 
     def stop(self) -> None:
-        for request in self._requests:
+        for request in self._requests.values():
             request.stop()
 
-    def finish(self) -> Traces | None:
-        end = boot_clock()
-        sums = [each for each in map(self._sums_of, self._requests) if each]
-        self._requests = []
-        if not sums:
-            return None
-        if not self.has_traced:
-            self.has_traced, self._first_at, self._ended_at = True, self._started_at, self._started_at
-        since, self._ended_at = self._ended_at, end
-        self._due_at = self._started_at + min((end - self._first_at) * _PERIOD_SHARE, _LONGEST_PERIOD_S)
-        return Traces(sums, since, self._started_at, end)
+    def finish(self, still_runs: Callable[[int], bool]) -> Traces | None:
+        """Waits for the stretches to end."""
+        sums, starts = [], []
+        for pid, request in self._requests.items():
+            records = request.wait()
+            if problem := next((record for record in records if isinstance(record, ProblemRecord)), None):
+                if problem.code not in _PASSING_PROBLEMS and still_runs(pid):
+                    self._note(problem)
+            elif own := _own_records(records):
+                self.problem = None
+                self.reads_frames = next(record for record in own if isinstance(record, StartRecord)).reads_frames
+                sums.append(TraceSums.of(TracedStretch(own)))
+                starts.append(request.started_at)
+        self._requests = {}
+        return self._traces(sums, min(starts), boot_clock()) if sums else None
 
-    def _sums_of(self, request: StretchRequest) -> TraceSums | None:
-        records = request.finish()
-        last = records[-1]
-        if isinstance(last, ProblemRecord) and last.code not in _PASSING_PROBLEMS:
-            if not (self.has_traced and last == NO_TRACER):  # that process is ending
-                self.problem = last
-        elif any(isinstance(record, EndRecord) for record in records[-2:]):  # or else it ended while it was sending
-            self.problem = None
-            self.reads_frames = next(record for record in records if isinstance(record, StartRecord)).reads_frames
-            return TraceSums.of(TracedStretch(records))
-        return None
+    def _note(self, problem: ProblemRecord) -> None:
+        self.problem = problem
+        if problem == NO_ANSWER:
+            self._due_at = boot_clock() + _AFTER_NO_ANSWER_S
+
+    def _traces(self, sums: list[TraceSums], start: float, end: float) -> Traces:
+        if not self.has_traced:
+            self.has_traced, self._first_at, self._ended_at = True, start, start
+        since, self._ended_at = self._ended_at, end
+        self._due_at = max(self._due_at, start + min((end - self._first_at) * _PERIOD_SHARE, _LONGEST_PERIOD_S))
+        return Traces(sums, since, start, end)
+
+
+def _own_records(records: list[Record]) -> list[Record]:
+    """Empty if the process ended before it had sent them all.
+
+    Under --kernels, CUPTI also reports work that was queued before the stretch or after it. That has no call, so it
+    would take a share from the lines, and its gaps would go to the stretch's last call.
+    """
+    end = next((record for record in reversed(records) if isinstance(record, EndRecord)), None)
+    if end is None:
+        return []
+    calls = {record.correlation for record in records if isinstance(record, CallRecord)}
+    first, last = min(calls, default=0), max(calls, default=0)  # CUPTI counts them up
+
+    def is_own(work: TimedRecord) -> bool:
+        is_of_an_open_call = work.correlation > last and work.has_ended and work.start <= end.time
+        return first <= work.correlation <= last or is_of_an_open_call
+
+    return [record for record in records if not isinstance(record, TimedRecord) or is_own(record)]

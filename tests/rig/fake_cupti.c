@@ -10,7 +10,7 @@
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 #ifdef DRIVER
-static volatile int started;
+static _Atomic int started;
 int cuInit(unsigned flags) {
     const char *path = getenv("CUDA_INJECTION64_PATH");
     void *library = path ? dlopen(path, RTLD_NOW) : NULL;
@@ -32,9 +32,9 @@ enum { RECORD = 216 };
 #define PUT(type, offset, value) (*(type *)(record + (offset)) = (type)(value))
 static void (*lend)(uint8_t **, size_t *, size_t *), (*take)(void *, uint32_t, uint8_t *, size_t, size_t);
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static uint8_t *buffer;
+static uint8_t *_Atomic buffer;
 static size_t size, used, dropped;
-static uint64_t enabled;
+static _Atomic uint64_t enabled;
 static const uint64_t EPOCH_NS = 1798000000000000000;
 
 int cuptiActivityRegisterCallbacks(void *a, void *b) { return lend = a, take = b, 0; }
@@ -43,7 +43,7 @@ int cuptiActivityDisable(int kind) { return enabled &= ~(1ULL << kind), 0; }
 int cuptiGetVersion(uint32_t *version) { return *version = setting("FAKE_CUPTI_VERSION", 130001), 0; }
 
 /* The clock is the job's to move. Each thread has its own latest call, to which its work is joined. */
-static uint64_t now;
+static _Atomic uint64_t now;
 static uint32_t correlations;
 static __thread uint32_t correlation;
 int cuptiGetTimestamp(uint64_t *ns) { return *ns = EPOCH_NS + now, 0; }
@@ -52,12 +52,12 @@ void fake_set_clock(uint64_t ns) { now = ns; }
 static const char *CALLS[] = {"", "cuLaunchKernel", "cuStreamSynchronize", "cuMemcpyHtoDAsync_v2", "cuMemAlloc_v2",
                               "cuMemFree_v2", "cuGraphLaunch", "cuCtxGetCurrent"};
 enum { CALL_IDS = sizeof CALLS / sizeof *CALLS };
-static int subscribed, wanted[CALL_IDS];
-static void (*volatile on_call)(void *, uint32_t, uint32_t, void *);
+static _Atomic int subscribed, wanted[CALL_IDS];
+static void (*_Atomic on_call)(void *, uint32_t, uint32_t, void *);
 int cuptiSubscribe(void **handle, void *callback) {
     (void)handle;
     if (subscribed) return 39;
-    memset(wanted, 0, sizeof wanted);
+    for (int id = 0; id < CALL_IDS; id++) wanted[id] = 0;
     return subscribed = 1, on_call = callback, 0;
 }
 int cuptiUnsubscribe(void) { return on_call = NULL, subscribed = 0; }
@@ -70,12 +70,15 @@ int cuptiEnableCallback(uint32_t enable, void *handle, uint32_t domain, uint32_t
 /* 1 for a subscriber, 2 for any kind of activity, and 4 for a buffer that is lent. */
 int fake_in_use(void) { return subscribed | (enabled ? 2 : 0) | (buffer ? 4 : 0); }
 
+/* The name that the tracer is given instead of the true one, unless it is NULL. */
+const char *fake_wrong_name;
+
 void fake_call(const char *name, uint64_t ns) {
     uint32_t id = 0;
     while (strcmp(CALLS[id], name)) id++;
     uint8_t record[72] = {0};
     correlation = __atomic_add_fetch(&correlations, 1, __ATOMIC_RELAXED);
-    PUT(const char *, 8, CALLS[id]), PUT(uint32_t, 64, correlation);
+    PUT(const char *, 8, fake_wrong_name ? fake_wrong_name : CALLS[id]), PUT(uint32_t, 64, correlation);
     for (int site = 0; site < 2; site++) {
         void (*callback)(void *, uint32_t, uint32_t, void *) = on_call;
         now += site * ns, PUT(uint32_t, 0, site);
@@ -105,7 +108,8 @@ static uint8_t *begin(int kind, uint64_t start, uint64_t ns) {
     size_t most;
     pthread_mutex_lock(&lock);
     if (buffer && used + RECORD > size) hand_over();
-    if (!buffer) lend(&buffer, &size, &most);
+    uint8_t *lent;
+    if (!buffer) lend(&lent, &size, &most), buffer = lent;
     uint8_t *record = memset(buffer + used, 0, RECORD);
     used += RECORD;
     PUT(uint32_t, 0, kind);

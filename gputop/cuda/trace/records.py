@@ -126,7 +126,8 @@ _PROBLEMS = {
     # The rest are what client.py finds.
     "no_tracer": "it has no tracer, as when a launcher drops CUDA_INJECTION64_PATH.",
     "another_user": "only its own user may ask its tracer.",
-    "no_answer": "its tracer gave no answer.",
+    "no_answer": "its tracer gave no answer, as when the job is stopped.",
+    "cut_short": "gputop was stopped meanwhile.",
 }
 
 

@@ -1,11 +1,14 @@
 """The stretches of `gputop run --why`, with the real tracer in real Pythons on a simulated CUPTI."""
 
+import importlib.util
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 import sys
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,6 +18,7 @@ from gputop import injected
 from gputop.cuda.trace import client
 from gputop.cuda.trace.client import KernelListener, StretchRequest
 from gputop.cuda.trace.records import CallRecord, EndRecord, KernelRecord, ProblemRecord, StackRecord, StartRecord
+from gputop.why import tracing
 
 if sys.platform != "linux" or not shutil.which("cc"):
     pytest.skip("needs Linux and a C compiler", allow_module_level=True)
@@ -37,6 +41,7 @@ class Job:
     def __init__(self, process):
         self.process = process
         self.pid = process.pid
+        self.expected_status = 0
         assert process.stdout.readline() == "ready\n"
 
     def run(self, code):
@@ -68,13 +73,13 @@ def start(libraries, tracer):
         }
         command = [python, *flags, "-Wignore::DeprecationWarning", "-c", before + fake_cupti.JOB + OBEYS]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
-        processes.append(stack.enter_context(subprocess.Popen(command, env=env | variables, **pipes)))
-        return Job(processes[-1])
+        jobs.append(Job(stack.enter_context(subprocess.Popen(command, env=env | variables, **pipes))))
+        return jobs[-1]
 
-    processes = []
+    jobs = []
     with ExitStack() as stack:
         yield start
-    assert [process.returncode for process in processes] == [0] * len(processes)
+    assert [job.process.returncode for job in jobs] == [job.expected_status for job in jobs]
 
 
 def of_kind(kind, records):
@@ -148,9 +153,10 @@ def test_the_frames_are_the_true_ones_on_each_python(start, version):
 
 @pytest.mark.parametrize("wrong_field", range(6))
 def test_a_wrong_layout_fails_the_proof_and_the_job_runs_without_lines(start, tmp_path, wrong_field):
-    source = (injected.FOLDER / "sitecustomize.py").read_text()
+    source = (injected.FOLDER / "gputop_startup.py").read_text()
     spoil = f"    offsets = [offset + 8 * (i == {wrong_field}) for i, offset in enumerate(offsets)]\n    layout = ("
-    (tmp_path / "sitecustomize.py").write_text(source.replace("    layout = (", spoil))
+    shutil.copy(injected.FOLDER / "sitecustomize.py", tmp_path)
+    (tmp_path / "gputop_startup.py").write_text(source.replace("    layout = (", spoil))
     job = start(PYTHONPATH=str(tmp_path))
     records = job.stretch("job.call(); job.kernel()")
     if of_kind(StartRecord, records)[0].reads_frames:  # a wrong owner passes only where it changes nothing
@@ -185,7 +191,12 @@ def profilers(tmp_path):
     """Each says what of CUPTI was in use as it started."""
     sources = {
         "torch/autograd/profiler.py": "def _prepare_profiler(job): return job.cupti.fake_in_use()",
-        "jax/_src/profiler.py": "def start_trace(job): return job.cupti.fake_in_use()\ndef start_server(): pass",
+        "jax/_src/profiler.py": """
+def start_trace(job): return job.cupti.fake_in_use()
+class PGLEProfiler:
+    def __init__(self, job): self.in_use = job.cupti.fake_in_use()
+def compile_with_pgle(job): return PGLEProfiler(job).in_use
+""",
         "tensorflow/python/profiler/profiler_v2.py": "def starts_another_way(job): return job.cupti.fake_in_use()",
         "cupti.py": "def subscribe(job): return job.cupti.fake_in_use()",
     }
@@ -200,6 +211,7 @@ def profilers(tmp_path):
     [
         ("torch.autograd.profiler", "_prepare_profiler"),
         ("jax._src.profiler", "start_trace"),
+        ("jax._src.profiler", "compile_with_pgle"),
         ("tensorflow.python.profiler.profiler_v2", "starts_another_way"),
         ("cupti", "subscribe"),
     ],
@@ -212,8 +224,53 @@ def test_a_stretch_has_ended_before_the_jobs_profiler_starts_and_none_follows(st
     assert job.result == 0
 
 
-def test_importing_pytorchs_profiler_is_not_starting_it(start, profilers):
-    job = start(PYTHONPATH=profilers, before="import torch.autograd.profiler\n")
+# An import hook that asks all the others, and one that hides them behind its own.
+OTHER_HOOKS = """
+import sys
+class Asks:
+    def find_spec(self, *what):
+        return next(filter(None, (each.find_spec(*what) for each in finders if each is not self)), None)
+class Hides:
+    def __init__(self, finder):
+        self.find_spec = finder.find_spec
+sys.meta_path.insert(1, Asks())
+finders = list(sys.meta_path)
+"""
+
+
+@pytest.mark.parametrize("hooks", ["", OTHER_HOOKS, OTHER_HOOKS + "sys.meta_path[:] = map(Hides, finders)\n"])
+def test_importing_a_profiler_is_not_starting_it_and_leaves_the_module_as_it_was(start, profilers, hooks):
+    job = start(PYTHONPATH=profilers, before=hooks + "import torch.autograd.profiler as p, jax._src.profiler, pickle\n")
+    assert len(of_kind(CallRecord, job.stretch("job.call()"))) == 1
+    copies = "pickle.loads(pickle.dumps([p.__spec__.loader, p.__loader__, p._prepare_profiler]))"
+    job.stretch(f"*loaders, prepare = {copies}; result = [type(each).__name__ for each in loaders] + [prepare(job)]")
+    assert job.result == ["SourceFileLoader", "SourceFileLoader", 0]
+
+
+def test_a_profiler_that_is_started_from_outside_gets_cupti_from_its_import_on(start, profilers):
+    job = start(PYTHONPATH=profilers)
+    job.run("os.environ['KINETO_USE_DAEMON'] = '1'; import torch.autograd.profiler")
+    assert problem_of(job.stretch()) == "profiler"
+
+
+@pytest.mark.parametrize("version", ["2.7", "3.6"])
+def test_an_old_python_prints_nothing_and_runs_its_own_sitecustomize(tracer, tmp_path, version):
+    pythons = sorted(
+        Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv").glob(f"versions/{version}.*/bin/python")
+    )
+    if not pythons:
+        pytest.skip("needs that Python in pyenv")
+    (tmp_path / "sitecustomize.py").write_text("print('its own')")
+    env = {"PYTHONPATH": f"{injected.FOLDER}:{tmp_path}", "GPUTOP_TRACER": str(tracer)}
+    code = "import sys; print(any('Profiler' in repr(finder) for finder in sys.meta_path))"
+    done = subprocess.run([pythons[0], "-B", "-c", code], env=env, capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"its own\n{version != '2.7'}\n", "")
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("_testcapi"), reason="needs CPython's test modules")
+def test_the_end_of_a_subinterpreter_is_not_that_of_the_job(start):
+    job = start()
+    job.run("import _testcapi; _testcapi.run_in_subinterp('pass')")
     assert len(of_kind(CallRecord, job.stretch("job.call()"))) == 1
 
 
@@ -231,7 +288,6 @@ def test_the_trace_of_kernels_goes_on_beside_stretches_and_stands_aside_too(star
     ("how", "code", "in_use"),
     [
         ({"before": "import ctypes; ctypes.CDLL('libcupti.so.13').cuptiSubscribe(None, None)\n"}, "profiler", 1),
-        ({"KINETO_USE_DAEMON": "1"}, "profiler", 0),
         ({"flags": ["-E"]}, "unannounced_profiler", 0),
         ({"FAKE_CUPTI_VERSION": "18"}, "old_cupti", 0),
         ({"GPUTOP_TRACE_STRETCHES": "", "CUDA_INJECTION64_PATH": "/nowhere"}, "no_tracer", 0),
@@ -277,6 +333,110 @@ def test_a_reader_that_leaves_ends_its_stretch_and_the_next_is_served(start):
         reader.connect(client._address_of(job.pid))
         assert b'"start"' in reader.recv(1000)
     assert len(of_kind(CallRecord, job.stretch("job.call()"))) == 1
+
+
+@pytest.mark.slow
+def test_a_job_that_exits_in_a_signal_handler_within_the_tracer_still_ends(start):
+    job = start(before="import signal\n")
+    request = StretchRequest(job.pid)
+    request.wait_until_recording()
+    faults = """
+libc = ctypes.CDLL(None)
+libc.signal(signal.SIGSEGV, libc.exit)
+ctypes.c_void_p.in_dll(job.cupti, "fake_wrong_name").value = 8
+job.call()
+"""
+    job.expected_status = signal.SIGSEGV
+    try:
+        job.process.communicate(json.dumps(faults), timeout=20)
+    finally:
+        job.process.kill()
+
+
+def test_a_job_that_is_stopped_while_it_sends_loses_nothing(start):
+    job = start()
+    with socket.socket(socket.AF_UNIX) as reader:
+        reader.connect(client._address_of(job.pid))
+        reader.recv(1000)
+        job.run("while job.cupti.fake_in_use(): job.call()")
+        for _ in range(3):  # the first only cuts a send short
+            for number in (signal.SIGSTOP, signal.SIGCONT):
+                time.sleep(0.02)
+                job.process.send_signal(number)
+        assert reader.makefile("rb").readlines()[-1].startswith(b'["end"')
+
+
+def test_two_askers_each_get_a_whole_stretch_of_each_rank(start):
+    ranks = [start(), start()]
+    askers = [tracing.JobTracing(), tracing.JobTracing()]
+    askers[0].start([rank.pid for rank in ranks], 0.2)
+    askers[1].start([rank.pid for rank in reversed(ranks)], 0.2)
+    assert [len(asker.finish(lambda pid: True).sums) for asker in reversed(askers)] == [2, 2]
+
+
+def test_a_stopped_job_holds_up_no_asker_and_one_that_has_ended_leaves_no_problem(start, monkeypatch):
+    monkeypatch.setattr(client, "_PATIENCE_S", 0.1)
+    job, asker = start(), tracing.JobTracing()
+    job.process.send_signal(signal.SIGSTOP)
+    os.waitpid(job.pid, os.WUNTRACED)
+    try:
+        crowd = [StretchRequest(job.pid) for _ in range(20)]  # more than its queue holds
+        assert {problem_of(request.wait()) for request in crowd} == {"no_answer"}
+    finally:
+        job.process.send_signal(signal.SIGCONT)
+    job.process.communicate()
+    asker.start([job.pid], 1)
+    assert (asker.finish(lambda pid: False), asker.problem) == (None, None)
+
+
+def test_a_stretch_that_gputop_slept_through_is_dropped(start, monkeypatch):
+    request = StretchRequest(start().pid, seconds=2)
+    request.wait_until_recording()
+    monkeypatch.setattr(client, "boot_clock", lambda: request.started_at + 60)
+    assert problem_of(request.wait()) == "cut_short"
+
+
+def test_under_kernels_a_stretch_keeps_only_the_work_of_its_own_time(start):
+    listener = KernelListener()
+    job = start(GPUTOP_TRACE_KERNELS=listener.address)
+    job.run("job.call(at=0)")
+    records = job.stretch("""
+job.kernel(at=10)
+job.call(at=200); job.kernel(at=210)
+job.call(b"cuCtxGetCurrent", at=400); job.kernel(at=9000)
+""")
+    [call] = of_kind(CallRecord, records)
+    assert len(of_kind(KernelRecord, records)) == 3
+    assert [each.correlation for each in of_kind(KernelRecord, tracing._own_records(records))] == [call.correlation]
+    job.process.communicate()
+    assert listener.finish().launches == 3
+
+
+def test_cupti_is_given_back_when_gputop_goes_during_a_stretch(start):
+    with socket.socket(socket.AF_UNIX) as gputop:
+        gputop.bind(f"\0gputop-test-{os.getpid()}")
+        gputop.listen()
+        job = start(GPUTOP_TRACE_KERNELS=f"gputop-test-{os.getpid()}")
+        request = StretchRequest(job.pid)
+        request.wait_until_recording()
+    job.run("""
+import time
+while len(os.listdir("/proc/self/task")) > 2:  # until the thread that sends the kernels has ended
+    job.kernel()
+    time.sleep(0.01)
+""")
+    request.finish()
+    assert not job.uses_cupti
+
+
+@pytest.mark.slow
+def test_a_process_starts_though_a_stopped_gputop_takes_no_more_connections(start):
+    address = f"gputop-test-{os.getpid()}"
+    with socket.socket(socket.AF_UNIX) as gputop, socket.socket(socket.AF_UNIX) as earlier:
+        gputop.bind(f"\0{address}")
+        gputop.listen(0)
+        earlier.connect(f"\0{address}")
+        assert not start(GPUTOP_TRACE_KERNELS=address).uses_cupti
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="needs to be two users")

@@ -119,6 +119,15 @@ def test_the_tracer_declares_what_cupti_does(toolkit):
     assert done.returncode == 0, done.stderr
 
 
+@pytest.mark.parametrize("compiler", ["gcc", "clang"])
+def test_the_tracer_compiles_without_a_warning(compiler):
+    if not shutil.which(compiler):
+        pytest.skip(f"needs {compiler}")
+    strict = [compiler, "-std=gnu11", "-fsyntax-only", "-Wall", "-Wextra", "-Werror"]
+    done = subprocess.run([*strict, *injected.FOLDER.glob("*.c")], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
 def test_a_small_grid_in_a_child_process_from_end_to_end(gputop_run, tmp_path):
     child = job("""
 job.kernel(b"_ZN3npp4corrIfEEvPT_", us=1430, count=100, every=1450, grid=20, static=2048, dynamic=1024)
