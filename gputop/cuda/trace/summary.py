@@ -1,6 +1,6 @@
 """Makes one `Trace` from the totals of a job's processes: its figures, its finding, and notes on what it missed."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from math import prod
 from uuid import UUID
@@ -28,7 +28,8 @@ def summarize(totals: TraceTotals, driver_busy_s: float = 0) -> Trace:
     """`driver_busy_s` is how long the GPUs that the job had to itself were busy, by their utilization."""
     kernels = _kernels(totals)
     overlap = _overlap(totals)
-    uuids = {f"GPU-{UUID(uuid)}" for uuid, _ in totals.timelines if uuid}
+    uuids = {f"GPU-{UUID(uuid)}" for uuid in totals.processes_with_kernels}
+    copy_hidden_s = totals.times.hidden_ns / 1e9
     return Trace(
         processes=totals.processes,
         gpus=tuple(sorted(uuids)),
@@ -38,8 +39,8 @@ def summarize(totals: TraceTotals, driver_busy_s: float = 0) -> Trace:
         overlap=overlap,
         copies=_copies(totals),
         copy_s=totals.copy_s,
-        copy_hidden_s=totals.copy_hidden_s,
-        finding=_main_finding(kernels, overlap, totals.copy_s - totals.copy_hidden_s, totals.processes),
+        copy_hidden_s=copy_hidden_s,
+        finding=_main_finding(kernels, overlap, totals.copy_s - copy_hidden_s, totals.processes),
         dropped_records=totals.dropped_records,
         unflushed_processes=totals.unflushed_processes,
         notes=_notes_on(totals, kernels, driver_busy_s),
@@ -92,16 +93,16 @@ def _overlap(totals: TraceTotals) -> Overlap | None:
     busy_s = totals.busy_s
     if not busy_s:
         return None
-    overlapped_pct = percent_of(totals.overlapped_s, busy_s)
+    overlapped_pct = percent_of(totals.times.overlapped_ns, totals.times.busy_ns)
     overlaps = totals.most_streams > 1 and overlapped_pct >= _SERIAL_BELOW_PCT
     return Overlap(
         code="overlapping" if overlaps else "serial",
         streams=totals.most_streams,
         overlapped_pct=overlapped_pct,
         mean_kernels=round(totals.kernel_ns / 1e9 / busy_s, 2),
-        peak_kernels=max(timeline.peak for _, timeline in totals.timelines),
+        peak_kernels=totals.times.peak_kernels,
         busy_s=busy_s,
-        span_s=totals.span_s,
+        span_s=totals.times.span_ns / 1e9,
     )
 
 
@@ -226,12 +227,12 @@ def _notes_on(totals: TraceTotals, kernels: list[Kernel], driver_busy_s: float) 
             f"but the trace holds {precise_duration(traced_s)}. It misses "
             "graphics, memory fills, and processes that run their own profiler or drop the job's environment."
         )
-    if totals.late_records:
-        late = count(totals.late_records, "record")
+    if totals.times.late_records:
+        late = count(totals.times.late_records, "record")
         notes.append(f"{late} came too late for the time line: overlap and busy time are lower bounds.")
     if shapeless := sum(shape.launches for kernel in kernels for shape in kernel.shapes if not shape.grid):
         notes.append(f"There were too many shapes to keep: {shapeless:,} launches are counted without theirs.")
-    if _processes_shared_a_gpu(totals):
+    if any(processes > 1 for processes in totals.processes_with_kernels.values()):
         notes.append("Several processes used one GPU. Overlap is within each; times include waiting for the others.")
     return notes
 
@@ -240,15 +241,10 @@ def _notes_on_processes(totals: TraceTotals) -> list[str]:
     noun = "process" if totals.processes == 1 else "processes"
     of_all = f"of {totals.processes} CUDA {noun}"
     notes = []
-    for problem, number in Counter(totals.problems).items():
+    for problem, number in totals.problems.items():
         notes.append(f"The trace of {number} {of_all} is incomplete: {problem.explanation}")
     if unflushed := totals.unflushed_processes:
         notes.append(
             f"{unflushed} {of_all} did not flush (killed, _exit, or still running): the last launches are missing."
         )
     return notes
-
-
-def _processes_shared_a_gpu(totals: TraceTotals) -> bool:
-    uuids = [uuid for uuid, timeline in totals.timelines if uuid and timeline.busy_ns]
-    return len(set(uuids)) < len(uuids)

@@ -2,9 +2,11 @@
 
 from array import array
 from bisect import bisect_right
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import repeat
+from operator import itemgetter
 from typing import NamedTuple
 
 from gputop.cuda.trace.records import (
@@ -27,62 +29,78 @@ _NO_SIDES = (0, 0, 0)
 _KERNEL_STARTS, _KERNEL_ENDS, _COPY_STARTS, _COPY_ENDS = (1, 0), (-1, 0), (0, 1), (0, -1)
 
 
+@dataclass
+class WorkTimes:
+    """The time with any kernel running, with several, with any copy, and with both."""
+
+    busy_ns: int = 0
+    overlapped_ns: int = 0
+    copying_ns: int = 0
+    hidden_ns: int = 0
+    span_ns: int = 0
+    """From the first kernel on."""
+    peak_kernels: int = 0
+    late_records: int = 0
+    """Those that came too late to be wholly placed."""
+
+    def add(self, other: "WorkTimes") -> None:
+        self.busy_ns += other.busy_ns
+        self.overlapped_ns += other.overlapped_ns
+        self.copying_ns += other.copying_ns
+        self.hidden_ns += other.hidden_ns
+        self.span_ns += other.span_ns
+        self.peak_kernels = max(self.peak_kernels, other.peak_kernels)
+        self.late_records += other.late_records
+
+
 class WorkTimeline:
-    """One process's time on one GPU with any kernel running, with several, with any copy, and with both."""
+    """Finds the `WorkTimes` of one process on one GPU."""
 
     def __init__(self) -> None:
-        self.busy_ns = self.overlapped_ns = self.copying_ns = self.hidden_ns = 0
-        self.peak = 0
-        self.late = 0
-        """The records that came too late to be wholly placed."""
-        self._first_kernel_at: int | None = None
+        self.times = WorkTimes()
         self._now = self._kernels = self._copies = 0
-        self._times = {edge: array("Q") for edge in (_KERNEL_STARTS, _KERNEL_ENDS, _COPY_STARTS, _COPY_ENDS)}
-
-    @property
-    def span_ns(self) -> int:
-        """From the first kernel on."""
-        return 0 if self._first_kernel_at is None else self._now - self._first_kernel_at
+        self._unsettled = {edge: array("Q") for edge in (_KERNEL_STARTS, _KERNEL_ENDS, _COPY_STARTS, _COPY_ENDS)}
 
     def add(self, start: int, end: int, is_copy: bool = False) -> None:
         if start < self._now:
-            self.late += 1
+            self.times.late_records += 1
             start = self._now
         if end <= start:
             return
-        starts = self._times[_COPY_STARTS if is_copy else _KERNEL_STARTS]
+        starts = self._unsettled[_COPY_STARTS if is_copy else _KERNEL_STARTS]
         starts.append(start)
-        self._times[_COPY_ENDS if is_copy else _KERNEL_ENDS].append(end)
+        self._unsettled[_COPY_ENDS if is_copy else _KERNEL_ENDS].append(end)
         if len(starts) >= _MOST_UNSETTLED:  # records come out of order, so the newer half waits for stragglers
             self.settle(until=sorted(starts)[len(starts) // 2])
 
     def settle(self, until: float = float("inf")) -> None:
         edges: list[tuple[int, tuple[int, int]]] = []
-        for edge, unsorted in self._times.items():
-            times = sorted(unsorted)
-            settled = bisect_right(times, until)
-            edges += [(time, edge) for time in times[:settled]]
-            self._times[edge] = array("Q", times[settled:])
-            if edge == _KERNEL_STARTS and settled and self._first_kernel_at is None:
-                self._first_kernel_at = times[0]
-        edges.sort()
-        for time, (more_kernels, more_copies) in edges:
-            self._pass(time - self._now)
-            self._now = time
-            self._kernels += more_kernels
-            self._copies += more_copies
+        for edge, unsorted in self._unsettled.items():
+            moments = sorted(unsorted)
+            settled = bisect_right(moments, until)
+            edges += zip(moments[:settled], repeat(edge))
+            self._unsettled[edge] = array("Q", moments[settled:])
+        edges.sort(key=itemgetter(0))
 
-    def _pass(self, ns: int) -> None:
-        if self._kernels:
-            self.busy_ns += ns
-        if self._kernels > 1:
-            self.overlapped_ns += ns
-        if self._kernels > self.peak and ns:
-            self.peak = self._kernels
-        if self._copies:
-            self.copying_ns += ns
-        if self._copies and self._kernels:
-            self.hidden_ns += ns
+        times, now, kernels, copies = self.times, self._now, self._kernels, self._copies  # this loop is hot
+        for moment, (more_kernels, more_copies) in edges:
+            ns = moment - now
+            if kernels and ns:
+                times.busy_ns += ns
+                if kernels > 1:
+                    times.overlapped_ns += ns
+                if kernels > times.peak_kernels:
+                    times.peak_kernels = kernels
+                if copies:
+                    times.hidden_ns += ns
+            if copies:
+                times.copying_ns += ns
+            if times.busy_ns:
+                times.span_ns += ns
+            now = moment
+            kernels += more_kernels
+            copies += more_copies
+        self._now, self._kernels, self._copies = now, kernels, copies
 
 
 class ShapeKey(NamedTuple):
@@ -139,16 +157,16 @@ class ProcessTotals:
 
     def add(self, records: Iterable[Record]) -> None:
         for record in records:
-            if isinstance(record, KernelRecord | CopyRecord) and not record.has_ended:
-                self.dropped += 1
-            elif isinstance(record, KernelRecord):
+            if isinstance(record, KernelRecord) and record.has_ended:
                 launches, timeline = self._by_shape_id[record.shape]
                 launches.count += 1
                 launches.ns += record.end - record.start
                 timeline.add(record.start, record.end)
-            elif isinstance(record, CopyRecord):
+            elif isinstance(record, CopyRecord) and record.has_ended:
                 self.copies[record.direction].add(1, record.bytes, record.end - record.start)
                 self.timelines[record.device].add(record.start, record.end, is_copy=True)
+            elif isinstance(record, KernelRecord | CopyRecord):
+                self.dropped += 1
             elif isinstance(record, ShapeRecord):
                 self._define(record)
             elif isinstance(record, DeviceRecord):
@@ -181,10 +199,11 @@ class TraceTotals:
         self.processes = 0
         self.unflushed_processes = 0
         """Those with a problem are not among them."""
-        self.problems: list[ProblemRecord] = []
+        self.problems: Counter[ProblemRecord] = Counter()
         self.dropped_records = 0
-        self.timelines: list[tuple[str | None, WorkTimeline]] = []
-        """One for each process and GPU, with that GPU's UUID."""
+        self.times = WorkTimes()
+        self.processes_with_kernels: Counter[str] = Counter()
+        """By the UUID of each GPU that had any work."""
         self.copies: defaultdict[str, CopyTotal] = defaultdict(CopyTotal)
         self.shapes: defaultdict[ShapeKey, ShapeTotal] = defaultdict(ShapeTotal)
         self.streams_by_symbol: defaultdict[str, int] = defaultdict(int)
@@ -194,7 +213,7 @@ class TraceTotals:
         self.processes += 1
         self.dropped_records += process.dropped
         if process.problem:
-            self.problems.append(process.problem)
+            self.problems[process.problem] += 1
         elif not process.has_finished:
             self.unflushed_processes += 1
         for direction, total in process.copies.items():
@@ -202,7 +221,9 @@ class TraceTotals:
         for number, timeline in process.timelines.items():
             device = process.devices.get(number)
             timeline.settle()
-            self.timelines.append((device.uuid if device else None, timeline))
+            self.times.add(timeline.times)
+            if device:
+                self.processes_with_kernels[device.uuid] += timeline.times.busy_ns > 0
             self._add_launches(process.launches[number], device)
 
     def _add_launches(self, table: dict[ShapeKey, _Launches], device: DeviceRecord | None) -> None:
@@ -229,25 +250,9 @@ class TraceTotals:
         return sum(total.ns for total in self.shapes.values())
 
     @property
-    def span_s(self) -> float:
-        return sum(timeline.span_ns for _, timeline in self.timelines) / 1e9
-
-    @property
     def busy_s(self) -> float:
-        return sum(timeline.busy_ns for _, timeline in self.timelines) / 1e9
-
-    @property
-    def overlapped_s(self) -> float:
-        return sum(timeline.overlapped_ns for _, timeline in self.timelines) / 1e9
+        return self.times.busy_ns / 1e9
 
     @property
     def copy_s(self) -> float:
-        return sum(timeline.copying_ns for _, timeline in self.timelines) / 1e9
-
-    @property
-    def copy_hidden_s(self) -> float:
-        return sum(timeline.hidden_ns for _, timeline in self.timelines) / 1e9
-
-    @property
-    def late_records(self) -> int:
-        return sum(timeline.late for _, timeline in self.timelines)
+        return self.times.copying_ns / 1e9
