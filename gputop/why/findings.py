@@ -64,6 +64,8 @@ class SeenJob(NamedTuple):
     verdict: Verdict
     setup: ProcessSetup
     source: SourceLines
+    is_shared: bool
+    """Then the GPU's counters may show another job's work."""
 
     def traced(self, measure: measures.TraceMeasure) -> tuple[float, CodePlace | None]:
         """Its percentage of the job's time, and its main line."""
@@ -169,7 +171,8 @@ def _tunes(job: SeenJob) -> Mistake | None:
     # It takes longer to set its trials up, at the same lines, than to run them.
     trying = job.seen.trace.lines(measures.tuning).seconds_by_frame()
     at_those_lines_pct = sum(pct for place, pct in job.seen.host_lines().items() if place.frame in trying)
-    return Mistake("changing_shapes", evidence, advice, max(pct, at_those_lines_pct), place)
+    # Long trials keep the GPU busy, and a rule that claims far more than the waiting is passed over.
+    return Mistake("changing_shapes", evidence, advice, min(max(pct, at_those_lines_pct), job.seen.idle_pct), place)
 
 
 def _empties_the_cache(job: SeenJob) -> Mistake | None:
@@ -333,7 +336,7 @@ def _leaves_tensor_cores_unused(job: SeenJob) -> Mistake | None:
     if job.setup.framework is None:
         return None
     pct, place = job.traced(measures.plain_fp32)
-    if not pct and job.verdict.cause == "tensor_unused":
+    if not pct and job.verdict.cause == "tensor_unused" and not job.is_shared:
         pct, place = 100 - job.seen.idle_pct, job.traced(measures.work)[1]
     advice = "use mixed precision, as with `torch.autocast`, or allow TF32"
     return Mistake("tensor_unused", "It computes in FP32, and leaves the tensor cores unused", advice, pct, place)

@@ -225,10 +225,13 @@ def layout_conversions(stretch: TracedStretch) -> Pieces:
 @of_traces
 def small_grids(stretch: TracedStretch) -> Pieces:
     """Long kernels that leave most SMs empty, while no other fills those. NCCL's are small by design."""
+    busy_until = 0
     for each, following in pairwise(stretch.kernels):
         is_small = each.sm_share <= 1 / 3 and each.ns >= _LONG_KERNEL_NS and each.kind != "communication"
-        if is_small:
-            yield each.origin.place, min(each.end, following.start) - each.start
+        alone_ns = min(each.end, following.start) - max(each.start, busy_until)
+        if is_small and alone_ns > 0:
+            yield each.origin.place, alone_ns
+        busy_until = max(busy_until, each.end)
 
 
 def _runs_between_matrices(stretch: TracedStretch) -> Iterator[list[Work]]:

@@ -183,7 +183,9 @@ class JobProfile:
         refused = next((refusal.code for _, refusal in self._refusals.values()), "unavailable")
         verdict = self._final_verdict()
         seen = self._evidence
-        findings = findings_of(SeenJob(seen, verdict, self.setup or ProcessSetup(), self.source_lines))
+        findings = findings_of(
+            SeenJob(seen, verdict, self.setup or ProcessSetup(), self.source_lines, self._job.is_shared)
+        )
         was_seen_at_work = bool(seen.trace.seconds or (seen.stacks.seconds and not ranks))
         kinds = [KindShare(kind, round(pct, 1)) for kind, pct in seen.kinds_pct().items() if pct >= _LEAST_KIND_PCT]
         return JobAnswer(
