@@ -210,17 +210,18 @@ def cut(recording, most_records):
 
 
 def _whole_steps(records, steps_ns, most_records):
-    """A stretch that fits stays whole, and so does one that holds no whole step."""
+    """Those of the median length. A stretch that fits stays whole, and so does one that holds no whole step."""
     start = next(record for record in records if isinstance(record, StartRecord))
     end = next(record for record in records if isinstance(record, EndRecord))
     calls = sorted(record.start for record in records if isinstance(record, CallRecord))
-    inside = [at for at in steps_ns if start.time <= at <= end.time]
-    if len(records) <= most_records or len(inside) < 2:
+    # From a step's first call to another's, since a stretch says nothing of the time before its first work.
+    firsts = sorted({bisect_left(calls, at) for at in steps_ns if calls and start.time <= at <= calls[-1]})
+    if len(records) <= most_records or len(firsts) < 2:
         return _compact(records, start, end, lambda record: True)
-    first, *later = inside[len(inside) > 2 :]  # the tracer's own start slows the first
-    most_calls = most_records * len(calls) / len(records)
-    fitting = [at for at in later if bisect_left(calls, at) - bisect_left(calls, first) <= most_calls]
-    last = max(fitting, default=later[0])
+    records_in_a_step = (firsts[-1] - firsts[0]) / (len(firsts) - 1) * len(records) / len(calls)
+    steps = min(max(int(most_records / records_in_a_step), 1), len(firsts) - 1)
+    choices = [(calls[first], calls[last]) for first, last in zip(firsts, firsts[steps:], strict=False)]
+    first, last = sorted(choices, key=lambda choice: choice[1] - choice[0])[(len(choices) - 1) // 2]
     made = {each.correlation for each in records if isinstance(each, CallRecord) and first <= each.start < last}
     return _compact(records, replace(start, time=first), EndRecord(last), lambda record: record.correlation in made)
 

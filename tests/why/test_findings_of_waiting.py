@@ -1,4 +1,4 @@
-"""The rules that explain why a GPU waits, on made-up jobs: each with a job that it names, and those that it must not."""
+"""The rules that explain why a GPU waits, on made-up jobs: each with one that it names, and those it must not."""
 
 import pytest
 
