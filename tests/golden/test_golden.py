@@ -120,6 +120,10 @@ class TestSavedInput:
     def test_the_text_of_why(self):
         check("why.txt", outputs.why_text(INPUTS / "why.json"))
 
+    def test_the_text_of_findings(self):
+        path = INPUTS / "findings.json"
+        check("findings.txt", outputs.why_text(path) + "\n" + outputs.why_text(path, columns=70, ascii_only=True))
+
     def test_the_screen_and_its_pages(self, open_screen):
         with replay_screen(open_screen, NIGHT, 230) as screen:
             sizes = [page(screen, size) for size in ((30, 4), (44, 20), (80, 24), (120, 35))]
