@@ -24,7 +24,7 @@
 #include "frames.h"
 #include "recorder.h"
 
-enum { TICK_MS = 20, TICKS_BETWEEN_FLUSHES = 10 };
+enum { TICK_MS = 20, TICKS_BETWEEN_FLUSHES = 10, TICKS_TO_SEND_AT_EXIT = 10 };
 /* The cost of a stretch is in its records, so a job that makes many gets a shorter one. */
 enum { MOST_STRETCH_BYTES = 3 << 20, LONGEST_STRETCH_TICKS = 10000 / TICK_MS };
 enum { PATIENCE_S = 5, CONNECT_PATIENCE_S = 1 };
@@ -32,8 +32,8 @@ enum { PATIENCE_S = 5, CONNECT_PATIENCE_S = 1 };
 /* Held to call the recorder, and to change what follows. It is never held while records are sent. */
 static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;
 static atomic_bool records_whole_job, records_stretch;
-static atomic_bool is_exiting, job_profiles_itself;
 
+static atomic_bool is_exiting, job_profiles_itself, serves_a_reader;
 static bool has_started, hears_of_profilers;
 static const char *our_cupti;
 static int listener = -1;
@@ -153,8 +153,10 @@ static void *serve_stretches(void *unused) {
         /* A reader that was stopped, as by Ctrl-Z, must not keep the next one waiting. */
         limit_each_send(connection, PATIENCE_S);
         if (!sink_open(&stretch, connection)) continue;
-        if (!reader_has_enough(0)) record_a_stretch();
+        serves_a_reader = true;
+        if (!reader_has_enough(0)) record_a_stretch(); /* it may have given up while it waited for its turn */
         sink_close(&stretch);
+        serves_a_reader = false;
     }
 }
 
@@ -255,8 +257,8 @@ EXPORTED void gputop_python_exits(void) {
 static void finish(void) {
     is_exiting = true;
     /* A job may exit in a signal handler, on a thread that holds the stretch's lock or one of CUPTI's. So it is left to
-     * the tracer's thread to end the stretch. */
-    for (int ticks = 0; records_stretch; ticks++) {
+     * the tracer's thread to end the stretch, and then it gets a moment to send that. */
+    for (int ticks = 0; records_stretch || (serves_a_reader && ticks < TICKS_TO_SEND_AT_EXIT); ticks++) {
         if (ticks == PATIENCE_S * 1000 / TICK_MS) return;
         usleep(TICK_MS * 1000);
     }
@@ -276,6 +278,7 @@ static void forget_in_child(void) {
     pthread_mutex_init(&control, NULL);
     records_whole_job = false;
     records_stretch = false;
+    serves_a_reader = false;
     has_whole_job_thread = false;
     sink_abandon(&whole_job);
     sink_abandon(&stretch);

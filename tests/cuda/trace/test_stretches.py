@@ -19,6 +19,7 @@ from gputop.cuda.trace import client
 from gputop.cuda.trace.client import KernelListener, StretchRequest
 from gputop.cuda.trace.records import CallRecord, EndRecord, KernelRecord, ProblemRecord, StackRecord, StartRecord
 from gputop.why import tracing
+from tests.conftest import GPUTOP
 
 if sys.platform != "linux" or not shutil.which("cc"):
     pytest.skip("needs Linux and a C compiler", allow_module_level=True)
@@ -327,6 +328,14 @@ threading.Thread(target=launch, daemon=True).start()
     assert isinstance(request.finish()[-1], StartRecord | StackRecord | CallRecord | EndRecord)
 
 
+def test_a_short_process_sends_its_stretch_before_it_ends(start):
+    job = start()
+    request = StretchRequest(job.pid)
+    request.wait_until_recording()
+    job.process.communicate(json.dumps("job.call()"))
+    assert [type(record) for record in request.wait()[-2:]] == [CallRecord, EndRecord]
+
+
 def test_a_reader_that_leaves_ends_its_stretch_and_the_next_is_served(start):
     job = start()
     with socket.socket(socket.AF_UNIX) as reader:
@@ -454,3 +463,41 @@ def test_gputop_takes_nothing_from_another_user(start, monkeypatch):
     assert problem_of(job.stretch("job.kernel()")) == "another_user"
     job.process.communicate()
     assert listener.finish().processes == 0
+
+
+RANK = """
+import os, time
+with open(os.environ["FAKE_NVML_SCENARIO"], "a") as scenario:
+    print(f"{sys.argv[1]} proc {os.getpid()} mem=3G sm=90", file=scenario)
+print(os.getpid(), flush=True)
+def step(now):
+    job.call(at=now); job.kernel(at=now + 10, us=5000)
+while True:
+    step(int(time.monotonic() * 1e6))
+    time.sleep(0.005)
+"""
+
+
+@pytest.mark.slow
+def test_run_and_a_second_asker_both_see_the_ranks_lines_and_ctrl_c_ends_with_the_report(machine, libraries, tmp_path):
+    rig = machine("* util 90", gpus=2)
+    (tmp_path / "rank.py").write_text(fake_cupti.JOB + RANK)
+    env = rig.env(
+        LD_LIBRARY_PATH=f"{libraries}:{rig.lib}",
+        GPUTOP_CUPTI=str(libraries / "libcupti.so.13"),
+        XDG_CACHE_HOME=str(libraries),
+    )
+    launch = "import subprocess, sys; [rank.wait() for rank in [subprocess.Popen([*sys.argv[1:], n]) for n in '01']]"
+    ranks = [sys.executable, "-c", launch, sys.executable, tmp_path / "rank.py"]
+    words = [*GPUTOP, "run", "--why", "--kernels", "--report", tmp_path / "report.json", "--", *ranks]
+    with subprocess.Popen(words, env=env, stdout=subprocess.PIPE, start_new_session=True) as run:
+        try:
+            pid, _ = (run.stdout.readline().strip() for _ in range(2))
+            asked = subprocess.check_output([*GPUTOP, "why", pid, "--json", "--seconds", "8"], env=env)
+        finally:
+            os.killpg(run.pid, signal.SIGINT)
+    report = json.loads((tmp_path / "report.json").read_text())
+    for answer in (json.loads(asked)["jobs"][0], report["why"]):
+        assert (answer["traced_s"] >= 2, answer["gpu_lines"][0]["share_pct"] > 99) == (True, True)
+        assert not any("traced" in note for note in answer["notes"])
+    assert (run.returncode, report["trace"]["processes"]) == (-signal.SIGINT, 2)
