@@ -60,7 +60,7 @@ def test_a_recorded_job(name):
     assert [finding.code for finding in answer.findings[:1]] == ([known.code] if known.code else [])
     if known.planted:
         assert answer.findings[0].source.endswith(f"# planted: {name}")
-    assert answer.traced_s
+    assert answer.gpu_kinds
     check_that_nothing_is_false(name, answer)
 
     untraced = replay(recording, with_tracer=False)
