@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,7 +25,6 @@ if TYPE_CHECKING:
     from gputop.cuda.trace.client import KernelListener
     from gputop.cuda.trace.model import Trace
     from gputop.why.answer import JobAnswer
-    from gputop.why.reader import YamaReader
     from gputop.why.sampler import StackSampler
 
 _EXAMPLES = """examples:
@@ -110,7 +109,8 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
         variables: dict[str, str] = {}  # what the tracer and the reader add to the job's environment
         kernels = _prepare_tracer(command[0], args, variables, cleanup, failures) if args.kernels or args.why else None
         why_no_tracer = None if "GPUTOP_TRACER" in variables else failures.last_cause or _NEEDS_NVIDIA
-        reader = _start_reader(variables, cleanup, failures) if args.why else None
+        if args.why and permission.ptrace_scope() == permission.ONLY_ANCESTORS:
+            _start_reader(variables, cleanup, failures)
         config = options.sampler_config(args)._replace(energy=True, power_samples=args.why)
         try:
             watch = cleanup.enter_context(JobWatch(config))
@@ -125,7 +125,7 @@ def _run_watched(command: list[str], args: argparse.Namespace) -> int:
             raise
         with failures.may_cause("the job is not watched"):
             watch.begin(job)
-        stacks = _sample_stacks(watch, args.redact, reader, why_no_tracer, cleanup, failures) if args.why else None
+        stacks = _sample_stacks(watch, args.redact, why_no_tracer, cleanup, failures) if args.why else None
         status = job.wait()
         with failures.may_cause("no report"):
             watch.end()
@@ -167,35 +167,26 @@ def _read_trace(kernels: KernelListener, watch: JobWatch, failures: _OwnFailures
     return None
 
 
-def _start_reader(variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures) -> YamaReader | None:
-    """Where Yama asks for one."""
-    if permission.ptrace_scope() != permission.ONLY_ANCESTORS:
-        return None
+def _start_reader(variables: dict[str, str], cleanup: ExitStack, failures: _OwnFailures) -> None:
     with failures.may_cause("the job's stacks may be denied"):
-        from gputop.why.reader import YamaReader
+        from gputop.why.py_spy import find_py_spy
+        from gputop.why.reader import running_reader
 
-        reader = cleanup.enter_context(closing(YamaReader()))
-        variables |= permission.job_environment(reader.pid)
+        reader_pid = cleanup.enter_context(running_reader(find_py_spy() or "py-spy"))
+        variables |= permission.job_environment(reader_pid)
         complain(
-            f"under Yama, the job's Python processes let gputop's reader (PID {reader.pid}) and its py-spy read their "
-            "memory until the job ends; nothing else gains that right"
+            f"under Yama, the job's Python processes let gputop's reader (PID {reader_pid}) and its py-spy read their "
+            "memory until the job ends; your other processes, such as `gputop why`, can get only stacks from it"
         )
-        return reader
-    return None
 
 
 def _sample_stacks(
-    watch: JobWatch,
-    redact: bool,
-    reader: YamaReader | None,
-    why_no_tracer: str | None,
-    cleanup: ExitStack,
-    failures: _OwnFailures,
+    watch: JobWatch, redact: bool, why_no_tracer: str | None, cleanup: ExitStack, failures: _OwnFailures
 ) -> StackSampler | None:
     with failures.may_cause("the job's stacks are not sampled"):
         from gputop.why.sampler import StackSampler
 
-        stacks = StackSampler(redact, reader=reader, why_no_tracer=why_no_tracer)
+        stacks = StackSampler(redact, why_no_tracer=why_no_tracer)
         cleanup.callback(stacks.stop)
         watch.on_snapshot = stacks.add
         return stacks

@@ -169,7 +169,7 @@ def _ptrace() -> Diagnosis:
     if scope == permission.ONLY_ROOT:
         return Diagnosis("Ptrace", f"{setting}: only root can read stacks", f"For the lines, {with_sudo}.")
     remedy = f"For the lines, start the job with `gputop run --why -- CMD`, or {with_sudo}."
-    return Diagnosis("Ptrace", f"{setting}: `gputop why` gives the cause, but no lines", remedy)
+    return Diagnosis("Ptrace", f"{setting}: `gputop why` gives lines only for a job of `run --why`", remedy)
 
 
 def tracer_findings(first: Snapshot) -> Iterator[Diagnosis]:

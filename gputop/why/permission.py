@@ -2,7 +2,10 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
+
+import psutil
 
 from gputop import injected
 from gputop.host.process_stat import read_stat
@@ -58,3 +61,15 @@ def how_to_get_stacks(process: Process, started_by_gputop: bool = False) -> str:
 def job_environment(reader_pid: int) -> dict[str, str]:
     """The variables with which each Python process of a job names its reader. Only ONLY_ANCESTORS calls for that."""
     return injected.python_environment() | {"GPUTOP_READER": f"{reader_pid} {read_stat(reader_pid).start_id}"}
+
+
+def possible_runs(pid: int) -> list[int]:
+    """The PIDs that may be the `gputop run --why` whose reader this process has named, the likeliest first."""
+    if ptrace_scope() != ONLY_ANCESTORS:
+        return []
+    pids = []
+    with suppress(psutil.Error, OSError, LookupError, ValueError):  # setproctitle overwrites the environment
+        pids.append(psutil.Process(int(psutil.Process(pid).environ()["GPUTOP_READER"].split()[0])).ppid())
+    with suppress(psutil.Error, OSError):  # and a daemon has left its ancestors
+        pids += [ancestor.pid for ancestor in psutil.Process(pid).parents()]
+    return [*pids, os.getpid()]

@@ -306,7 +306,7 @@ def _how_telling(verdict: Verdict) -> tuple[bool, bool, bool]:
 
 def _explain(refusal: Refusal, process: Process, started_by_gputop: bool) -> str:
     if refusal.code == "denied":
-        return how_to_get_stacks(process, started_by_gputop)
+        return how_to_get_stacks(process, started_by_gputop or refusal.by_reader)
     if refusal.code == "not_python":
         return "It is not a Python program, so there are no lines. `gputop run --kernels` shows its kernels."
     return refusal.detail

@@ -5,10 +5,8 @@ import math
 import os
 import re
 import shutil
-import subprocess
 import sys
 import sysconfig
-import tempfile
 import time
 from contextlib import suppress
 from queue import Empty, SimpleQueue
@@ -18,9 +16,8 @@ import msgspec
 import psutil
 
 from gputop.host.clock import boot_clock
-from gputop.ipc.child import BACKGROUND_FLAGS
 from gputop.text import storable
-from gputop.why.reader import PySpyExit, YamaChild, YamaReader, start_py_spy
+from gputop.why.reader import PySpyExit, PySpyRequest, ask_reader, start_py_spy
 from gputop.why.stacks import StackSpan, read_spans
 
 logger = logging.getLogger(__name__)
@@ -38,6 +35,8 @@ class Refusal(NamedTuple):
     detail: str = ""
     may_pass: bool = False
     """Whether another stretch may succeed."""
+    by_reader: bool = False
+    """Whether py-spy was started by the reader of the job's `gputop run --why`."""
 
 
 def find_py_spy() -> str | None:
@@ -50,9 +49,8 @@ def find_py_spy() -> str | None:
 
 
 class PySpyRun:
-    def __init__(self, py_spy: str, pid: int, seconds: int, rate: int, reader: YamaReader | None = None) -> None:
-        """Starts at once, as a child of the reader if there is one. Raises OSError."""
-        self._trace = tempfile.TemporaryFile()  # noqa: SIM115 (the system removes it, however gputop ends)
+    def __init__(self, py_spy: str, pid: int, seconds: int, rate: int, run_pids: list[int]) -> None:
+        """Starts at once, as a child of the reader if one of `run_pids` has one. Raises OSError."""
         self._exit: SimpleQueue[PySpyExit] = SimpleQueue()
         self._pid = pid
         threads, self._main_cpu_s = _threads_and_main_cpu_s(pid)
@@ -60,22 +58,10 @@ class PySpyRun:
         """Whether the process's main thread has used next to no CPU meanwhile. It is known after `finish`."""
         if sys.platform == "win32":  # where py-spy can't be interrupted, so it has to keep up
             rate = min(rate, _STACKS_PER_S // threads + 1)
-        command = [py_spy, "record", "--nonblocking", "--idle", "--full-filenames", "--format", "chrometrace"]
-        command += ["--pid", str(pid), "--duration", str(seconds), "--rate", str(rate), "--output"]
-        self._process: subprocess.Popen[bytes] | YamaChild
-        if reader:
-            output = f"/proc/{os.getpid()}/fd/{self._trace.fileno()}"
-            self._process = reader.start([*command, output], seconds, self._exit.put)
-        else:
-            inherited = () if sys.platform == "win32" else (self._trace.fileno(),)
-            self._process = start_py_spy(
-                [*command, f"/dev/fd/{inherited[0]}" if inherited else str(self._trace.name)],
-                seconds,
-                self._exit.put,
-                pass_fds=inherited,
-                start_new_session=True,  # signals for the job's process group are not for it
-                creationflags=BACKGROUND_FLAGS,
-            )
+        request = PySpyRequest(pid, seconds, rate)
+        self._in_reader = ask_reader(run_pids, request, self._exit.put)
+        # Signals for the job's process group are not for it.
+        self._process = self._in_reader or start_py_spy(py_spy, request, self._exit.put, in_new_session=True)
         self._started_at = boot_clock()
         self._deadline = time.monotonic() + seconds + _GRACE_S
 
@@ -85,24 +71,20 @@ class PySpyRun:
 
     def finish(self) -> list[list[StackSpan]] | Refusal:
         """Waits for its end. Returns the spans of each thread, of which there is at least one."""
-        with self._trace:
-            return self._result()
-
-    def _result(self) -> list[list[StackSpan]] | Refusal:
         try:
-            status, errors = self._exit.get(timeout=max(self._deadline - time.monotonic(), 0.1))
+            status, errors, trace = self._exit.get(timeout=max(self._deadline - time.monotonic(), 0.1))
         except Empty:
             self.cancel()
             with suppress(Empty):  # it may be stuck in the kernel, behind the job
                 self._exit.get(timeout=1)
             return Refusal("unavailable", "it gave no answer in time", may_pass=True)
         if status:
-            return _refusal(errors, status)
+            return _refusal(errors, status)._replace(by_reader=self._in_reader is not None)
         main_cpu_s = _threads_and_main_cpu_s(self._pid)[1] - self._main_cpu_s
         self.main_has_slept = main_cpu_s < (boot_clock() - self._started_at) * _ASLEEP_CPU_SHARE
         try:
-            threads = read_spans(self._trace.read(), self._started_at)
-        except (OSError, msgspec.DecodeError) as error:
+            threads = read_spans(trace, self._started_at)
+        except msgspec.DecodeError as error:
             return Refusal("unavailable", f"its output can't be read ({error})", may_pass=True)
         return threads or Refusal("unavailable", "it found no stack that it could read", may_pass=True)
 

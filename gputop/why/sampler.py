@@ -24,9 +24,9 @@ from gputop.jobs.tracker import Member, TrackedJob
 from gputop.model import PowerSample, Process, Snapshot, SnapshotWithPower
 from gputop.why.answer import JobAnswer
 from gputop.why.findings import setup_of
+from gputop.why.permission import possible_runs
 from gputop.why.profile import TOO_BRIEF, JobProfile, running_members
 from gputop.why.py_spy import INSTALL_PY_SPY, PySpyRun, Refusal, find_py_spy
-from gputop.why.reader import YamaReader
 from gputop.why.source_lines import origin_of
 from gputop.why.stacks import file_name, place_of, stretch_of
 
@@ -63,16 +63,9 @@ class _Target(NamedTuple):
 class StackSampler:
     """Call `add` with each snapshot, then `stop` and `answers`."""
 
-    def __init__(
-        self,
-        redact: bool,
-        seconds: float = math.inf,
-        reader: YamaReader | None = None,
-        why_no_tracer: str | None = None,
-    ) -> None:
+    def __init__(self, redact: bool, seconds: float = math.inf, why_no_tracer: str | None = None) -> None:
         """With `seconds`, the stretches follow each other for that long. Without, they are spread over a whole job."""
         self._redact = redact
-        self._yama_reader = reader
         self._why_no_tracer = why_no_tracer
         self._is_whole_job = seconds == math.inf
         self._deadline = time.monotonic() + seconds
@@ -228,6 +221,7 @@ class StackSampler:
     def _record_stacks(self, py_spy: str, targets: list[_Target], seconds: int) -> None:
         rate = min(_TOTAL_RATE // sum(1 for target in targets if target.worker_pid is None), _HIGHEST_RATE)
         origins = [None if self._redact else origin_of(target.pid) for target in targets]
+        run_pids = {target.pid: possible_runs(target.pid) for target in targets}
         with self._lock:
             if self._stopped.is_set():
                 return
@@ -235,7 +229,7 @@ class StackSampler:
             for target in targets:
                 own_rate = min(rate, _WORKERS_RATE) if target.worker_pid else rate
                 pid = target.worker_pid or target.pid
-                runs.append(PySpyRun(py_spy, pid, seconds, own_rate, self._yama_reader))
+                runs.append(PySpyRun(py_spy, pid, seconds, own_rate, run_pids[target.pid]))
         results = [run.finish() for run in runs]
         with self._lock:
             was_cancelled = self._runs is not runs

@@ -382,7 +382,7 @@ print(reader.pid)
 def under_yama(tmp_path, scope):
     (tmp_path / "scope").write_text(f"{scope}\n")
     setting = f"permission.PTRACE_SCOPE = permission.Path({str(tmp_path / 'scope')!r})"
-    return patched(f"from gputop.why import permission; {setting}")
+    return patched(f"from gputop.why import permission; {setting}; permission.is_root = lambda: False")
 
 
 @pytest.mark.skipif(not find_py_spy() or permission.ptrace_scope() > 1, reason="needs py-spy")
@@ -393,6 +393,22 @@ def test_under_yama_only_a_reader_that_is_no_ancestor_of_the_job_may_read_it(mac
     assert (result.rc, psutil.pid_exists(reader_pid)) == (7, False)
     assert f"reader (PID {reader_pid})".encode() in result.stderr.splitlines()[0]
     assert b"in save_checkpoint" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not find_py_spy() or permission.ptrace_scope() > 1, reason="needs py-spy")
+@pytest.mark.parametrize("is_denied", [False, True], ids=["allowed", "denied to the reader too"])
+def test_under_yama_why_gets_the_stacks_of_a_job_of_run_from_its_reader(machine, tmp_path, is_denied):
+    rig, gputop = machine(*STARVED), under_yama(tmp_path, 1)
+    denied = {"GPUTOP_PY_SPY": fake_py_spy(tmp_path, "Permission Denied")}
+    (tmp_path / "train.py").write_text("print(flush=True)\n" + RUN_JOB)
+    command = [*gputop, "run", "--why", sys.executable, tmp_path / "train.py"]
+    with subprocess.Popen(command, env=rig.env() | (denied if is_denied else {}), stdout=subprocess.PIPE) as run:
+        run.stdout.readline()
+        answer = rig.run([*gputop, "why", "--seconds", "2"], env=denied).stdout.decode()
+        run.terminate()
+    assert ("keep PYTHONPATH" if is_denied else "in save_checkpoint") in " ".join(answer.split())
+    assert "start the job with `gputop run --why -- CMD`" not in " ".join(answer.split())
 
 
 @pytest.mark.parametrize("scope", [0, 2])

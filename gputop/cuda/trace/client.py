@@ -1,15 +1,9 @@
-"""The connections to the tracers in a job. Each end of one deals only with its own user.
-
-The sockets have abstract names, so nothing is left behind, and nothing depends on a folder that the job can write to.
-"""
+"""The connections to the tracers in a job. Each end of one deals only with its own user."""
 
 import math
-import os
 import secrets
 import selectors
 import socket
-import struct
-import sys
 import threading
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -19,39 +13,18 @@ import msgspec
 from gputop.cuda.trace.records import ProblemRecord, Record, decode
 from gputop.cuda.trace.totals import ProcessTotals, TraceTotals
 from gputop.host.clock import boot_clock
+from gputop.ipc.sockets import address_of, is_our_user, new_socket
 
 _PATIENCE_S = 5.0  # a stretch may wait for another asker's, the first loads CUPTI, and each end waits for queued work
 _POLL_S = 0.1
 _MOST_OVERRUN_S = 1.0
 _CHUNK_BYTES = 2**20
 _LARGEST_STRETCH_BYTES = 2**26  # twice what the tracer holds
-_CREDENTIALS = struct.Struct("iII")  # PID, user and group
 
 NO_TRACER = ProblemRecord("no_tracer", "")
 ANOTHER_USER = ProblemRecord("another_user", "")
 NO_ANSWER = ProblemRecord("no_answer", "")
 CUT_SHORT = ProblemRecord("cut_short", "")
-
-
-def _new_socket() -> socket.socket:
-    if sys.platform != "linux":
-        raise ConnectionRefusedError("the tracer works on Linux only")
-    return socket.socket(socket.AF_UNIX)
-
-
-def _is_our_user(connection: socket.socket) -> bool:
-    if sys.platform != "linux":
-        return False
-    _, user, _ = _CREDENTIALS.unpack(connection.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size))
-    return bool(user == os.geteuid())
-
-
-def _address_of(pid: int) -> str:
-    """tracer.c makes the same."""
-    namespace = 0
-    with suppress(OSError):
-        namespace = os.stat("/proc/self/ns/pid").st_ino
-    return f"\0gputop-tracer-{namespace}-{pid}"
 
 
 class StretchRequest:
@@ -89,10 +62,10 @@ class StretchRequest:
 
     def _ask(self, pid: int, seconds: float) -> None:
         try:
-            with _new_socket() as connection:
+            with new_socket() as connection:
                 connection.settimeout(_POLL_S)
-                connection.connect(_address_of(pid))
-                self._problem = self._read_stretch(connection, seconds) if _is_our_user(connection) else ANOTHER_USER
+                connection.connect(address_of("tracer", pid))
+                self._problem = self._read_stretch(connection, seconds) if is_our_user(connection) else ANOTHER_USER
         except ConnectionRefusedError:
             self._problem = NO_TRACER
         except OSError:
@@ -151,7 +124,7 @@ class KernelListener:
     def __init__(self) -> None:
         """Raises OSError."""
         self.address = f"gputop-kernels-{secrets.token_hex(16)}"
-        self._listener = _new_socket()
+        self._listener = new_socket()
         self._listener.bind(f"\0{self.address}")
         self._listener.listen(socket.SOMAXCONN)
         self._selector = selectors.DefaultSelector()
@@ -200,7 +173,7 @@ class KernelListener:
 
     def _accept(self) -> None:
         connection, _ = self._listener.accept()
-        if _is_our_user(connection):
+        if is_our_user(connection):
             self._senders[connection] = _Sender()
             self._selector.register(connection, selectors.EVENT_READ, connection)
         else:

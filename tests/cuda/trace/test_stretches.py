@@ -339,7 +339,7 @@ def test_a_short_process_sends_its_stretch_before_it_ends(start):
 def test_a_reader_that_leaves_ends_its_stretch_and_the_next_is_served(start):
     job = start()
     with socket.socket(socket.AF_UNIX) as reader:
-        reader.connect(client._address_of(job.pid))
+        reader.connect(client.address_of("tracer", job.pid))
         assert b'"start"' in reader.recv(1000)
     assert len(of_kind(CallRecord, job.stretch("job.call()"))) == 1
 
@@ -365,7 +365,7 @@ job.call()
 def test_a_job_that_is_stopped_while_it_sends_loses_nothing(start):
     job = start()
     with socket.socket(socket.AF_UNIX) as reader:
-        reader.connect(client._address_of(job.pid))
+        reader.connect(client.address_of("tracer", job.pid))
         reader.recv(1000)
         job.run("while job.cupti.fake_in_use(): job.call()")
         for _ in range(3):  # the first only cuts a send short
