@@ -6,10 +6,11 @@ from types import FunctionType, ModuleType
 
 import pytest
 
-from gputop.cuda.trace.records import EndRecord, FillRecord, KernelRecord, StartRecord
+from gputop.cuda.trace.records import CallRecord, EndRecord, FillRecord, KernelRecord, StartRecord
 from gputop.why import measures
 from gputop.why.evidence import JobEvidence, StartUp, TraceSums
-from gputop.why.stacks import Frame
+from gputop.why.stacks import Frame, StackSpan, stretch_of
+from gputop.why.still_time import StillMoments
 from gputop.why.traced import BusyTime, TracedStretch
 from tests.why.made_up import (
     IN_BACKWARD,
@@ -17,6 +18,7 @@ from tests.why.made_up import (
     NO_FRAMES,
     POINTWISE,
     SCRIPT,
+    TO_GPU,
     US,
     Program,
     Second,
@@ -68,7 +70,26 @@ def test_work_whose_call_came_before_the_stretch_has_no_line():
     traced = TracedStretch([StartRecord(1000, True), FillRecord(2000, 5000, 1), EndRecord(6000)])
     [fill] = traced.work
     assert (fill.kind, fill.origin.frames, traced.kernels, traced.idle_ns(0, 9000)) == ("fill", (), [], 1000)
-    assert TraceSums.of(traced).frames == []
+
+
+def test_kernels_and_copies_whose_calls_are_missing_count_as_work_and_as_no_mistake():
+    def step(program):
+        program.kernel(MATMUL, 3000)
+        program.copy(TO_GPU, 1000, at(2), pageable=True)
+
+    sums = TraceSums.of(TracedStretch([each for each in records_of(step) if not isinstance(each, CallRecord)]))
+    assert sums.seconds_by_kind == pytest.approx({"matmul": 0.003, "copy": 0.001})
+    assert sums.by_measure[measures.pageable_to_gpu].pieces == 0
+
+
+def test_work_that_outlasts_the_recording_counts_to_its_end():
+    traced = TracedStretch([StartRecord(1000, True), FillRecord(2000, 9000, 1), EndRecord(6000)])
+    assert (traced.length_ns, traced.end) == (5000, 9000)
+
+
+def test_the_lines_whose_text_is_wanted_are_those_of_the_calls():
+    sums = TraceSums.of(stretch(lambda program: [program.kernel(MATMUL, 9, each) for each in (at(5), NO_FRAMES)]))
+    assert sums.frames == [at(5)[-1]]
 
 
 def test_a_stretch_without_work_leaves_the_gaps_unknown():
@@ -142,6 +163,20 @@ def test_what_only_one_of_three_stretches_shows_is_no_habit():
     assert found(HEALTHY, HEALTHY, FP64, FP64) == [("float64", 1, 50)]
 
 
+def test_a_trace_of_something_in_other_stretches_does_not_make_it_a_habit():
+    def step(program):
+        program.kernel("volta_dgemm", 60)
+        program.kernel(MATMUL, 10_000)
+
+    assert found(Second(step), Second(step), FP64) == []
+
+
+def test_a_workers_stacks_are_not_the_jobs_own():
+    evidence, loading = JobEvidence(), at(5, library("torch/utils/data/_utils/fetch.py"))
+    evidence.add_stacks(stretch_of([[StackSpan(0, 1, loading)]], is_of_a_worker=True), StillMoments(), 1)
+    assert evidence.stacks.pct(measures.loading_data) == 0
+
+
 def ends_of_start_up(utils_pct, seconds=1):
     start_up = StartUp()
     return [tick for tick, pct in enumerate(utils_pct) if start_up.has_just_ended(1000 + tick * seconds, pct)]
@@ -154,6 +189,7 @@ def ends_of_start_up(utils_pct, seconds=1):
         pytest.param([10] * 9 + [95] * 20, [1, 9], id="it tunes, then trains"),
         pytest.param([50] * 9 + [95] * 20, [0], id="it speeds up a little"),
         pytest.param([95, 95, 0, 0, 0, 0, 0, 0] * 4, [0], id="it pauses now and then"),
+        pytest.param([20] * 6 + [35] * 6 + [60] * 6, [0], id="it speeds up slowly"),
         pytest.param([0, 3, 0, 4, 4, 4] * 4, [], id="it never gets going"),
     ],
 )

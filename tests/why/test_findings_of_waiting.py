@@ -1,7 +1,11 @@
 """The rules that explain why a GPU waits, on made-up jobs: each with one that it names, and those it must not."""
 
+import subprocess
+import sys
+
 import pytest
 
+from gputop.why.findings import setup_of
 from gputop.why.stacks import Frame
 from tests.why.made_up import (
     CONVOLUTION,
@@ -87,6 +91,10 @@ def test_syncs_that_are_not_the_mistake(second):
     assert "frequent_syncs" not in [code for code, *_ in found(second)]
 
 
+def test_syncs_count_with_some_work_between_them_and_at_a_modest_rate():
+    assert found(syncing(launches=15, pause_us=800, work_us=200_000)) == [("frequent_syncs", 7, 15)]
+
+
 def test_a_few_syncs_are_not_blamed_for_a_wait_inside_them():
     def step(program):
         program.kernel(MATMUL, 20_000)
@@ -125,6 +133,17 @@ def test_freeing_through_the_driver_costs_the_allocating_too():
     [finding] = answer_of(freeing()).findings
     assert (finding.code, finding.line, round(finding.cost_pct)) == ("cache_emptied", 8, 50)
     assert "gives memory back to the driver 200 times a second" in finding.evidence
+
+
+def test_a_few_frees_a_second_are_enough():
+    assert found(freeing(1, 200_000, 50_000)) == [("cache_emptied", 8, 20)]
+
+
+def test_an_emptied_cache_that_was_empty_is_not_blamed_for_the_allocating():
+    second = freeing(free_us=0)._replace(
+        stacks=((at(8, library("torch/cuda/memory.py", "empty_cache")), 0.02), (AT_WORK, 0.98))
+    )
+    assert found(second) == []
 
 
 @pytest.mark.parametrize("second", [freeing(free_us=0), freeing(1, 500_000, 300_000)], ids=["growing", "rarely"])
@@ -177,7 +196,8 @@ def test_the_tracer_shows_the_steps_between_compilations_that_py_spy_misses():
 
     always = Second(stacks=((at(5, IN_JAXS_COMPILER), 1),), util_pct=1)
     assert found(always._replace(step=steps_from(at(6)))) == [("changing_shapes", 5, 100)]
-    assert found(always._replace(step=steps_from(at(5, IN_DYNAMO)))) == [("compiling", 5, 100)]
+    for stack in (at(5, IN_DYNAMO), at(5, IN_JAXS_COMPILER), IN_BACKWARD, NO_FRAMES):
+        assert found(always._replace(step=steps_from(stack))) == [("compiling", 5, 100)]
 
 
 def test_compiling_that_has_ended_is_no_mistake():
@@ -202,6 +222,7 @@ def tuning(trials=12, kernel=CONVOLUTION, setting_up_us=0, trial_us=2000):
 
 def test_cudnn_that_keeps_timing_its_algorithms():
     assert found(tuning()) == [("changing_shapes", 6, 40)]
+    assert found(tuning(setting_up_us=80_000)) == [("changing_shapes", 6, 95)]
     assert found(tuning(), tuning(), Second(healthy), Second(healthy)) == []
 
 
@@ -240,6 +261,20 @@ def test_a_debug_variable_is_named_even_if_it_costs_nothing():
     assert finding.evidence.startswith("JAX_DEBUG_NANS is set")
 
 
+def test_a_debug_variable_is_named_even_if_another_finding_explains_the_waiting():
+    assert found(syncing(), variables=("JAX_DISABLE_JIT",)) == [("frequent_syncs", 7, 50), ("debug_mode", None, 0)]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads a process's maps")
+def test_only_a_debug_variable_that_is_switched_on_counts():
+    variables = {"CUDA_LAUNCH_BLOCKING": "0", "JAX_DISABLE_JIT": "True", "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    with subprocess.Popen(
+        ["/bin/sh", "-c", "echo; read _"], stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=variables
+    ) as job:
+        job.stdout.readline()
+        assert setup_of(job.pid) == (("PYTORCH_NO_CUDA_MEMORY_CACHING", "JAX_DISABLE_JIT"), None)
+
+
 @pytest.mark.parametrize(
     ("blocking", "others", "us", "expected"),
     [(10, 0, 500, [("debug_mode", 4, 0)]), (3, 0, 500, []), (10, 3, 500, []), (30, 0, 12, [])],
@@ -249,9 +284,10 @@ def test_launches_that_wait_for_their_kernels_show_a_variable_that_the_script_se
     def step(program):
         for number in range(blocking + others):
             program.kernel(MATMUL, us, blocking=number < blocking)
-        program.kernel("other", 10_000)
+        program.kernel("other", 5)
 
-    assert found(Second(step), settings={"CUDA_LAUNCH_BLOCKING": 4}) == expected
+    findings = found(Second(step), settings={"CUDA_LAUNCH_BLOCKING": 4})
+    assert [each for each in findings if each[0] == "debug_mode"] == expected
 
 
 # --- Launching
@@ -272,6 +308,7 @@ def test_kernels_that_end_before_the_next_is_launched():
     [finding] = answer_of(launching()).findings
     assert (finding.code, finding.line, round(finding.cost_pct)) == ("launch_bound", 11, 92)
     assert finding.evidence.startswith("It launches 40,000 times a second")
+    assert found(launching(pause_us=250)) == [("launch_bound", 11, 100)]
     assert found(launching(work_us=9000)) == []
     assert found(launching(pause_us=400)) == []
 
@@ -323,12 +360,28 @@ def test_a_hung_job_is_not_called_healthy():
 def test_a_main_thread_that_computes_is_shown_by_the_host_or_by_long_gaps():
     assert found(waiting_at(at(16), cause="main_thread")) == [("main_thread", 16, 50)]
     assert found(waiting_at(at(16), step=pausing(7000))) == [("main_thread", 16, 50)]
-    assert found(waiting_at(at(16), step=pausing(1900))) == []
+    assert found(waiting_at(at(16), step=pausing(3000))) == [("main_thread", 16, 20)]
+    assert found(waiting_at(at(16), 80, cpu_pct=5, cause="main_thread")) == [("blocked", 16, 65)]
+
+
+@pytest.mark.parametrize(("long_us", "short_us"), [(0, 1500), (3000, 1500)], ids=["none is long", "few are"])
+def test_short_gaps_do_not_show_a_main_thread_that_computes(long_us, short_us):
+    def step(program):
+        for us in (long_us, *[short_us] * 15):
+            program.kernel(MATMUL, 100, AT_WORK)
+            program.python(us)
+
+    assert found(waiting_at(at(16), step=step)) == []
+
+
+def test_a_main_thread_that_sleeps_in_its_framework_is_not_called_busy():
+    assert found(waiting_at(at(16, library("torch/cuda/__init__.py")), 80, cpu_pct=5, step=pausing(8000))) == []
 
 
 def test_on_a_gpu_that_others_keep_busy_the_gaps_still_lead_to_the_line():
     second = waiting_at(at(16), step=pausing(6000))._replace(util_pct=100)
     assert found(second, is_shared=True) == [("main_thread", 16, 60)]
+    assert found(second._replace(step=pausing(3000)), is_shared=True) == [("main_thread", 16, 30)]
     assert found(second._replace(stacks=((at(16), 0.1), (AT_WORK, 0.9))), is_shared=True) == []
 
 
@@ -368,6 +421,25 @@ def test_waiting_that_a_finding_has_explained_is_not_named_again():
     assert (answer.verdict.cause, answer.verdict.text) == (None, "The findings say why.")
 
 
+def test_a_verdict_stays_if_it_has_no_cause_or_a_finding_agrees():
+    assert answer_of(syncing()).verdict.text == "As seen."
+    assert answer_of(waiting_at(at(17, FETCHING), cause="main_thread")).verdict.text == "The host shows it: act."
+
+
+@pytest.mark.parametrize(
+    ("pause_us", "loading_share", "expected"),
+    [(7000, 0.8, []), (2000, 0.12, []), (7000, 0.3, [("main_thread", 17, 25)])],
+    ids=["most of its claim is explained", "too little is left", "enough is left"],
+)
+def test_a_later_rule_gets_the_waiting_that_is_left(pause_us, loading_share, expected):
+    def step(program):
+        freeing(times=5).step(program)
+        program.python(pause_us)
+
+    stacks = ((at(17, FETCHING), loading_share), (AT_WORK, 1 - loading_share))
+    assert found(Second(step, stacks, cpu_pct=5))[1:] == expected
+
+
 def test_a_finding_that_is_a_cause_too_replaces_the_verdicts():
     verdict = answer_of(waiting_at(at(17, FETCHING), cause="launch_bound")).verdict
     assert (verdict.cause, "num_workers" in verdict.advice, "loads the data" in verdict.text) == (
@@ -383,3 +455,11 @@ def test_two_mistakes_share_the_waiting_and_the_costlier_comes_first():
         syncing(times=100).step(program)
 
     assert found(Second(step)) == [("frequent_syncs", 7, 50), ("cache_emptied", 8, 25)]
+
+
+def test_a_code_is_given_once():
+    def step(program):
+        freeing(work_us=1).step(program)
+        program.python(20_000)
+
+    assert found(Second(step), texts={8: "torch.cuda.empty_cache()"}) == [("cache_emptied", 8, 35)]

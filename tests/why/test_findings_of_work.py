@@ -87,6 +87,19 @@ def test_the_line_of_a_finding_is_the_forward_one_though_the_gradients_take_long
     assert [(each.line, round(each.share_pct)) for each in answer_of(second).gpu_lines] == [(30, 41), (1, 39), (5, 20)]
 
 
+def test_a_line_that_also_calls_backward_may_be_the_main_one():
+    both = [(UNALIGNED, 30, at(30)), (UNALIGNED, 20, IN_BACKWARD), (UNALIGNED, 10, at(5))]
+    assert found(running(*both)) == [("unaligned_shapes", 30, 60)]
+
+
+def test_work_on_several_streams_costs_all_of_the_time_at_most():
+    def step(program):
+        program.kernel(FP64, 9000)
+        program.kernel(FP64, 9000, stream_is_free=True)
+
+    assert found(Second(step)) == [("float64", 1, 100)]
+
+
 def test_a_finding_without_frames_has_no_line():
     [finding] = answer_of(running((FP64, 50, NO_FRAMES))).findings
     assert (finding.code, finding.file, finding.line, finding.function) == ("float64", None, None, None)
@@ -123,7 +136,7 @@ def test_a_pageable_copy_also_costs_the_drivers_own_copying():
 
 def test_pinned_copies_cost_at_most_the_kernels_time_which_could_hide_them():
     assert found(copying((TO_GPU, 2000, 5), (TO_HOST, 1000, 6), kernel_us=7000)) == [("serial_copies", 5, 30)]
-    assert found(copying((TO_GPU, 7000, 5), kernel_us=3000)) == [("serial_copies", 5, 30)]
+    assert found(copying((TO_GPU, 7000, 5), kernel_us=3000, size=2**18)) == [("serial_copies", 5, 30)]
 
 
 @pytest.mark.parametrize(
@@ -226,11 +239,18 @@ def with_grids(name=MATMUL, blocks=40, us=500, count=10, rest_us=5000, **options
 
 def beside_a_large_kernel(program):
     program.kernel(MATMUL, 10_000)
+    program.kernel(POINTWISE, 1, stream_is_free=True)
     program.kernel(MATMUL, 9000, at(5), blocks=4, stream_is_free=True)
+
+
+def with_pauses(program):
+    program.kernel(MATMUL, 20, at(5), blocks=4)
+    program.python(5000)
 
 
 def test_long_kernels_of_few_blocks():
     assert found(with_grids()) == [("small_grids", 5, 50)]
+    assert found(with_grids(us=20, count=100, rest_us=1)) == [("small_grids", 5, 100)]
 
 
 @pytest.mark.parametrize(
@@ -242,6 +262,7 @@ def test_long_kernels_of_few_blocks():
         pytest.param(with_grids("ncclDevKernel_AllReduce"), id="NCCL"),
         pytest.param(with_grids(us=5000, stream_is_free=True), id="on several streams"),
         pytest.param(Second(beside_a_large_kernel), id="beside a large one"),
+        pytest.param(Second(with_pauses), id="the gaps are not theirs"),
     ],
 )
 def test_small_grids_that_are_no_mistake(second):
