@@ -130,8 +130,9 @@ def _as_finding(mistake: Mistake, source: SourceLines) -> Finding:
 
 
 def in_line_with(findings: Sequence[Finding], verdict: Verdict) -> Verdict:
-    """A verdict's cause is what the host alone suggests, so it gives way where the findings know better."""
-    if not findings or verdict.cause is None or verdict.cause in [finding.code for finding in findings]:
+    """What a verdict says of the reason is seen from outside, so it gives way where the findings know better."""
+    is_a_guess = verdict.cause is not None or verdict.code in ("waiting", "holding")
+    if not findings or not is_a_guess or verdict.cause in [finding.code for finding in findings]:
         return verdict
     first = findings[0]
     if first.code in CAUSES:
@@ -152,7 +153,7 @@ def _compiles(job: SeenJob) -> Mistake | None:
     goes_on = job.seen.stacks.goes_on(measures.compiling)
     if goes_on and job.seen.recompiles >= _FEWEST_RECOMPILES:
         evidence = "It compiles again and again at the same line, as it must for each new shape"
-        also = "call `jax.jit` only once" if job.setup.framework == "JAX" else "compile with `dynamic=True`"
+        also = "keep `jax.jit` out of the loop" if job.setup.framework == "JAX" else "compile with `dynamic=True`"
         return Mistake("changing_shapes", evidence, f"pad the inputs to a few fixed sizes, and {also}", pct, place)
     if job.verdict.cause == "compiling" and not job.seen.stacks.seconds:
         pct, goes_on = job.seen.idle_pct, True

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from gputop import units
+from gputop.analysis.thresholds import WAITING_PCT
 from gputop.catalog.codes import VERDICTS
 from gputop.outputs.phrases import index_ranges
 from gputop.text import crop
@@ -55,10 +56,8 @@ def findings(job: JobAnswer) -> Iterator[Remark]:
         lines = [_code_line(finding, inside=finding.inside)] if finding.file else []
         yield Remark("Finding", f"{finding.evidence}.{cost} {advice}.", lines)
     if job.was_seen_at_work and not job.findings:
-        waits = job.verdict.code in ("waiting", "holding")
-        yield Remark(
-            "Findings", "None of the known mistakes explains the waiting." if waits else "No mistake was found."
-        )
+        waits = job.verdict.code in ("waiting", "holding") if job.gap_pct is None else 100 - job.gap_pct < WAITING_PCT
+        yield Remark("Findings", f"No mistake was found{' that explains the waiting' if waits else ''}.")
 
 
 def remarks(job: JobAnswer) -> Iterator[Remark]:

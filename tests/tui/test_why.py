@@ -48,7 +48,7 @@ def test_a_relatives_long_command_leaves_room_for_the_rest(monkeypatch):
         ("live", ["down", "y"], "Run this on node7: gputop why 100 "),
         ("live", ["y"], "Run this there: gputop why "),
         ("replay", ["down", "y"], "A recording holds no Python stacks."),
-        ("demo", ["y", "y"], "The demo is a recording"),
+        ("demo", ["y", "y"], "Demo: this is a recorded answer"),
     ],
 )
 def test_where_no_stacks_can_be_read_the_page_says_why(open_screen, monkeypatch, source, keys, words):

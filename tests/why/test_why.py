@@ -436,7 +436,7 @@ def test_the_screens_key_gives_the_same_answer_from_the_screens_own_snapshots(ma
     gputop = psutil.Process(terminal.proc.pid)
     samplers = gputop.children()
     terminal.send("y")
-    terminal.wait_for("Reading Python stacks for 3 s")
+    terminal.wait_for("Looking at the job for 3 s")
     assert [child for child in gputop.children() if child.name() != "py-spy"] == samplers
     terminal.wait_for("[bold]job.py:")
     assert b"power_samples" not in (tmp_path / "saved").read_bytes()

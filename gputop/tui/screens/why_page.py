@@ -3,11 +3,14 @@
 import threading
 import time
 from collections.abc import Iterator
+from pathlib import Path
 from queue import SimpleQueue
 from typing import ClassVar
 
+import msgspec
 from textual.binding import BindingType
 
+import gputop
 from gputop import units
 from gputop.errors import GputopError
 from gputop.model import Snapshot
@@ -21,6 +24,8 @@ from gputop.tui.screens.page import DetailsPage
 from gputop.why import text
 from gputop.why.answer import JobAnswer, WhyAnswer
 from gputop.why.query import DEFAULT_SECONDS, WhyQuery
+
+_DEMO_ANSWER = Path(gputop.__file__).with_name("demo_why.json")
 
 
 class WhyPage(DetailsPage):
@@ -72,13 +77,17 @@ class WhyPage(DetailsPage):
         self.outdated()
 
     def show_details(self) -> None:
-        self.document.show(list(self._blocks() if self.store.is_local else self._why_no_answer()))
+        sources = {snapshot.source for snapshot in self.store.shown.values()}
+        if self.store.is_local:
+            blocks = self._blocks()
+        else:
+            blocks = _demo_blocks() if "demo" in sources else self._why_no_answer(sources)
+        self.document.show(list(blocks))
 
-    def _why_no_answer(self) -> Iterator[Block]:
+    def _why_no_answer(self, sources: set[str]) -> Iterator[Block]:
         yield Heading("Why is the job slow?")
-        if sources := {snapshot.source for snapshot in self.store.shown.values()} - {"live"}:
-            what = "The demo is a recording, and" if "demo" in sources else "A recording"
-            yield Paragraph(f"{what} holds no Python stacks. While a job runs, press y on its machine, or run:")
+        if sources - {"live"}:
+            yield Paragraph("A recording holds no Python stacks. While a job runs, press y on its machine, or run:")
             command = "gputop why"
         else:
             there = f"on {self._host}" if self._host else "there"
@@ -91,7 +100,7 @@ class WhyPage(DetailsPage):
         outcome = self._outcome
         passed = units.duration(time.monotonic() - self._changed_at)
         if outcome is None:
-            yield f"Reading Python stacks for {units.duration(DEFAULT_SECONDS)}: {passed} so far…"
+            yield f"Looking at the job for {units.duration(DEFAULT_SECONDS)}: {passed} so far…"
         elif isinstance(outcome, GputopError):
             yield str(outcome)
         elif not outcome.jobs:
@@ -100,6 +109,12 @@ class WhyPage(DetailsPage):
             yield Paragraph([(f"Watched for {units.duration(outcome.seconds)}, until {passed} ago.", DIM)])
             for job in outcome.jobs:
                 yield from _job_blocks(job)
+
+
+def _demo_blocks() -> Iterator[Block]:
+    [job] = msgspec.json.decode(_DEMO_ANSWER.read_bytes(), type=WhyAnswer).jobs
+    yield Paragraph([("Demo: this is a recorded answer about another job, which ran under `gputop run --why`.", DIM)])
+    yield from _job_blocks(job)
 
 
 def _job_blocks(job: JobAnswer) -> Iterator[Block]:
