@@ -2,17 +2,15 @@
 
 import gzip
 import json
-import os
 
 import pytest
 
 from gputop.text.commands import program_and_script
-from gputop.why.stacks import Frame
 from tests.conftest import GPUTOP
 from tests.support import streams
 from tests.support.faults import names_processes
 from tests.support.scenes import holding, process, snapshot
-from tests.why.test_profile import source_of
+from tests.why.test_source_lines import shown, started_now
 
 cli = streams.cli
 COMMAND = ("python", "train.py", "--hf-token", "hunter2", "--db=postgres://al:hunter2@db/x", "--max-tokens", "512")
@@ -47,8 +45,7 @@ def test_an_older_recording_is_shown_masked_and_stays_as_it_is(cli, tmp_path, mo
 def test_a_line_that_why_names_is_masked(tmp_path):
     script = tmp_path / "train.py"
     script.write_text('client = OpenAI(api_key="hunter2", max_tokens=512)\n')
-    os.utime(script, (0, 0))
-    assert source_of(Frame(str(script), 1, "f"), os.getpid()) == 'client = OpenAI(api_key="***", max_tokens=512)'
+    assert shown(script, 1, started_now()) == ("train.py:1", 'client = OpenAI(api_key="***", max_tokens=512)')
 
 
 @pytest.mark.parametrize(

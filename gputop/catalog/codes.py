@@ -68,6 +68,23 @@ CAUSES = {
     "tensor_unused": "A machine-learning job computes in FP32, and leaves the tensor cores unused.",
 }
 
+# A finding has one of these codes, or one of the causes. They take a job's stacks, its environment or the tracer.
+FINDINGS = {
+    "blocked": "The job sleeps at one line, as for a remote call, while the GPU has nothing to do.",
+    "debug_mode": "A switch for debugging is on, such as anomaly detection or `CUDA_LAUNCH_BLOCKING`.",
+    "cache_emptied": "The job keeps collecting garbage, or giving GPU memory back to the driver, in its loop.",
+    "changing_shapes": "The job compiles, or cuDNN times its algorithms, again for each new shape.",
+    "frequent_syncs": "The job waits for the GPU hundreds of times a second, as with `.item()` in a loop.",
+    "pageable_copies": "Large copies go from or to memory that is not pinned.",
+    "serial_copies": "Copies from pinned memory take turns with the kernels, instead of running beside them.",
+    "unfused_kernels": "Attention, a chain of pointwise operations or the optimizer runs as many separate kernels.",
+    "unaligned_shapes": "A matrix has a size that the fast kernels can't take, such as a vocabulary of 50,257.",
+    "float64": "A machine-learning job computes in FP64.",
+    "layout_conversions": "cuDNN converts each convolution's tensors to channels-last and back.",
+    "redundant_bias": "A convolution adds a bias just before batch normalization.",
+    "small_grids": "Long kernels have too few blocks for the GPU, as with a very small batch.",
+}
+
 
 class WarningCode(NamedTuple):
     label: str

@@ -155,6 +155,7 @@ def _prepare_tracer(
         if args.kernels:
             listener = client.KernelListener()
             variables["GPUTOP_TRACE_KERNELS"] = listener.address
+            variables["CUDA_INJECTION64_PATH"] = variables["GPUTOP_TRACER"]  # for programs in any language
             return listener
     return None
 

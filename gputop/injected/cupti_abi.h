@@ -9,7 +9,7 @@ enum { FLUSH_FINISHED = 0, FLUSH_ALL = 1 };
 enum { PAGEABLE_MEMORY = 1 };
 enum { DRIVER_CALLS = 1, CALL_ENTERS = 0 };
 enum { ALREADY_SUBSCRIBED = 39 };
-enum { CUPTI_OF_CUDA_12 = 19 };
+enum { CUPTI_12_0 = 19, CUPTI_12_6 = 24, FIRST_CUPTI_13_0 = 130000 };
 enum { ATTRIBUTE_SM_COUNT = 16, ATTRIBUTE_MAJOR = 75, ATTRIBUTE_MINOR = 76 };
 
 typedef struct {
@@ -63,6 +63,7 @@ typedef struct {
     int (*GetVersion)(uint32_t *version);
     int (*GetResultString)(int status, const char **text);
     int (*GetTimestamp)(uint64_t *ns);
+    int (*Finalize)(void);
     int (*Subscribe)(void **subscriber, OnCall *callback, void *user_data);
     int (*Unsubscribe)(void *subscriber);
     int (*GetCallbackName)(uint32_t domain, uint32_t id, const char **name);

@@ -13,6 +13,8 @@ if TYPE_CHECKING:
     from ctypes import CDLL
     from typing import Any
 
+# Nsight Compute, Nsight Systems and Compute Sanitizer give the job variables that begin so.
+_VARIABLES_OF_TOOLS = ("NV_NSIGHT_INJECTION_", "NSYS_PROFILING_SESSION_ID", "NV_SANITIZER_INJECTION_")
 _PR_SET_PTRACER = 0x59616D61
 _START_TICKS = 19  # in /proc/PID/stat, counted from the field after the title
 
@@ -57,12 +59,24 @@ def _prepare_the_tracer() -> None:
     tracer = ctypes.CDLL(os.environ["GPUTOP_TRACER"])
     if not tracer.gputop_is_first_interpreter():  # a subinterpreter's end is not the job's
         return
+    _have_the_driver_load(os.environ["GPUTOP_TRACER"])
     atexit.register(tracer.gputop_python_exits)
     if any(name in sys.modules for name in _PROFILERS):  # a .pth file has imported it, so it is too late to wrap it
         tracer.gputop_stand_aside()
     sys.meta_path.insert(0, _ProfilerFinder(tracer.gputop_stand_aside))
     tracer.gputop_will_announce_profilers()
     _prove_frames(tracer)
+
+
+def _have_the_driver_load(tracer: str) -> None:
+    """Unless another tool has started this process. Nsight Compute would fail the job if it saw the variable."""
+    is_under_a_tool = any(name.startswith(_VARIABLES_OF_TOOLS) for name in os.environ)
+    if os.environ.get("CUDA_INJECTION64_PATH", tracer) != tracer:
+        return
+    if is_under_a_tool:
+        os.environ.pop("CUDA_INJECTION64_PATH", None)
+    else:
+        os.putenv("CUDA_INJECTION64_PATH", tracer)
 
 
 # --- Yama

@@ -24,13 +24,16 @@ static const char *const RECORDED_CALLS[] = {
     "cuLaunchKernel",   "cuLaunchCooperative", "cuGraphLaunch",      "cuMemcpy",     "cuMemset",
     "cuCtxSynchronize", "cuStreamSynchronize", "cuEventSynchronize", "cuMemAlloc",   "cuMemFree",
     "cuMemCreate",      "cuMemRelease",        "cuMemHostAlloc",     "cuModuleLoad", "cuLibraryLoad",
+    NULL,
 };
+static const char *const SYNCS[] = {"cuCtxSynchronize", "cuStreamSynchronize", NULL};
 
 Sink whole_job = CLOSED_SINK;
 Sink stretch = CLOSED_SINK;
 
 static Cupti cupti;
 static bool is_loaded, was_loaded_by_the_job;
+static uint32_t version;
 static int users_of_work;
 static atomic_int buffers_lent;
 static void *subscriber;
@@ -54,8 +57,8 @@ Problem load_cupti(const char *path) {
     void *library = dlopen(path, RTLD_LAZY);
     if (!library) return (Problem){"cupti", dlerror()};
 
-    is_loaded = FIND(GetVersion) && FIND(GetResultString) && FIND(GetTimestamp) && FIND(Subscribe) &&
-                FIND(Unsubscribe) && FIND(GetCallbackName) && FIND(EnableCallback) &&
+    is_loaded = FIND(GetVersion) && FIND(GetResultString) && FIND(GetTimestamp) && FIND(Finalize) &&
+                FIND(Subscribe) && FIND(Unsubscribe) && FIND(GetCallbackName) && FIND(EnableCallback) &&
                 FIND(ActivityRegisterCallbacks) && FIND(ActivityEnable) && FIND(ActivityDisable) &&
                 FIND(ActivityFlushAll) && FIND(ActivityGetNextRecord) && FIND(ActivityGetNumDroppedRecords);
     return is_loaded ? NO_PROBLEM : (Problem){"cupti", dlerror()};
@@ -220,6 +223,7 @@ static void on_call(void *unused, uint32_t domain, uint32_t id, const DriverCall
     (void)unused;
     (void)domain;
     (void)id;
+    if (!records_calls) return;
     if (call->site == CALL_ENTERS) {
         entered_at = now_ns();
         entered_call = call->correlation;
@@ -239,28 +243,32 @@ static void on_call(void *unused, uint32_t domain, uint32_t id, const DriverCall
     sink_end(&stretch);
 }
 
-static bool is_recorded(const char *call) {
-    for (size_t i = 0; i < COUNT(RECORDED_CALLS); i++) {
-        if (strncmp(call, RECORDED_CALLS[i], strlen(RECORDED_CALLS[i])) == 0) return true;
+static bool begins_with_any(const char *name, const char *const *beginnings) {
+    for (; *beginnings; beginnings++) {
+        if (strncmp(name, *beginnings, strlen(*beginnings)) == 0) return true;
     }
     return false;
 }
 
-Problem start_recording_calls(void) {
-    /* Older ones can crash on a CUDA graph that was made before they were switched on. */
-    uint32_t version = 0;
-    cupti.GetVersion(&version);
-    if (version < CUPTI_OF_CUDA_12) return (Problem){"old_cupti", ""};
-
-    int status = cupti.Subscribe(&subscriber, on_call, NULL);
-    if (status != 0) return problem_of(status);
-    records_calls = true;
-    for (uint32_t id = 1; id < MOST_CALL_IDS; id++) {
+static int subscribe_to(const char *const *calls, OnCall *callback) {
+    int status = cupti.Subscribe(&subscriber, callback, NULL);
+    for (uint32_t id = 1; status == 0 && id < MOST_CALL_IDS; id++) {
         const char *name = NULL;
         bool exists = cupti.GetCallbackName(DRIVER_CALLS, id, &name) == 0 && name;
-        if (exists && is_recorded(name)) cupti.EnableCallback(true, subscriber, DRIVER_CALLS, id);
+        if (exists && begins_with_any(name, calls)) cupti.EnableCallback(true, subscriber, DRIVER_CALLS, id);
     }
-    return NO_PROBLEM;
+    return status;
+}
+
+Problem start_recording_calls(void) {
+    /* Before 12.0 it can crash on a CUDA graph that was made before it was switched on. By NVIDIA's release notes, the
+     * first release of 13.0 can deadlock as it is switched off. */
+    cupti.GetVersion(&version);
+    if (version < CUPTI_12_0 || version == FIRST_CUPTI_13_0) return (Problem){"old_cupti", ""};
+
+    int status = subscribe_to(RECORDED_CALLS, on_call);
+    records_calls = status == 0;
+    return problem_of(status);
 }
 
 void stop_recording_calls(void) {
@@ -277,4 +285,30 @@ bool has_lost_cupti(void) {
     int status = cupti.Subscribe(&trial, on_call, NULL);
     if (status == 0) cupti.Unsubscribe(trial);
     return status == ALREADY_SUBSCRIBED;
+}
+
+/* --- Detaching */
+
+static void (*after_a_sync)(void);
+
+static void on_sync(void *unused, uint32_t domain, uint32_t id, const DriverCall *call) {
+    (void)unused;
+    (void)domain;
+    (void)id;
+    if (call->site != CALL_ENTERS) after_a_sync();
+}
+
+bool start_watching_syncs(void (*then)(void)) {
+    /* Older ones can crash on a CUDA graph when they are attached again. */
+    if (version < CUPTI_12_6 || users_of_work > 0) return false;
+    after_a_sync = then;
+    return subscribe_to(SYNCS, on_sync) == 0;
+}
+
+void stop_watching_syncs(void) {
+    cupti.Unsubscribe(subscriber);
+}
+
+void detach_cupti(void) {
+    cupti.Finalize();
 }

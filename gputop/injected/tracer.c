@@ -27,11 +27,12 @@
 enum { TICK_MS = 20, TICKS_BETWEEN_FLUSHES = 10, TICKS_TO_SEND_AT_EXIT = 10 };
 /* The cost of a stretch is in its records, so a job that makes many gets a shorter one. */
 enum { MOST_STRETCH_BYTES = 3 << 20, LONGEST_STRETCH_TICKS = 10000 / TICK_MS };
+enum { LONGEST_WAIT_FOR_A_SYNC_TICKS = 10000 / TICK_MS };
 enum { PATIENCE_S = 5, CONNECT_PATIENCE_S = 1 };
 
 /* Held to call the recorder, and to change what follows. It is never held while records are sent. */
 static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;
-static atomic_bool records_whole_job, records_stretch;
+static atomic_bool records_whole_job, records_stretch, waits_to_detach;
 
 static atomic_bool is_exiting, job_profiles_itself, serves_a_reader;
 static bool has_started, hears_of_profilers;
@@ -86,6 +87,41 @@ static void finish_before_cupti_does(void) {
     is_arranged = true;
 }
 
+/* --- Detaching CUPTI, which gputop asks for after a stretch of a job that CUPTI would keep slowing */
+
+static void stop_waiting_to_detach(void) {
+    if (waits_to_detach) stop_watching_syncs();
+    waits_to_detach = false;
+}
+
+/* This runs on a thread of the job. If it can't have control at once, a later sync will do. */
+static void detach_now(void) {
+    if (pthread_mutex_trylock(&control) != 0) return;
+    if (waits_to_detach) {
+        stop_waiting_to_detach();
+        detach_cupti();
+    }
+    pthread_mutex_unlock(&control);
+}
+
+static bool has_input(int socket, int wait_ms) {
+    struct pollfd polled = {.fd = socket, .events = POLLIN};
+    return poll(&polled, 1, wait_ms) > 0;
+}
+
+static void detach_at_the_next_sync(void) {
+    pthread_mutex_lock(&control);
+    waits_to_detach = !is_exiting && !job_profiles_itself && start_watching_syncs(detach_now);
+    pthread_mutex_unlock(&control);
+
+    for (int ticks = 0; waits_to_detach && ticks < LONGEST_WAIT_FOR_A_SYNC_TICKS; ticks++) {
+        if (has_input(listener, TICK_MS)) break; /* someone wants the next stretch */
+    }
+    pthread_mutex_lock(&control);
+    stop_waiting_to_detach();
+    pthread_mutex_unlock(&control);
+}
+
 /* --- Stretches */
 
 static Problem start_stretch(void) {
@@ -111,7 +147,9 @@ static Problem start_stretch(void) {
     return NO_PROBLEM;
 }
 
+/* After this, stretches have no hold on CUPTI. */
 static void end_stretch(void) {
+    stop_waiting_to_detach();
     if (!records_stretch) return;
     uint64_t ended_at = now_ns();
     stop_recording_calls();
@@ -121,9 +159,14 @@ static void end_stretch(void) {
 }
 
 /* gputop says so by closing its half of the connection. */
-static bool reader_has_enough(int wait_ms) {
-    struct pollfd connection = {.fd = stretch.socket, .events = POLLIN};
-    return poll(&connection, 1, wait_ms) > 0;
+static bool reader_has_enough(void) {
+    return has_input(stretch.socket, TICK_MS);
+}
+
+/* For that it connects only to send one byte. */
+static bool reader_asks_to_detach(void) {
+    char byte;
+    return recv(stretch.socket, &byte, 1, MSG_DONTWAIT) == 1;
 }
 
 static void record_a_stretch(void) {
@@ -134,7 +177,7 @@ static void record_a_stretch(void) {
     sink_send(&stretch);
 
     for (int ticks = 0; records_stretch && !is_exiting && ticks < LONGEST_STRETCH_TICKS; ticks++) {
-        if (reader_has_enough(TICK_MS) || sink_pending_bytes(&stretch) > MOST_STRETCH_BYTES) break;
+        if (reader_has_enough() || sink_pending_bytes(&stretch) > MOST_STRETCH_BYTES) break;
     }
     pthread_mutex_lock(&control);
     end_stretch();
@@ -154,9 +197,11 @@ static void *serve_stretches(void *unused) {
         limit_each_send(connection, PATIENCE_S);
         if (!sink_open(&stretch, connection)) continue;
         serves_a_reader = true;
-        if (!reader_has_enough(0)) record_a_stretch(); /* it may have given up while it waited for its turn */
+        if (!reader_has_enough()) record_a_stretch(); /* it may have given up while it waited for its turn */
+        bool detaches = reader_asks_to_detach();
         sink_close(&stretch);
         serves_a_reader = false;
+        if (detaches) detach_at_the_next_sync();
     }
 }
 
@@ -278,6 +323,7 @@ static void forget_in_child(void) {
     pthread_mutex_init(&control, NULL);
     records_whole_job = false;
     records_stretch = false;
+    waits_to_detach = false;
     serves_a_reader = false;
     has_whole_job_thread = false;
     sink_abandon(&whole_job);

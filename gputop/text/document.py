@@ -57,7 +57,7 @@ class Remark(NamedTuple):
     """A sentence, and the lines of code that it is about. In print its label sets it off, and on the screen a gap."""
 
     label: str
-    sentence: str
+    sentence: Text
     lines: Sequence[CodeLine] = ()
 
 

@@ -90,7 +90,7 @@ def _fields(fields: Fields, cells: int) -> Iterator[str]:
 
 
 def _as_fields(remark: Remark) -> Fields:
-    rows = [(remark.label, remark.sentence)]
+    rows = [(remark.label, _plain(remark.sentence))]
     for line in remark.lines:
         rows.append(("" if line.share_pct is None else f"{line.share_pct:11.0f}%", _plain(line.place)))
         if line.source:

@@ -5,6 +5,8 @@ from msgspec import Struct
 from gputop.model import Verdict
 
 ANSWER_SCHEMA = 1
+SEE_THE_FINDINGS = "The findings say why."
+"""The text of a verdict whose own explanation they have overruled."""
 
 
 class Line(Struct, frozen=True):

@@ -1,6 +1,6 @@
 """All that is known of a job for its findings, summed over its stretches in memory that does not grow with them."""
 
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping
 from typing import NamedTuple
 
@@ -14,9 +14,6 @@ _NOTABLE_SHARE = 0.01  # of a stretch
 _LATELY_SHARE = 0.75  # of the time seen
 _MOSTLY_BACKWARD_SHARE = 2 / 3
 _WELL_COVERED_SHARE = 0.7  # of the traced time
-_LONGEST_START_UP_S = 300.0
-_TICKS_AVERAGED = 3
-_NOISE_PCT = 5
 
 
 class MeasureSum(NamedTuple):
@@ -88,8 +85,8 @@ class MeasuredTime:
         return self._notable_in[measure] > 1 and self._notable_until_s[measure] > self.seconds * _LATELY_SHARE
 
     def pct(self, measure: Hashable) -> float:
-        """It is 0 for what only one of three or more stretches had, such as saving the model at the end."""
-        if not self.seconds or self._notable_in[measure] < min(self._stretches - 1, 2):
+        """It is 0 for what only one of several stretches had, such as one slow read."""
+        if not self.seconds or self._notable_in[measure] < min(self._stretches, 2):
             return 0.0
         return min(self._lines[measure].total_s / self.seconds * 100, 100)
 
@@ -188,27 +185,3 @@ class JobEvidence:
                 if frame not in calls_the_driver
             }
         return {tally.main_place(frame): pct for frame, pct in shares.items() if pct >= 1}
-
-
-class StartUp:
-    """Tells when a job gets going. Loading, compiling and tuning once are no mistakes."""
-
-    def __init__(self) -> None:
-        self._began_at: float | None = None
-        self._latest_pct: deque[float] = deque([0.0] * _TICKS_AVERAGED, maxlen=_TICKS_AVERAGED)
-        self._latest_means_pct: deque[float] = deque()
-        self._highest_earlier_pct = 0.0
-
-    def has_just_ended(self, at: float, util_pct: float) -> bool:
-        """That is when the GPU is more than twice as busy as it has been. It may happen again, with a later phase."""
-        if self._began_at is None:
-            self._began_at = at
-        self._latest_pct.append(util_pct)
-        mean_pct = sum(self._latest_pct) / _TICKS_AVERAGED
-        self._latest_means_pct.append(mean_pct)
-        if len(self._latest_means_pct) > _TICKS_AVERAGED:
-            self._highest_earlier_pct = max(self._highest_earlier_pct, self._latest_means_pct.popleft())
-        if at - self._began_at > _LONGEST_START_UP_S or mean_pct <= 2 * self._highest_earlier_pct + _NOISE_PCT:
-            return False
-        self._highest_earlier_pct = max(self._latest_pct)
-        return True

@@ -15,7 +15,7 @@ from gputop.catalog.codes import CAUSES
 from gputop.host.activity.reader import framework_of
 from gputop.model import Verdict
 from gputop.why import measures
-from gputop.why.answer import Finding
+from gputop.why.answer import SEE_THE_FINDINGS, Finding
 from gputop.why.evidence import JobEvidence
 from gputop.why.source_lines import SourceLines
 from gputop.why.stacks import CodePlace
@@ -36,6 +36,7 @@ _DEBUG_VARIABLES = {
     "JAX_DISABLE_JIT": "makes JAX run each operation on its own",
     "JAX_DEBUG_NANS": "makes JAX wait for each result and check it",
 }
+_VERDICTS_WITH_ADVICE = ("waiting", "holding", "copying", "underfilled")
 _CAUSES_WITH_OWN_RULES = ("launch_bound", "main_thread", "tensor_unused", "compiling", "pauses")
 
 SETTINGS_IN_SOURCE = ("detect_anomaly", *_DEBUG_VARIABLES)
@@ -77,6 +78,12 @@ class SeenJob(NamedTuple):
     def host_line(self) -> tuple[float, CodePlace | None]:
         """Where the job mostly was while its GPU stood still."""
         return next(((pct, place) for place, pct in self.seen.host_lines().items()), (0.0, None))
+
+    def mostly(self, measure: measures.StackMeasure, place: CodePlace | None) -> bool:
+        """Whether it holds for most of the time that the job was seen at the line."""
+        stacks = self.seen.stacks
+        its_s, all_s = (stacks.lines(each).seconds_by_frame() for each in (measure, measures.anywhere))
+        return place is not None and its_s.get(place.frame, 0) > all_s.get(place.frame, 0) / 2
 
     def line_has(self, pattern: re.Pattern[str], place: CodePlace | None) -> bool:
         return bool(place and pattern.search(self.source.text_of(place.frame) or ""))
@@ -131,13 +138,13 @@ def _as_finding(mistake: Mistake, source: SourceLines) -> Finding:
 
 def in_line_with(findings: Sequence[Finding], verdict: Verdict) -> Verdict:
     """What a verdict says of the reason is seen from outside, so it gives way where the findings know better."""
-    is_a_guess = verdict.cause is not None or verdict.code in ("waiting", "holding")
+    is_a_guess = verdict.cause is not None or verdict.code in _VERDICTS_WITH_ADVICE
     if not findings or not is_a_guess or verdict.cause in [finding.code for finding in findings]:
         return verdict
     first = findings[0]
     if first.code in CAUSES:
         return replace(verdict, cause=first.code, evidence=first.evidence).with_advice(first.advice)
-    return Verdict(verdict.code, verdict.basis, verdict.observed_s, "The findings say why.")
+    return Verdict(verdict.code, verdict.basis, verdict.observed_s, SEE_THE_FINDINGS)
 
 
 def _often(per_s: float) -> str:
@@ -180,17 +187,22 @@ def _empties_the_cache(job: SeenJob) -> Mistake | None:
     emptying_pct, emptying = job.sampled(measures.emptying_the_cache)
     freeing_pct, freeing = job.traced(measures.freeing)
     host_lines = job.seen.host_lines()
-    if not emptying_pct and not any(job.line_has(_EMPTIES_A_CACHE, place) for place in (freeing, *host_lines)):
-        return None
-    # `gc.collect` is written in C, so only the line's text shows it.
+    # `gc.collect` is written in C, so only the line's text shows it. `empty_cache` is so brief beside it that it may
+    # go unseen, and one sight of it is enough.
     collecting = [place for place in host_lines if job.line_has(_COLLECTS_GARBAGE, place)]
+    empties = emptying or any(job.line_has(_EMPTIES_A_CACHE, place) for place in (freeing, *host_lines))
+    if not (collecting or empties):
+        return None
     lines = [place for place in host_lines if place in collecting or job.line_has(_EMPTIES_A_CACHE, place)]
     pct = max(sum(host_lines[place] for place in lines), emptying_pct, freeing_pct)
     pct += job.seen.trace.pct(measures.allocating_again)
-    does, calls = ("collecting garbage and ", "`gc.collect()` and ") if collecting else ("", "")
-    evidence = f"It keeps {does}emptying the allocator's cache, which it then has to fill again"
-    advice = f"take {calls}`empty_cache()` out of the loop, since the allocator reuses its memory anyway"
-    return Mistake("cache_emptied", evidence, advice, pct, next(iter(lines), emptying or freeing))
+    does = ["collecting garbage"] if collecting else []
+    does += ["emptying the allocator's cache"] if empties else []
+    calls = "`gc.collect()` and any `empty_cache()`" if collecting else "`empty_cache()`"
+    advice = f"take {calls} out of the loop, since the allocator reuses its memory anyway"
+    return Mistake(
+        "cache_emptied", f"It keeps {' and '.join(does)}", advice, pct, next(iter(lines), emptying or freeing)
+    )
 
 
 def _frees_through_the_driver(job: SeenJob) -> Mistake | None:
@@ -247,14 +259,11 @@ def _sleeps(job: SeenJob) -> bool:
 
 def _is_blocked(job: SeenJob) -> Mistake | None:
     pct, place = job.host_line()
-    if place is None or not place.is_own or not _sleeps(job):
+    if place is None or not place.is_own or not _sleeps(job) or job.mostly(measures.in_a_framework, place):
         return None
     stacks = job.seen.stacks
-    seconds = stacks.lines(measures.anywhere).seconds_by_frame()
-    if len(seconds) == 1 or stacks.pct(measures.serving) > _ALL_ALONG_PCT:
+    if len(stacks.lines(measures.anywhere).seconds_by_frame()) == 1 or stacks.pct(measures.serving) > _ALL_ALONG_PCT:
         return None  # it hangs, or it is a server between requests
-    if stacks.lines(measures.in_a_framework).seconds_by_frame().get(place.frame, 0) > seconds[place.frame] / 2:
-        return None
     advice = "ask earlier for what it waits for, or wait in another thread, so that the GPU works meanwhile"
     return Mistake("blocked", "It sleeps at one line while the GPU has nothing to do", advice, pct, place)
 
@@ -264,7 +273,8 @@ def _pauses(job: SeenJob) -> Mistake | None:
 
 
 def _detects_anomalies(job: SeenJob) -> Mistake | None:
-    if job.seen.stacks.pct(measures.detecting_anomalies) < _LEAST_ANOMALY_PCT:
+    shown_pct = max(job.seen.stacks.pct(measures.detecting_anomalies), job.seen.trace.pct(measures.checking_gradients))
+    if shown_pct < _LEAST_ANOMALY_PCT:
         return None
     evidence = "PyTorch's anomaly detection is on, which saves a stack for each operation and checks each gradient"
     advice = "remove `set_detect_anomaly(True)` or `detect_anomaly`"
@@ -293,10 +303,11 @@ def _is_launch_bound(job: SeenJob) -> Mistake | None:
 
 def _works_on_the_host(job: SeenJob) -> Mistake | None:
     is_shown = job.verdict.cause == "main_thread" or job.seen.trace.pct(measures.long_gaps) >= _LEAST_LONG_GAPS_PCT
-    if not is_shown or _sleeps(job):
+    pct, place = job.host_line()
+    if not is_shown or _sleeps(job) or job.mostly(measures.in_backward, place):  # there it waits for another thread
         return None
     advice = "move that work to the GPU or to a DataLoader's workers, or do it less often"
-    return Mistake("main_thread", "Its main thread is busy at one line while the GPU waits", advice, *job.host_line())
+    return Mistake("main_thread", "Its main thread is busy at one line while the GPU waits", advice, pct, place)
 
 
 # --- The GPU does work that it could be spared

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby, pairwise
 
 from gputop.cuda.trace.kinds import MATRIX_KINDS
-from gputop.why.stacks import CodePlace, Frame, is_in_an_event_loop, loads_data, waits_in_a_framework
+from gputop.why.stacks import CodePlace, Frame, is_in_an_event_loop, is_in_backward, loads_data, waits_in_a_framework
 from gputop.why.traced import BusyTime, DriverCall, TracedStretch, Work
 
 Pieces = Iterator[tuple[CodePlace, int]]
@@ -25,6 +25,7 @@ _NEXT_SYNC_NS = 1 * _MS  # a job that syncs once a step launches for longer than
 _MOST_LAUNCHES_BETWEEN_SYNCS = 20
 _NEXT_TRIAL_NS = 100 * _MS
 _FEWEST_TRIALS = 10
+_FEWEST_CHECKS = 500
 _LARGE_COPY_BYTES = 2**18  # a smaller one costs its sync, and hardly its bytes
 _LONG_KERNEL_NS = 15 * _US  # a shorter one costs its launch, and hardly its work
 _FEWEST_LONG_KERNELS = 10
@@ -111,6 +112,16 @@ def _syncs_in_a_row(stretch: TracedStretch) -> Iterator[tuple[DriverCall, int]]:
 def syncs(stretch: TracedStretch) -> Pieces:
     """Those of the backward pass are not the user's to remove, except by switching anomaly detection off."""
     return ((call.origin.place, idle) for call, idle in _syncs_in_a_row(stretch) if not call.origin.is_backward)
+
+
+@of_traces
+def checking_gradients(stretch: TracedStretch) -> Pieces:
+    """Anomaly detection syncs for each gradient, which is once for every three or four kernels of the backward pass."""
+    in_pytorch = [call for call in stretch.calls if call.origin.is_backward and not call.origin.frames]
+    checks = [(call, idle) for call, idle in _syncs_in_a_row(stretch) if call.origin.is_backward]
+    kernels = sum(call.kind == "launch" for call in in_pytorch)
+    if sum(call.kind == "sync" for call in in_pytorch) >= max(_FEWEST_CHECKS, kernels / 5):
+        yield from ((call.origin.place, idle) for call, idle in checks)
 
 
 @of_traces
@@ -234,15 +245,18 @@ def small_grids(stretch: TracedStretch) -> Pieces:
         busy_until = max(busy_until, each.end)
 
 
-def _runs_between_matrices(stretch: TracedStretch) -> Iterator[list[Work]]:
-    """Memory-bound kernels that stand, with nothing else, between two matrix products."""
+_IN_A_LINEAR_LAYER = re.compile(r"/torch/nn/modules/linear\.py:")
+
+
+def _softmaxes_between_products(stretch: TracedStretch) -> Iterator[list[Work]]:
+    """Each with the scaling, masks and casts around it. A linear layer's product is none of attention's."""
     run: list[Work] | None = None
     for each in stretch.kernels:
-        if each.kind == "matmul":
-            if run:
+        if each.kind == "matmul" and not _is_in(each.origin.frames[-1:], _IN_A_LINEAR_LAYER):
+            if run and any(between.kind == "softmax" for between in run):
                 yield run
             run = []
-        elif run is not None and each.kind in _MEMORY_BOUND_KINDS:
+        elif run is not None and each.kind in (*_MEMORY_BOUND_KINDS, "other"):
             run.append(each)
         else:
             run = None
@@ -250,11 +264,12 @@ def _runs_between_matrices(stretch: TracedStretch) -> Iterator[list[Work]]:
 
 @of_traces
 def attention_by_hand(stretch: TracedStretch) -> Pieces:
-    """A softmax between two matrix products, with the scaling, masks and casts around it, forward and backward."""
-    for run in _runs_between_matrices(stretch):
-        is_one_pass = run[0].origin.is_backward == run[-1].origin.is_backward  # or else it is the loss
-        if is_one_pass and any(each.kind == "softmax" for each in run):
-            yield from _time_of(run)
+    """Forward and backward. A softmax with the one pass before it and the other after it is the loss."""
+    runs = [
+        run for run in _softmaxes_between_products(stretch) if run[0].origin.is_backward == run[-1].origin.is_backward
+    ]
+    if not all(run[0].origin.is_backward for run in runs):
+        yield from _time_of([each for run in runs for each in run])
 
 
 @of_traces
@@ -332,4 +347,5 @@ def emptying_the_cache(frames: Sequence[Frame]) -> bool:
 
 loading_data = of_stacks(loads_data)
 in_a_framework = of_stacks(waits_in_a_framework)
+in_backward = of_stacks(is_in_backward)
 serving = of_stacks(is_in_an_event_loop)

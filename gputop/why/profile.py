@@ -3,6 +3,7 @@
 import sys
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 
 from msgspec.structs import replace
 
@@ -16,12 +17,13 @@ from gputop.jobs.tracker import Member, Place, TrackedJob
 from gputop.model import Gpu, PowerSample, Process, Verdict
 from gputop.why import measures
 from gputop.why.answer import Finding, JobAnswer, KindShare, RankGroup
-from gputop.why.evidence import JobEvidence, StartUp
+from gputop.why.evidence import JobEvidence
 from gputop.why.findings import BLAMING_WORKERS, SETTINGS_IN_SOURCE, ProcessSetup, SeenJob, findings_of, in_line_with
 from gputop.why.permission import how_to_get_stacks
+from gputop.why.phases import SteadyPhase
 from gputop.why.py_spy import Refusal
 from gputop.why.source_lines import SourceLines
-from gputop.why.stacks import Stretch
+from gputop.why.stacks import CodePlace, Stretch, is_in_backward, place_of
 from gputop.why.still_time import LineTally, Stall, StillMoments, StillTime, is_stuck, stands_still
 from gputop.why.tracing import JobTracing, Traces
 
@@ -30,7 +32,6 @@ _CAUSES_IN_WORKERS = ("loader_workers", "cpu_limit", "input_wait")
 _LONG_STALL_S = 10.0
 _ENDING_S = 5.0  # a job that is ended in a stall stirs its GPUs once more as it goes
 _MOST_PROCESSES = 1024
-_TICK_S = 0.5  # a job gets going at some time within a tick
 _LEAST_KIND_PCT = 0.5
 _CHECK_THE_WORKERS = "Its main thread was not seen in a queue, so check that it really waits for those workers."
 _LOOK_INSIDE = "To see its syncs, copies and kernels by line, start it with `gputop run --why -- CMD`."
@@ -70,10 +71,9 @@ class JobProfile:
         self._sampled_pids: set[int] = set()
         self._still_time = StillTime()
 
-        self._start_up = StartUp()
-        self._evidence = JobEvidence()
-        self._evidence_since = 0.0
-        """A whole job's findings leave its start-up out."""
+        self._steady = SteadyPhase(is_whole_job)
+        self.backward: CodePlace | None = None
+        """The line at which its stacks last showed it in a backward pass."""
 
     # --- Snapshots
 
@@ -92,13 +92,17 @@ class JobProfile:
         self._join_pending(until=end)
 
     def _note_load(self, members: Collection[Member], start: float, end: float) -> None:
-        utils_pct = [util_pct for member in members if (util_pct := _util_pct(member)) is not None]
-        if self._is_whole_job and utils_pct and self._start_up.has_just_ended(end, max(utils_pct)):
-            self._evidence, self._evidence_since = JobEvidence(), end
+        if not members:
             return
+        utils_pct = [util_pct for member in members if (util_pct := _util_pct(member)) is not None]
+        self._steady.add_tick(end, max(utils_pct, default=None))
+        if self._steady.since == end:
+            self.tracing.come_often_again()
+        values = [("util_pct", util_pct) for util_pct in utils_pct]
         for member in members:
             in_fp64 = computes_in_fp64((member.mig_slice or member.gpu).activity) and not self._job.is_shared
-            self._evidence.means.add([("util_pct", _util_pct(member)), ("fp64_pct", 100 * in_fp64)], end - start)
+            values.append(("fp64_pct", 100 * in_fp64))
+        self._steady.add(start, end, lambda evidence: evidence.means.add(values, end - start))
 
     def note_unlisted(self, gpus: Sequence[Gpu]) -> None:
         self._why_unlisted = {gpu.index: sentence for gpu in gpus if (sentence := why_unlisted(gpu))}
@@ -134,6 +138,8 @@ class JobProfile:
         """`member` is the process on the GPU, also for the stretch of one of its workers."""
         self._pending.append((member, stretch))
         if not stretch.is_of_a_worker:
+            in_backward = (place_of(span.frames) for span in stretch.main_thread if is_in_backward(span.frames))
+            self.backward = next(in_backward, self.backward)
             self._refusals.pop(member.process.pid, None)
             if len(self._sampled_pids) < _MOST_PROCESSES:
                 self._sampled_pids.add(member.process.pid)
@@ -151,26 +157,27 @@ class JobProfile:
             if stretch.end > until:
                 self._pending.append((member, stretch))
                 continue
-            self._still_time.add(stretch, self._moments[member.place], self._last_seen_at)
-            if self._is_past_start_up(stretch.main_thread[0].start):
-                self._evidence.add_stacks(stretch, self._moments[member.place], self._last_seen_at)
+            self._join(stretch, self._moments[member.place], self._last_seen_at)
             if self._stall and not stretch.is_of_a_worker:
                 self._stall.add(member.process, stretch.main_thread)
 
-    # --- What else the findings go by
+    def _join(self, stretch: Stretch, moments: StillMoments, last_seen_at: float) -> None:
+        self._still_time.add(stretch, moments, last_seen_at)
+        start = stretch.main_thread[0].start
+        self._steady.add(start, stretch.end, lambda evidence: evidence.add_stacks(stretch, moments, last_seen_at))
 
-    def _is_past_start_up(self, at: float) -> bool:
-        return at >= self._evidence_since - _TICK_S
+    # --- What else the findings go by
 
     def add_cpu_use(self, cpu_s: float, start: float, end: float) -> None:
         """Of one of its processes, without that one's children."""
-        if self._is_past_start_up(start):
-            self._evidence.means.add([("cpu_pct", cpu_s / (end - start) * 100)], end - start)
+        values = [("cpu_pct", cpu_s / (end - start) * 100)]
+        self._steady.add(start, end, lambda evidence: evidence.means.add(values, end - start))
 
     def add_traces(self, traces: Traces) -> None:
-        if self._is_past_start_up(traces.start):
-            for sums in traces.sums:
-                self._evidence.add_trace(sums, stands_for_s=traces.end - max(traces.since, self._evidence_since))
+        stands_for_s = traces.end - max(traces.since, self._steady.since)
+        for sums in traces.sums:
+            observation = partial(JobEvidence.add_trace, sums=sums, stands_for_s=stands_for_s)
+            self._steady.add(traces.start, traces.end, observation)
 
     # --- The answer
 
@@ -182,7 +189,7 @@ class JobProfile:
         workers = self._busy_workers(has_stalled=bool(ranks))
         refused = next((refusal.code for _, refusal in self._refusals.values()), "unavailable")
         verdict = self._final_verdict()
-        seen = self._evidence
+        seen = self._steady.evidence
         findings = findings_of(
             SeenJob(seen, verdict, self.setup or ProcessSetup(), self.source_lines, self._job.is_shared)
         )
@@ -203,7 +210,7 @@ class JobProfile:
             notes=[*self._notes(verdict, ranks), *self._notes_on_the_tracer(findings, was_seen_at_work)],
             findings=findings,
             was_seen_at_work=was_seen_at_work,
-            traced_s=round(seen.traced_s, 1) if self.tracing.has_traced else None,
+            traced_s=round(seen.traced_s, 3) if self.tracing.has_traced else None,
             gpu_lines=seen.trace.lines(measures.work).lines(self.source_lines.text_of),
             gpu_kinds=kinds,
             gap_pct=None if seen.gap_pct is None else round(seen.gap_pct, 1),
@@ -280,8 +287,8 @@ class JobProfile:
             yield f"Its syncs, copies and kernels were {extent} traced: {why}"
         elif not tracing.reads_frames and self._still_time.sampled_s:
             yield _NO_FRAMES
-        elif tracing.has_traced and not self._evidence.traced_s:
-            yield "It was traced only while it started, so give it longer."
+        elif tracing.has_traced and not self._steady.evidence.traced_s:
+            yield "It was traced only while it started or ended, so give it longer."
 
 
 def running_members(job: TrackedJob) -> list[Member]:

@@ -212,7 +212,9 @@ class StackSampler:
 
         processes = {target.pid: target.member.process for target in targets}
         for profile, origin in origins.items():
-            if traces := profile.tracing.finish(lambda pid: _still_runs(processes[pid])):
+            is_one_process = [member.process.rank for member in profile.present] == [None]
+            traces = profile.tracing.finish(lambda pid: _still_runs(processes[pid]), is_one_process, profile.backward)
+            if traces:
                 with self._lock:
                     profile.add_traces(traces)
                 if origin:

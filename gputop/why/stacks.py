@@ -20,6 +20,7 @@ _LIBRARY_FOLDER = re.compile(
 _INSTALLED_COMMAND = re.compile(r"(.*[/\\])(?:bin/[^/.]+|Scripts\\[^\\]+\.exe\\__main__\.py)")
 _PACKAGES = re.compile(r"[/\\](?:site|dist)-packages[/\\]")
 _WRAPPER = re.compile(r"<locals>|_call_impl$")  # decorators, and what stands between a PyTorch module and its forward
+_STARTS_BACKWARD = re.compile(r"torch.autograd.__init__\.py$")
 _FETCHES_A_BATCH = re.compile(r"torch.utils.data._utils.fetch\.py$")
 # What ipykernel calls a cell, and what IPython does without it. In an answer it is `<cell 7>` or `<cell>`.
 CELL_FILE = re.compile(r"[/\\]ipykernel_\d+[/\\](?P<hash>\d+)\.py$|^<ipython-input-(?P<digest>(?P<number>\d+)-\w+)>$")
@@ -167,6 +168,11 @@ def waits_in_a_framework(frames: Sequence[Frame]) -> bool:
 
 def is_in_an_event_loop(frames: Sequence[Frame]) -> bool:
     return any(_EVENT_LOOP.search(frame.file) for frame in frames)
+
+
+def is_in_backward(frames: Sequence[Frame]) -> bool:
+    """Whether it has begun PyTorch's backward pass, which another thread runs."""
+    return any(_STARTS_BACKWARD.search(frame.file) for frame in frames)
 
 
 def loads_data(frames: Sequence[Frame]) -> bool:

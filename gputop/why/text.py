@@ -10,7 +10,7 @@ from gputop.text import crop
 from gputop.text.commands import short_command
 from gputop.text.document import Block, CodeLine, Document, Fields, Heading, Remark
 from gputop.text.styles import BOLD, DIM, PLAIN
-from gputop.why.answer import Finding, JobAnswer, Line, RankGroup, WhyAnswer
+from gputop.why.answer import SEE_THE_FINDINGS, Finding, JobAnswer, Line, RankGroup, WhyAnswer
 from gputop.why.stacks import location
 
 _COMMAND_CELLS = 60
@@ -44,8 +44,9 @@ def verdict_name(job: JobAnswer) -> str:
 
 
 def verdict_text(job: JobAnswer) -> str:
-    """Empty where a finding has already said the same."""
-    return "" if job.verdict.cause in [finding.code for finding in job.findings] else job.verdict.text
+    """Empty where it would only repeat the findings, or point to them."""
+    repeats = job.verdict.cause in [finding.code for finding in job.findings]
+    return "" if repeats or job.verdict.text == SEE_THE_FINDINGS else job.verdict.text
 
 
 def findings(job: JobAnswer) -> Iterator[Remark]:
@@ -54,7 +55,7 @@ def findings(job: JobAnswer) -> Iterator[Remark]:
         cost = f" That costs {units.percent(finding.cost_pct)} of its time." if finding.cost_pct else ""
         advice = finding.advice[0].upper() + finding.advice[1:]
         lines = [_code_line(finding, inside=finding.inside)] if finding.file else []
-        yield Remark("Finding", f"{finding.evidence}.{cost} {advice}.", lines)
+        yield Remark("Finding", [(f"{finding.evidence}.{cost}", BOLD), (f" {advice}.", PLAIN)], lines)
     if job.was_seen_at_work and not job.findings:
         waits = job.verdict.code in ("waiting", "holding") if job.gap_pct is None else 100 - job.gap_pct < WAITING_PCT
         yield Remark("Findings", f"No mistake was found{' that explains the waiting' if waits else ''}.")
@@ -62,31 +63,42 @@ def findings(job: JobAnswer) -> Iterator[Remark]:
 
 def remarks(job: JobAnswer) -> Iterator[Remark]:
     """All that follows the verdict."""
-    lines = sorted([*job.lines, *job.library_lines], key=lambda line: line.share_pct, reverse=True)
-    # For a lone process that stands still, the lines say the same.
-    tells_ranks = bool(job.ranks) and (len(job.pids) > 1 or not lines)
-    has_gaps = (job.gap_pct or 0) >= _GAPS_WORTH_TELLING_PCT
-    if tells_ranks:
-        sentence = "No work was seen on its GPUs." if len(job.gpus) > 1 else "No work was seen on its GPU."
-        yield Remark("Stuck", sentence, [_code_line(group, _who(group, len(job.pids))) for group in job.ranks])
-    elif lines and job.gap_pct is None:
-        sentence = f"The GPU stood still for {units.percent(job.still_pct)} of the time, with the job at:"
-        yield Remark("Lines", sentence, _with_shares(lines))
-    elif lines and has_gaps:
-        yield Remark("Lines", "While the GPU stood still, the job was at:", _with_shares(lines[:_MOST_GAP_LINES]))
-    elif job.stacks == "sampled" and job.gap_pct is None and not job.findings:
-        yield Remark("Lines", "The GPU hardly stood still, so no line of Python holds it up.")
+    if remark := _where_it_stood(job):
+        yield remark
     if job.worker_lines:
         yield Remark("Workers", "Meanwhile its workers were at:", _with_shares(job.worker_lines))
-    if has_gaps:
+    if _has_gaps(job):
         sentence = f"The GPU had no work for {units.percent(job.gap_pct)} of the traced time"
         ending = ", after a call from:" if job.gap_lines else "."
         yield Remark("Gaps", sentence + ending, _with_shares(job.gap_lines[:_MOST_GAP_LINES]))
     if job.gpu_kinds:
         kinds = ", ".join(f"{each.kind} {units.percent(each.share_pct)}" for each in job.gpu_kinds[:_MOST_KINDS])
-        yield Remark("GPU time", f"Its work was {kinds}.", _with_shares(job.gpu_lines))
+        yield Remark("GPU time", f"The GPU's work was {kinds}.", _with_shares(job.gpu_lines))
     for note in job.notes:
         yield Remark("Note", note)
+
+
+def _where_it_stood(job: JobAnswer) -> Remark | None:
+    """What the stacks show. Of a job that was traced, that is only what its gaps don't."""
+    lines = sorted([*job.lines, *job.library_lines], key=lambda line: line.share_pct, reverse=True)
+    if job.ranks and (len(job.pids) > 1 or not lines):  # for a lone process that stands still, the lines say the same
+        sentence = "No work was seen on its GPUs." if len(job.gpus) > 1 else "No work was seen on its GPU."
+        return Remark("Stuck", sentence, [_code_line(group, _who(group, len(job.pids))) for group in job.ranks])
+    if job.gap_pct is not None:
+        before_most_gaps = [(gap.file, gap.line) for gap in job.gap_lines[:1]]
+        if not lines or not _has_gaps(job) or (lines[0].file, lines[0].line) in before_most_gaps:
+            return None
+        return Remark("Lines", "While the GPU stood still, the job was at:", _with_shares(lines[:_MOST_GAP_LINES]))
+    if lines:
+        sentence = f"The GPU stood still for {units.percent(job.still_pct)} of the time, with the job at:"
+        return Remark("Lines", sentence, _with_shares(lines))
+    if job.stacks == "sampled" and not job.findings:
+        return Remark("Lines", "The GPU hardly stood still, so no line of Python holds it up.")
+    return None
+
+
+def _has_gaps(job: JobAnswer) -> bool:
+    return (job.gap_pct or 0) >= _GAPS_WORTH_TELLING_PCT
 
 
 def _with_shares(lines: Sequence[Line]) -> list[CodeLine]:

@@ -1,6 +1,5 @@
 """Joins the tracer's records of one stretch: each piece of the GPU's work to its call, and each call to its line."""
 
-import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
@@ -21,7 +20,7 @@ from gputop.cuda.trace.records import (
     StackRecord,
     StartRecord,
 )
-from gputop.why.stacks import CodePlace, Frame, frame_of, place_of
+from gputop.why.stacks import CodePlace, Frame, frame_of, is_in_backward, place_of
 
 NO_PLACE = CodePlace(Frame("", 0, ""), is_own=False)
 
@@ -40,7 +39,6 @@ _CALL_KINDS = {
 }
 _LAUNCH_LATENCY_NS = 10_000
 _FIRST_WITH_TENSOR_CORES = 70
-_STARTS_BACKWARD = re.compile(r"/torch/autograd/__init__\.py$")
 
 
 class Origin(NamedTuple):
@@ -115,8 +113,9 @@ class TracedStretch:
     The GPU may have run unrecorded work as the stretch began, so only the time from `start` to `end` counts.
     """
 
-    def __init__(self, records: Sequence[Record]) -> None:
-        calls = _calls_by_correlation(records)
+    def __init__(self, records: Sequence[Record], backward: CodePlace | None = None) -> None:
+        """`backward` is the line that calls it, if the job's stacks have shown that."""
+        calls = _calls_by_correlation(records, backward)
         self.calls = sorted(calls.values(), key=lambda call: call.start)
         work = list(_work_of(records, calls))
         self.work = sorted((each for each in work if each.start), key=lambda each: each.start)
@@ -155,7 +154,7 @@ class TracedStretch:
         return [each for each in self.work if each.kind not in ("copy", "fill")]
 
 
-def _calls_by_correlation(records: Sequence[Record]) -> dict[int, DriverCall]:
+def _calls_by_correlation(records: Sequence[Record], backward: CodePlace | None) -> dict[int, DriverCall]:
     origins: dict[int, Origin] = {}
     kinds: dict[str, str] = {}
     made: list[tuple[CallRecord, Origin]] = []
@@ -169,7 +168,7 @@ def _calls_by_correlation(records: Sequence[Record]) -> dict[int, DriverCall]:
                 kinds[record.function] = next(matching, "other")
     return {
         record.correlation: DriverCall(record.start, record.end, kinds[record.function], origin)
-        for record, origin in _with_backward_credited(made)
+        for record, origin in _with_backward_credited(made, backward)
     }
 
 
@@ -177,15 +176,18 @@ def _origin_of(stack: StackRecord) -> Origin:
     frames = tuple(frame_of(*frame) for frame in stack.frames if frame[1] > 0)  # the rest are the interpreter's own
     if not frames:
         return Origin()
-    return Origin(place_of(frames), frames, is_backward=any(_STARTS_BACKWARD.search(frame.file) for frame in frames))
+    return Origin(place_of(frames), frames, is_in_backward(frames))
 
 
-def _with_backward_credited(made: list[tuple[CallRecord, Origin]]) -> Iterator[tuple[CallRecord, Origin]]:
+def _with_backward_credited(
+    made: list[tuple[CallRecord, Origin]], backward: CodePlace | None
+) -> Iterator[tuple[CallRecord, Origin]]:
     """PyTorch's backward pass runs on a thread that Python didn't start, so its calls go to the line that began it.
 
-    That line shows in the stretch because `backward` fills the first gradient on the caller's thread.
+    That line shows in the stretch where it fills the first gradient, unless the pass is long or was given a gradient.
     """
-    began = next((origin for _, origin in made if origin.is_backward and _is_on_a_python_thread(origin)), None)
+    beginnings = (origin for _, origin in made if origin.is_backward and _is_on_a_python_thread(origin))
+    began = next(beginnings, backward and Origin(backward))
     credited: dict[tuple[int, int], Origin] = {}
     for record, origin in made:
         if _is_on_a_python_thread(origin):

@@ -3,16 +3,28 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from gputop.cuda.trace.client import NO_ANSWER, StretchRequest
-from gputop.cuda.trace.records import CallRecord, EndRecord, ProblemRecord, Record, StartRecord, TimedRecord
+from gputop.cuda.trace.client import NO_ANSWER, StretchRequest, ask_to_detach
+from gputop.cuda.trace.records import (
+    CallRecord,
+    DroppedRecord,
+    EndRecord,
+    ProblemRecord,
+    Record,
+    StartRecord,
+    TimedRecord,
+)
 from gputop.host.clock import boot_clock
+from gputop.why import measures
 from gputop.why.evidence import TraceSums
+from gputop.why.stacks import CodePlace
 from gputop.why.traced import TracedStretch
 
 _PROCESSES_AT_ONCE = 2  # a job's ranks all do the same
 _LONGEST_PERIOD_S = 60.0
 _PERIOD_SHARE = 0.6  # of the time since the first stretch, so that a short job gets several and a long one few
 _AFTER_NO_ANSWER_S = 10.0  # to wait for it again at once would leave little time for the stacks
+_MANY_CALLS_PER_S = 10_000  # CUPTI adds about a microsecond to each, which is then 1% of the time
+_HELD_BACK_SHARE = 0.1  # of the time: with fewer gaps, the GPU hides what CUPTI adds
 _PASSING_PROBLEMS = ("starting", "exiting", "cut_short")
 
 
@@ -26,7 +38,7 @@ class Traces(NamedTuple):
 
 
 class JobTracing:
-    """For each stretch call `start` and `finish`. Only `stop` is for any thread."""
+    """For each stretch call `start` and `finish`. The other methods are for any thread."""
 
     def __init__(self) -> None:
         self.has_traced = False
@@ -34,11 +46,16 @@ class JobTracing:
         self.problem: ProblemRecord | None = None
         """Why the latest stretch was refused."""
         self._requests: dict[int, StretchRequest] = {}
-        self._first_at = self._ended_at = self._due_at = 0.0
+        self._first_at: float | None = None
+        self._ended_at = self._due_at = 0.0
 
     @property
     def is_under_way(self) -> bool:
         return bool(self._requests)
+
+    def come_often_again(self) -> None:
+        """For a job that has just got going, whose earlier stretches no longer count."""
+        self._first_at, self._due_at = None, 0.0
 
     def start(self, pids: Sequence[int], seconds: float) -> None:
         """If a stretch is due. It doesn't wait, since a tracer may be serving another asker."""
@@ -49,8 +66,10 @@ class JobTracing:
         for request in self._requests.values():
             request.stop()
 
-    def finish(self, still_runs: Callable[[int], bool]) -> Traces | None:
-        """Waits for the stretches to end."""
+    def finish(
+        self, still_runs: Callable[[int], bool], is_one_process: bool, backward: CodePlace | None = None
+    ) -> Traces | None:
+        """Waits for the stretches to end. `backward` is as for a `TracedStretch`."""
         sums, starts = [], []
         for pid, request in self._requests.items():
             records = request.wait()
@@ -60,8 +79,10 @@ class JobTracing:
             elif own := _own_records(records):
                 self.problem = None
                 self.reads_frames = next(record for record in own if isinstance(record, StartRecord)).reads_frames
-                sums.append(TraceSums.of(TracedStretch(own)))
+                sums.append(TraceSums.of(TracedStretch(own, backward)))
                 starts.append(request.started_at)
+                if is_one_process and _is_worth_detaching(own, sums[-1]):
+                    ask_to_detach(pid)
         self._requests = {}
         return self._traces(sums, min(starts), boot_clock()) if sums else None
 
@@ -72,20 +93,33 @@ class JobTracing:
 
     def _traces(self, sums: list[TraceSums], start: float, end: float) -> Traces:
         if not self.has_traced:
-            self.has_traced, self._first_at, self._ended_at = True, start, start
+            self.has_traced, self._ended_at = True, start
+        first_at = self._first_at = self._first_at or start
         since, self._ended_at = self._ended_at, end
-        self._due_at = max(self._due_at, start + min((end - self._first_at) * _PERIOD_SHARE, _LONGEST_PERIOD_S))
+        self._due_at = max(self._due_at, start + min((end - first_at) * _PERIOD_SHARE, _LONGEST_PERIOD_S))
         return Traces(sums, since, start, end)
 
 
+def _is_worth_detaching(records: list[Record], sums: TraceSums) -> bool:
+    """Detaching waits for all of the GPU's work, which may wait for another rank, and it has had bugs with graphs.
+
+    So it is only for a job that has neither, and that its launches hold back.
+    """
+    calls = [record.function for record in records if isinstance(record, CallRecord)]
+    if "communication" in sums.seconds_by_kind or any(call.startswith("cuGraph") for call in calls):
+        return False
+    gaps_s = sum(sums.by_measure[measures.gaps].seconds_by_place.values())
+    return len(calls) > _MANY_CALLS_PER_S * sums.length_s and gaps_s > _HELD_BACK_SHARE * sums.seconds
+
+
 def _own_records(records: list[Record]) -> list[Record]:
-    """Empty if the process ended before it had sent them all.
+    """Empty if some were dropped, which would look like gaps, or if the process ended before it had sent them all.
 
     Under --kernels, CUPTI also reports work that was queued before the stretch or after it. That has no call, so it
     would take a share from the lines, and its gaps would go to the stretch's last call.
     """
     end = next((record for record in reversed(records) if isinstance(record, EndRecord)), None)
-    if end is None:
+    if end is None or any(isinstance(record, DroppedRecord) for record in records):
         return []
     calls = {record.correlation for record in records if isinstance(record, CallRecord)}
     first, last = min(calls, default=0), max(calls, default=0)  # CUPTI counts them up

@@ -29,32 +29,47 @@ from known import COMPILER
 IS_TRACED = "GPUTOP_TRACE_CUPTI" in os.environ
 HELPER = """
 import sys
-from gputop.cuda.trace.client import StretchRequest
+from gputop.cuda.trace.client import StretchRequest, ask_to_detach
 request = StretchRequest(int(sys.argv[1]))
 print(request.wait_until_recording(), flush=True)
 sys.stdin.read()
 print(len(request.finish()), flush=True)
+if sys.argv[2:]:
+    ask_to_detach(int(sys.argv[1]))
+"""
+REPEATING_HELPER = """
+import json, select, sys
+from gputop.cuda.trace.client import StretchRequest, ask_to_detach
+while not select.select([sys.stdin], [], [], 0.15)[0]:
+    request = StretchRequest(int(sys.argv[1]), 0.1)
+    print(json.dumps({"refusal": request.wait_until_recording(), "records": len(request.wait())}), flush=True)
+    if sys.argv[2:]:
+        ask_to_detach(int(sys.argv[1]))
 """
 STEPS = 20  # of a profile, or of one training run
-REPEAT_S = 3
+REPEAT_S = 8
 HANG_S = 60
 stretches = []
 
 
-def begin_stretch(stderr=None):
-    command = [sys.executable, "-c", HELPER, str(os.getpid())]
-    helper = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, text=True)
+def start_helper(code, detaches, stderr=None):
+    command = [sys.executable, "-c", code, str(os.getpid()), *["and detach"] * detaches]
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=stderr, text=True)
+
+
+def begin_stretch(detaches=False, stderr=None):
+    helper = start_helper(HELPER, detaches, stderr)
     refusal = helper.stdout.readline().strip() or "the helper failed"
     stretches.append({"refusal": None if refusal == "None" else refusal, "records": None})
     return helper
 
 
 @contextmanager
-def stretch():
+def stretch(detaches=False):
     if not IS_TRACED:
         yield
         return
-    helper = begin_stretch()
+    helper = begin_stretch(detaches)
     try:
         yield
     finally:
@@ -131,6 +146,16 @@ def profiler_after_stretch():
     report_profiles(first=torch_profile(work), later=torch_profile(work))
 
 
+def profiler_after_detaching():
+    work = warm_work()
+    for _ in range(2):
+        with stretch(detaches=True):
+            work()
+        time.sleep(0.2)
+        work()
+    report_profiles(first=torch_profile(work), later=torch_profile(work))
+
+
 def profiler_during_stretch():
     work = warm_work()
     with stretch():
@@ -184,7 +209,7 @@ def jax_profiler_during_stretch():
 # --- Training that must compute the same
 
 
-def checksums_of(train, agree=bool):
+def checksums_of(train, agree=bool, detaches=False):
     """Repeats a seeded run for some seconds, while stretches go on and off. Returns the checksums, and how many runs.
 
     `train` returns its model. With `agree`, ranks decide together whether the time is up.
@@ -197,22 +222,15 @@ def checksums_of(train, agree=bool):
         assert weights.isfinite().all()
         return hashlib.sha256(weights.cpu().numpy().tobytes()).hexdigest()[:16]
 
-    def switch_on_and_off():
-        while IS_TRACED and not done.is_set():
-            with stretch():
-                done.wait(0.15)
-
     torch.use_deterministic_algorithms(True)
     torch.zeros(1, device=DEVICE)  # the tracer comes with CUDA
-    done = threading.Event()
-    switcher = threading.Thread(target=switch_on_and_off, daemon=True)
-    switcher.start()
+    helper = start_helper(REPEATING_HELPER, detaches) if IS_TRACED else None
     checksums = [checksum()]
     deadline = time.monotonic() + REPEAT_S
     while not agree(time.monotonic() > deadline):
         checksums.append(checksum())
-    done.set()
-    switcher.join()
+    if helper:
+        stretches.extend(map(json.loads, helper.communicate("end")[0].splitlines()))
     return sorted(set(checksums)), len(checksums)
 
 
@@ -244,7 +262,7 @@ def forks():
         fork(os._exit)
         return model
 
-    checksums, runs = checksums_of(train)
+    checksums, runs = checksums_of(train, detaches=True)
     exact = {"checksums": checksums, "exit_codes": sorted(exit_codes)}
     exit_codes.clear()
     with stretch():
@@ -252,7 +270,7 @@ def forks():
     report(exact | {"exit_code_with_handlers": exit_codes.pop()}, runs=runs)
 
 
-def graphs():
+def graphs(detaches=False):
     from torch_steps import HAS_GPU, as_graph, trainer_of
 
     def train():
@@ -264,8 +282,13 @@ def graphs():
             replay()
         return model
 
-    checksums, runs = checksums_of(train)
+    checksums, runs = checksums_of(train, detaches=detaches)
     report({"checksums": checksums}, runs=runs)
+
+
+def graphs_after_detaching():
+    """gputop doesn't detach from a job with graphs, but a job may capture its first one later."""
+    graphs(detaches=True)
 
 
 def compiled():

@@ -61,6 +61,9 @@ int cuptiSubscribe(void **handle, void *callback) {
     return subscribed = 1, on_call = callback, 0;
 }
 int cuptiUnsubscribe(void) { return on_call = NULL, subscribed = 0; }
+static int detachments;
+int cuptiFinalize(void) { return detachments++, 0; }
+int fake_detachments(void) { return detachments; }
 int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
     return domain == 1 && id < CALL_IDS ? (*name = CALLS[id], 0) : 1;
 }

@@ -276,7 +276,8 @@ def replay(recording, with_tracer=True):
                 profile.add_cpu_use(cpu_s, start, end)
             case Traced(stretches, since, start, end) if with_tracer:
                 profile.tracing.has_traced = True
-                profile.add_traces(Traces([TraceSums.of(TracedStretch(each)) for each in stretches], since, start, end))
+                sums = [TraceSums.of(TracedStretch(each, profile.backward)) for each in stretches]
+                profile.add_traces(Traces(sums, since, start, end))
     profile.setup, profile.source_lines = recording.setup, RecordedSource(recording.texts, recording.settings)
     return profile.answer()
 

@@ -8,7 +8,8 @@ import pytest
 
 from gputop.cuda.trace.records import CallRecord, EndRecord, FillRecord, KernelRecord, StartRecord
 from gputop.why import measures
-from gputop.why.evidence import JobEvidence, StartUp, TraceSums
+from gputop.why.evidence import JobEvidence, TraceSums
+from gputop.why.phases import StartUp
 from gputop.why.stacks import Frame, StackSpan, stretch_of
 from gputop.why.still_time import StillMoments
 from gputop.why.traced import BusyTime, TracedStretch
@@ -157,8 +158,9 @@ def test_utilization_counts_only_where_the_stretches_leave_much_unknown(unknown_
 FP64, HEALTHY = Second(busy_for(100, "volta_dgemm")), Second(busy_for(100))
 
 
-def test_what_only_one_of_three_stretches_shows_is_no_habit():
-    assert found(HEALTHY, FP64) == [("float64", 1, 50)]
+def test_what_only_one_of_several_stretches_shows_is_no_habit():
+    assert found(Second(), FP64) == [("float64", 1, 100)]
+    assert found(HEALTHY, FP64) == []
     assert found(HEALTHY, HEALTHY, FP64) == []
     assert found(HEALTHY, HEALTHY, FP64, FP64) == [("float64", 1, 50)]
 
@@ -187,6 +189,8 @@ def ends_of_start_up(utils_pct, seconds=1):
     [
         pytest.param([0] * 5 + [95] * 20, [5], id="it loads, then trains"),
         pytest.param([10] * 9 + [95] * 20, [1, 9], id="it tunes, then trains"),
+        pytest.param([0, 40] + [99] * 9, [1, 2], id="it gets going within a tick"),
+        pytest.param([0, 50] + [99] * 9, [1], id="it gets going in the middle of a tick"),
         pytest.param([50] * 9 + [95] * 20, [0], id="it speeds up a little"),
         pytest.param([95, 95, 0, 0, 0, 0, 0, 0] * 4, [0], id="it pauses now and then"),
         pytest.param([20] * 6 + [35] * 6 + [60] * 6, [0], id="it speeds up slowly"),
@@ -208,6 +212,38 @@ def test_what_a_job_does_before_it_gets_going_is_no_mistake():
     assert found(*seconds, is_whole_job=True) == []
     [note] = answer_of(*seconds[:8], Second(), is_whole_job=True).notes
     assert "only while it started" in note
+
+
+@pytest.mark.parametrize(
+    ("seconds_saving", "works_on", "is_whole_job", "codes"),
+    [
+        (6, False, True, []),
+        (6, True, True, ["main_thread"]),
+        (30, False, True, ["main_thread"]),
+        (6, False, False, ["main_thread"]),
+    ],
+    ids=["at its end", "between two steps", "for too long to be its end", "while it is asked about"],
+)
+def test_what_a_job_does_as_it_winds_down_is_no_mistake(seconds_saving, works_on, is_whole_job, codes):
+    def save(program):
+        program.kernel(MATMUL, 10)
+        program.python(500_000)
+
+    working, saving = HEALTHY._replace(stacks=((at(1), 1),)), Second(save, ((at(9), 1),), util_pct=0)
+    seconds = [*[working] * 6, *[saving] * seconds_saving, *[working] * works_on]
+    assert [code for code, *_ in found(*seconds, is_whole_job=is_whole_job)] == codes
+
+
+def test_a_backward_pass_that_outlasts_the_stretch_goes_to_the_line_that_the_stacks_show():
+    job = WatchedJob().watch(Second(stacks=((IN_BACKWARD, 1),)))
+    records = records_of(lambda program: program.kernel(MATMUL, 500, NO_FRAMES))
+    [work] = TracedStretch(records, job.profile.backward).work
+    assert (work.origin.place.frame.line, work.origin.is_backward) == (30, True)
+
+
+def test_a_main_thread_that_waits_for_the_backward_pass_is_not_said_to_be_busy():
+    assert found(Second(stacks=((at(9), 1),), util_pct=5, cause="main_thread")) == [("main_thread", 9, 95)]
+    assert found(Second(stacks=((IN_BACKWARD, 1),), util_pct=5, cause="main_thread")) == []
 
 
 def objects_in(root):

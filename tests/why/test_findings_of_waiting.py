@@ -163,11 +163,12 @@ def test_the_stacks_alone_show_an_emptied_cache_even_without_the_source():
     assert found(waiting_at(emptying)) == [("cache_emptied", 8, 70)]
 
 
-def test_collecting_garbage_counts_only_beside_an_emptied_cache():
+def test_collecting_garbage_counts_with_an_emptied_cache_or_alone():
     second = Second(stacks=((at(7), 0.7), (at(8), 0.1), (AT_WORK, 0.2)), util_pct=0.5)
     [finding] = answer_of(second, texts={7: "gc.collect()", 8: "torch.cuda.empty_cache()"}).findings
     assert (finding.line, round(finding.cost_pct), "`gc.collect()` and" in finding.advice) == (7, 80, True)
-    assert found(second, texts={7: "gc.collect()"}) == []
+    [alone] = answer_of(second, texts={7: "gc.collect()"}).findings
+    assert (alone.code, round(alone.cost_pct), alone.evidence) == ("cache_emptied", 70, "It keeps collecting garbage")
 
 
 # --- Compiling and tuning
@@ -176,7 +177,7 @@ COMPILING = waiting_at(at(5, IN_JAXS_COMPILER))
 WORKING = Second(stacks=((AT_WORK, 1),))
 
 
-@pytest.mark.parametrize(("framework", "advice"), [("JAX", "`jax.jit` only once"), ("PyTorch", "`dynamic=True`")])
+@pytest.mark.parametrize(("framework", "advice"), [("JAX", "`jax.jit` out of the loop"), ("PyTorch", "`dynamic=True`")])
 def test_compiling_again_and_again_at_one_line_is_changing_shapes(framework, advice):
     [finding] = answer_of(COMPILING, framework=framework).findings
     assert (finding.code, finding.line, finding.cost_pct, advice in finding.advice) == ("changing_shapes", 5, 70, True)
@@ -253,6 +254,18 @@ def test_anomaly_detection_is_named_at_the_line_that_switches_it_on():
     assert found(second(0.03), settings={"detect_anomaly": 3}) == [("debug_mode", 3, 30)]
     assert found(second(0.015), settings={"detect_anomaly": 3}) == []
     assert found(second(0.2, IN_DYNAMO)) == []
+
+
+@pytest.mark.parametrize(("kernels_for_each_sync", "is_named"), [(4, True), (8, False)])
+def test_anomaly_detection_shows_in_the_backward_pass_without_any_stacks(kernels_for_each_sync, is_named):
+    def step(program):
+        program.kernel(MATMUL, 2, IN_BACKWARD)
+        for _ in range(600):
+            for _ in range(kernels_for_each_sync):
+                program.kernel(MATMUL, 2, NO_FRAMES)
+            program.sync(NO_FRAMES)
+
+    assert ("debug_mode" in [code for code, _, _ in found(Second(step))]) == is_named
 
 
 def test_a_debug_variable_is_named_even_if_it_costs_nothing():

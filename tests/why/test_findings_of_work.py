@@ -1,8 +1,13 @@
 """The rules on work that a GPU could be spared, on made-up jobs: each with one that it names, and those it must not."""
 
+import re
+from pathlib import Path
+
 import pytest
 
+from gputop.catalog.codes import CAUSES, FINDINGS
 from gputop.model import Activity
+from gputop.why import findings
 from tests.why.made_up import (
     CONVOLUTION,
     IN_BACKWARD,
@@ -267,3 +272,19 @@ def test_long_kernels_of_few_blocks():
 )
 def test_small_grids_that_are_no_mistake(second):
     assert found(second) == []
+
+
+@pytest.mark.parametrize(("inside", "expected"), [((), ["unfused_kernels"]), (("torch/nn/modules/linear.py",), [])])
+def test_a_softmax_between_linear_layers_is_no_attention_but_one_with_a_mask_made_on_the_way_is(inside, expected):
+    def step(program):
+        for _ in range(5):
+            program.kernel(MATMUL, 500, at(1, *map(library, inside)))
+            program.kernel("triu_tril_kernel", 20, at(2))
+            program.kernel("softmax_warp_forward", 500, at(3))
+
+    assert [code for code, _, _ in found(Second(step))] == expected
+
+
+def test_the_catalog_has_the_code_of_each_rule_and_no_other():
+    named = set(re.findall(r'Mistake\(\s*"(\w+)"', Path(findings.__file__).read_text()))
+    assert named - CAUSES.keys() == FINDINGS.keys()

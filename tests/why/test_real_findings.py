@@ -9,6 +9,7 @@ If FINDINGS_FOLDER names a folder, each job's reports and its recording are kept
 import importlib.util
 import json
 import os
+import shutil
 import subprocess
 import sys
 import time
@@ -30,6 +31,7 @@ MISTAKEN = [name for name, job in JOBS.items() if job.code]
 TAKING_LONGER = ("cudnn_shapes", "jax_shapes", "recompiles", "simulators", "oversubscribed", "no_workers")
 BESIDE_THE_TRACER = (
     *("profiler_after_stretch", "profiler_during_stretch", "stretch_during_profiler", "jax_profiler_during_stretch"),
+    *("profiler_after_detaching", "graphs_after_detaching"),
     *("forks", "graphs", "compiled", "ranks", "exit_during_stretch"),
 )
 WATCHED_S, WATCHED_LONGER_S, TIMED_S = 7, 11, 2.5
@@ -141,6 +143,14 @@ def test_the_tracer_does_no_harm(jobs, name):
         assert outcomes == [None]
     else:
         assert any(isinstance(records, int) and records > 20 for records in outcomes)
+
+
+@pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")
+def test_the_tracer_does_nsight_compute_no_harm():
+    code = "import torch; print(torch.ones(9, device='cuda').sum())"
+    ncu = ["ncu", "--clock-control", "none", "--metrics", "gpu__time_duration.sum", sys.executable, "-c", code]
+    done = subprocess.run([*GPUTOP, "run", "--why", "--", *ncu], capture_output=True, text=True)
+    assert (done.returncode, done.stdout.count("gpu__time_duration")) == (0, 2), done.stderr
 
 
 # --- The findings

@@ -127,7 +127,8 @@ def test_the_ranks_of_a_stalled_job_are_grouped_and_redacted(machine, slow_job, 
 def test_the_thread_that_works_is_found_beside_a_sleeping_main_thread_or_hundreds_of_others(machine, slow_job, name):
     rig = machine(*STARVED)
     [answer] = why(rig, slow_job(name, rig).pid, "--seconds", 4, "--json")
-    assert (answer["lines"][0]["source"], answer["notes"]) == ("time.sleep(0.05)", [])
+    assert answer["lines"][0]["source"] == "time.sleep(0.05)"
+    assert all("gputop run --why" in note for note in answer["notes"])  # and none is about the stacks
 
 
 @reads_stacks
@@ -345,7 +346,9 @@ def test_a_job_that_ends_half_way_keeps_its_lines(machine, slow_job, tmp_path):
         [answer] = json.loads(process.stdout.read())["jobs"]
     assert (process.returncode, answer["stacks"], answer["lines"][0]["function"]) == (0, "sampled", "checkpoints")
     assert answer["lines"][0]["source"]
-    assert answer["notes"] == ["The job left the GPU while it was watched, so this covers only the time until then."]
+    left, *others = answer["notes"]
+    assert left == "The job left the GPU while it was watched, so this covers only the time until then."
+    assert all("gputop run --why" in note for note in others)  # unless a finding has left nothing to look for
 
 
 RUN_JOB = """

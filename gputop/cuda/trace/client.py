@@ -112,6 +112,14 @@ class StretchRequest:
         return [self._problem] if self._problem else records or [NO_ANSWER]
 
 
+def ask_to_detach(pid: int) -> None:
+    """Has a process detach CUPTI at its next sync, if that is safe. recorder.h says why."""
+    with suppress(OSError), new_socket() as connection:
+        connection.settimeout(_POLL_S)
+        connection.connect(address_of("tracer", pid))
+        connection.send(b"d")
+
+
 @dataclass
 class _Sender:
     totals: ProcessTotals = field(default_factory=ProcessTotals)

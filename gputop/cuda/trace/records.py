@@ -118,13 +118,13 @@ class DroppedRecord(_Record, frozen=True, tag="dropped"):
 
 
 _PROBLEMS = {
-    "old_cupti": "its CUPTI is older than CUDA 12, and can't be switched on safely in a running job.",
+    "old_cupti": "CUPTI before 12.0, and the first release of 13.0, can't be switched on and off safely. Upgrade it.",
     "profiler": "it runs a profiler of its own, and CUPTI serves only one.",
     "unannounced_profiler": "it may start a profiler unseen. Let its Python keep PYTHONPATH: no -I, -E or -S.",
     "starting": "CUDA was still starting.",
     "exiting": "it was ending.",
     # The rest are what client.py finds.
-    "no_tracer": "it has no tracer, as when a launcher drops CUDA_INJECTION64_PATH.",
+    "no_tracer": "without --kernels, only a Python that keeps PYTHONPATH loads the tracer, and not under Nsight.",
     "another_user": "only its own user may ask its tracer.",
     "no_answer": "its tracer gave no answer, as when the job is stopped.",
     "cut_short": "gputop was stopped meanwhile.",

@@ -29,9 +29,10 @@ def has_a_driver() -> bool:
 
 
 def environment(program: str, fallback: Path) -> dict[str, str]:
-    """The variables that put the tracer into each process of a job. `fallback` is as for `build`.
+    """The variables that put the tracer into each Python process of a job. `fallback` is as for `build`.
 
     It records nothing unless the job also gets GPUTOP_TRACE_STRETCHES or GPUTOP_TRACE_KERNELS, as tracer.c describes.
+    CUDA_INJECTION64_PATH is left to each Python process, since a tool such as `ncu` won't start where that is set.
     """
     if sys.platform != "linux":
         raise GputopError("the tracer works on Linux only")
@@ -39,7 +40,7 @@ def environment(program: str, fallback: Path) -> dict[str, str]:
         raise GputopError(f"another tool already traces CUDA here ({other}): unset CUDA_INJECTION64_PATH")
     cupti = find_cupti(driver_major(), program)
     library = str(build(fallback))
-    variables = {"CUDA_INJECTION64_PATH": library, "GPUTOP_TRACER": library, "GPUTOP_TRACE_CUPTI": cupti}
+    variables = {"GPUTOP_TRACER": library, "GPUTOP_TRACE_CUPTI": cupti}
     return variables | injected.python_environment()
 
 

@@ -63,7 +63,7 @@ def _lines(block: Block, width: int) -> list[Line]:
             return _titled(block.title, _table(block, width), width)
         case Remark():
             code = (each for code_line in block.lines for each in _code_line(code_line, width))
-            return [*draw(["", block.sentence], width), *code]
+            return [*draw(["", Paragraph(block.sentence)], width), *code]
     return wrap([styled(block)], width)
 
 

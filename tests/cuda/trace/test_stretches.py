@@ -65,7 +65,6 @@ def start(libraries, tracer):
     def start(python=sys.executable, flags=(), before="", **variables):
         env = {
             "LD_LIBRARY_PATH": str(libraries),
-            "CUDA_INJECTION64_PATH": str(tracer),
             "GPUTOP_TRACER": str(tracer),
             "GPUTOP_TRACE_CUPTI": str(libraries / "libcupti.so.13"),
             "GPUTOP_TRACE_STRETCHES": "1",
@@ -289,15 +288,63 @@ def test_the_trace_of_kernels_goes_on_beside_stretches_and_stands_aside_too(star
     ("how", "code", "in_use"),
     [
         ({"before": "import ctypes; ctypes.CDLL('libcupti.so.13').cuptiSubscribe(None, None)\n"}, "profiler", 1),
-        ({"flags": ["-E"]}, "unannounced_profiler", 0),
+        ({"flags": ["-E"]}, "no_tracer", 0),
+        ({"FAKE_CUPTI_VERSION": "130000"}, "old_cupti", 0),
         ({"FAKE_CUPTI_VERSION": "18"}, "old_cupti", 0),
-        ({"GPUTOP_TRACE_STRETCHES": "", "CUDA_INJECTION64_PATH": "/nowhere"}, "no_tracer", 0),
+        ({"CUDA_INJECTION64_PATH": "/another/tool.so"}, "no_tracer", 0),
     ],
 )
 def test_a_refusal_says_why_and_touches_nothing(start, how, code, in_use):
     job = start(**how)
     assert problem_of(job.stretch("result = job.cupti.fake_in_use()")) == code
     assert job.result == in_use
+
+
+def test_a_python_that_would_not_announce_its_profiler_is_not_traced(start, tracer):
+    job = start(flags=["-E"], CUDA_INJECTION64_PATH=str(tracer))
+    assert problem_of(job.stretch("result = job.cupti.fake_in_use()")) == "unannounced_profiler"
+    assert job.result == 0
+
+
+@pytest.mark.parametrize("is_inherited", [False, True])
+def test_a_job_under_nsight_compute_never_shows_it_the_tracer(start, tracer, is_inherited):
+    job = start(NV_NSIGHT_INJECTION_PORT_BASE="49152", **{"CUDA_INJECTION64_PATH": str(tracer)} if is_inherited else {})
+    assert problem_of(job.stretch("result = ctypes.CDLL(None).getenv(b'CUDA_INJECTION64_PATH')")) == "no_tracer"
+    assert job.result == 0
+
+
+def waiting_to_detach(job):
+    job.stretch()
+    client.ask_to_detach(job.pid)
+    job.run("import time\nwhile not job.cupti.fake_in_use(): time.sleep(0.001)\ntime.sleep(0.05)")
+    return job
+
+
+SYNCS = "job.call(b'cuStreamSynchronize'); result = [job.cupti.fake_detachments(), job.cupti.fake_in_use()]"
+
+
+def test_cupti_is_detached_only_once_the_job_has_synced_and_stretches_go_on(start):
+    job = waiting_to_detach(start())
+    assert job.run("job.call(); job.call(b'cuGraphLaunch'); result = job.cupti.fake_detachments()") == 0
+    assert job.run(SYNCS) == job.run(SYNCS) == [1, 0]
+    assert len(of_kind(CallRecord, job.stretch("job.call()"))) == 1
+
+
+def test_a_profiler_or_the_next_stretch_calls_the_detaching_off(start, profilers):
+    job = waiting_to_detach(start(PYTHONPATH=profilers))
+    job.stretch(SYNCS)
+    assert job.result[0] == 0
+    assert waiting_to_detach(job).run(f"import cupti; {SYNCS}") == [0, 0]
+
+
+@pytest.mark.parametrize("hindrance", ["CUPTI 12.5", "--kernels"])
+def test_cupti_is_not_detached_where_that_is_unsafe(start, hindrance):
+    listener = KernelListener()
+    job = start(**{"FAKE_CUPTI_VERSION": "23"} if "12" in hindrance else {"GPUTOP_TRACE_KERNELS": listener.address})
+    job.stretch()
+    client.ask_to_detach(job.pid)
+    assert job.run(f"import time; time.sleep(0.2); {SYNCS}")[0] == 0
+    listener.finish()
 
 
 def test_a_fork_during_a_stretch_adds_nothing_and_holds_no_socket(start):
@@ -380,7 +427,7 @@ def test_two_askers_each_get_a_whole_stretch_of_each_rank(start):
     askers = [tracing.JobTracing(), tracing.JobTracing()]
     askers[0].start([rank.pid for rank in ranks], 0.2)
     askers[1].start([rank.pid for rank in reversed(ranks)], 0.2)
-    assert [len(asker.finish(lambda pid: True).sums) for asker in reversed(askers)] == [2, 2]
+    assert [len(asker.finish(lambda pid: True, is_one_process=False).sums) for asker in reversed(askers)] == [2, 2]
 
 
 def test_a_stopped_job_holds_up_no_asker_and_one_that_has_ended_leaves_no_problem(start, monkeypatch):
@@ -395,7 +442,7 @@ def test_a_stopped_job_holds_up_no_asker_and_one_that_has_ended_leaves_no_proble
         job.process.send_signal(signal.SIGCONT)
     job.process.communicate()
     asker.start([job.pid], 1)
-    assert (asker.finish(lambda pid: False), asker.problem) == (None, None)
+    assert (asker.finish(lambda pid: False, is_one_process=True), asker.problem) == (None, None)
 
 
 def test_a_stretch_that_gputop_slept_through_is_dropped(start, monkeypatch):

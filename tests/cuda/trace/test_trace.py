@@ -98,7 +98,7 @@ def test_the_tracer_declares_what_cupti_does(toolkit):
         "10": "CUPTI_ACTIVITY_MEMCPY_KIND_PTOP",
     }
     facts = [f"{ours} == (int){theirs}" for ours, theirs in constants.items()]
-    facts.append("(CUPTI_API_VERSION >= CUPTI_OF_CUDA_12) == (CUDA_VERSION >= 12000)")
+    facts.append("(CUPTI_API_VERSION >= CUPTI_12_0) == (CUDA_VERSION >= 12000)")
     for ours, pattern, fields in (
         ("KernelActivity", r"ActivityKernel(?:[4-9]|\d\d)", kernel),
         ("CopyActivity", r"ActivityMemcpy[3-9]", copy),
