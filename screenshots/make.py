@@ -18,8 +18,8 @@ HERE = Path(__file__).resolve().parent
 sys.path.insert(0, str(HERE.parent))
 REAL_SIZE = (120, 30)
 PANE_SIZE = (44, 45)
-WHY_SIZE = (100, 16)
-SIZES = {"pane": PANE_SIZE, "why": WHY_SIZE}
+WHY_SIZE = (112, 29)
+SIZES = {"pane": PANE_SIZE}
 DEMO = HERE.parent / "gputop" / "demo.jsonl.gz"
 NIGHT = HERE.parent / "tests" / "data" / "h200-night.jsonl.gz"
 PYTHON = Path(sys.executable).name  # without its folder, which would show in the commands
@@ -76,10 +76,8 @@ def real():
         with jobs["one_worker"].running():
             time.sleep(8)
             demo.enter_context(recording_the_demo())
-            capture(WHY_SIZE, "y")
             time.sleep(12)
-            keep("why")
-            keep("starved", "Escape")
+            keep("starved")
         for name in names[1:]:
             with jobs[name].running():
                 time.sleep(13)
@@ -94,6 +92,16 @@ def real():
             time.sleep(65)
             keep("hung")
             job.kill()
+
+
+def record_the_demos_answer():
+    from tests.gpu_jobs.waiting import FOLDER, Job
+
+    gputop = [sys.executable, "-m", "gputop"]
+    with Job("item_loop", prefix=[*gputop, "run", "--why", "--"], stderr=subprocess.DEVNULL).running() as job:
+        time.sleep(2)
+        answer = subprocess.check_output([*gputop, "why", str(job.own_pids[0]), "--json"], text=True)
+    DEMO.with_name("demo_why.json").write_text(answer.replace(f"{FOLDER}/", "").replace("  # planted: item_loop", ""))
 
 
 @contextmanager
@@ -138,6 +146,12 @@ def eight_gpus():
                 save("details", capture((130, 32), "Right", "Right", "Right", "Enter"), (130, 32))
 
 
+def the_answer():
+    with screen({"LANG": "C.UTF-8"}, "--demo") as capture:
+        time.sleep(3)
+        save("why", capture(WHY_SIZE, "y"), WHY_SIZE)
+
+
 def the_log():
     with screen({"LANG": "C.UTF-8"}, "--replay", str(NIGHT)) as capture:
         time.sleep(3)
@@ -147,7 +161,9 @@ def the_log():
 if __name__ == "__main__":
     if sys.argv[1:] == ["real"]:
         real()
+        record_the_demos_answer()
     else:
         draw_the_real_screens()
+        the_answer()
         the_log()
         eight_gpus()

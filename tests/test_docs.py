@@ -7,7 +7,7 @@ import re
 import msgspec
 import pytest
 
-from gputop.catalog.codes import CAUSES, PROFILER_ERRORS, REASONS, STATUSES, VERDICTS, WARNINGS
+from gputop.catalog.codes import CAUSES, FINDINGS, PROFILER_ERRORS, REASONS, STATUSES, VERDICTS, WARNINGS
 from gputop.catalog.readings import GPU_READINGS, PROCESS_READINGS
 from gputop.model import Snapshot
 from tests.conftest import ROOT
@@ -38,6 +38,7 @@ TABLES = {
     ),
     "verdicts": codes({code: verdict.help for code, verdict in VERDICTS.items()}),
     "causes": codes(CAUSES),
+    "findings": codes(FINDINGS),
     "warnings": codes({code: warning.help for code, warning in WARNINGS.items()}),
     "profiler errors": codes({code: error.help for code, error in PROFILER_ERRORS.items()}),
     "reasons": codes({code: reason.text for code, reason in REASONS.items()}),
