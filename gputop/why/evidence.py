@@ -106,8 +106,8 @@ class JobEvidence:
         """For how long the tracer recorded, which `trace` scales up to the time that its stretches stand for."""
         self.recompiles = 0
         """How many times it came back to a line to compile there again."""
-        self._compiled_at: Frame | None = None
-        self._has_left_the_compiler = False
+        self._has_left_the_compiler: dict[Frame, bool] = {}
+        """For each line at which it has compiled, whether it has done something else since."""
         self._seconds_by_kind: defaultdict[str, float] = defaultdict(float)
         self._stood_for_s = 0.0
 
@@ -123,10 +123,13 @@ class JobEvidence:
         self.stacks.add(sum(seconds for _, _, seconds in spans), sums)
         for frames, place, _ in spans:
             if measures.compiling(frames):
-                self.recompiles += self._has_left_the_compiler and place.frame == self._compiled_at
-                self._compiled_at, self._has_left_the_compiler = place.frame, False
+                self.recompiles += self._has_left_the_compiler.get(place.frame, False)
+                self._has_left_the_compiler[place.frame] = False
             elif not measures.is_in_a_compiled_call(frames):
-                self._has_left_the_compiler = True
+                self._leave_the_compiler()
+
+    def _leave_the_compiler(self) -> None:
+        self._has_left_the_compiler = dict.fromkeys(self._has_left_the_compiler, True)
 
     def add_trace(self, sums: TraceSums, stands_for_s: float) -> None:
         """`stands_for_s` is the time since the stretch before it. Early ones come closer together, and weigh less."""
@@ -139,7 +142,8 @@ class JobEvidence:
         for kind, seconds in sums.seconds_by_kind.items():
             self._seconds_by_kind[kind] += seconds * weight
         # A step between two compilations is often too short for py-spy to see.
-        self._has_left_the_compiler |= bool(sums.by_measure[measures.calls_outside_compiled_code].pieces)
+        if sums.by_measure[measures.calls_outside_compiled_code].pieces:
+            self._leave_the_compiler()
 
     @property
     def gap_pct(self) -> float | None:

@@ -28,13 +28,21 @@ _LEAST_ANOMALY_PCT = 2
 _LEAST_LONG_GAPS_PCT = 20
 _SAME_PCT = 12  # two shares of the time that are closer than this can't be told apart
 _ALL_ALONG_PCT = 95
+_MOSTLY = 0.75
 _EMPTIES_A_CACHE = re.compile(r"\b(empty_cache|free_all_blocks)\(")
 _COLLECTS_GARBAGE = re.compile(r"\bgc\.collect\(")
+_SLEEPS = re.compile(r"\bsleep\(")
+_SYNCHRONIZES = re.compile(r"\bsynchronize\(")
+_CALLS_FUSED_ATTENTION = re.compile(r"\bscaled_dot_product_attention\(")
 _DEBUG_VARIABLES = {
     "CUDA_LAUNCH_BLOCKING": "makes each launch wait for its kernel",
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "makes each tensor ask the driver for its memory",
     "JAX_DISABLE_JIT": "makes JAX run each operation on its own",
     "JAX_DEBUG_NANS": "makes JAX wait for each result and check it",
+}
+_TO_COMPILE_LESS: dict[str | None, str] = {
+    "JAX": ", and keep `jax.jit` out of the loop",
+    "PyTorch": ", and compile with `dynamic=True`",
 }
 _VERDICTS_WITH_ADVICE = ("waiting", "holding", "copying", "underfilled")
 _CAUSES_WITH_OWN_RULES = ("launch_bound", "main_thread", "tensor_unused", "compiling", "pauses")
@@ -71,6 +79,12 @@ class SeenJob(NamedTuple):
     def traced(self, measure: measures.TraceMeasure) -> tuple[float, CodePlace | None]:
         """Its percentage of the job's time, and its main line."""
         return self.seen.trace.pct(measure), self.seen.main_line(self.seen.trace.lines(measure))
+
+    def in_kernels(self, measure: measures.TraceMeasure) -> tuple[float, CodePlace | None]:
+        """As `traced`, but of all of the job's time. The tracer sees nothing of a wait that outlasts its stretch."""
+        pct, place = self.traced(measure)
+        traced_work_pct = 100 - (self.seen.gap_pct or 0)
+        return pct and pct * (100 - self.seen.idle_pct) / traced_work_pct, place
 
     def sampled(self, measure: measures.StackMeasure) -> tuple[float, CodePlace | None]:
         return self.seen.stacks.pct(measure), self.seen.main_line(self.seen.stacks.lines(measure))
@@ -160,8 +174,8 @@ def _compiles(job: SeenJob) -> Mistake | None:
     goes_on = job.seen.stacks.goes_on(measures.compiling)
     if goes_on and job.seen.recompiles >= _FEWEST_RECOMPILES:
         evidence = "It compiles again and again at the same line, as it must for each new shape"
-        also = "keep `jax.jit` out of the loop" if job.setup.framework == "JAX" else "compile with `dynamic=True`"
-        return Mistake("changing_shapes", evidence, f"pad the inputs to a few fixed sizes, and {also}", pct, place)
+        advice = "pad the inputs to a few fixed sizes" + _TO_COMPILE_LESS.get(job.setup.framework, "")
+        return Mistake("changing_shapes", evidence, advice, pct, place)
     if job.verdict.cause == "compiling" and not job.seen.stacks.seconds:
         pct, goes_on = job.seen.idle_pct, True
     if not goes_on or pct < _LEAST_COMPILING_PCT:
@@ -219,9 +233,17 @@ def _syncs_often(job: SeenJob) -> Mistake | None:
     per_s = job.seen.trace.per_s(measures.syncs)
     if per_s < _FEWEST_SYNCS_PER_S:
         return None
-    evidence = f"It waits for the GPU {_often(per_s)}, as `.item()`, `.cpu()`, a mask or an `if` on a tensor does"
-    advice = "compute on whole tensors on the GPU, and fetch the result once, after the loop"
-    return Mistake("frequent_syncs", evidence, advice, *job.traced(measures.syncs))
+    pct, place = job.traced(measures.syncs)
+    if job.seen.trace.per_s(measures.uploads) > per_s * _MOSTLY:
+        evidence = f"It copies a little to the GPU {_often(per_s)}, and waits for each copy"
+        advice = 'create such tensors on the GPU, with `device="cuda"`, or stack them on the host and copy once'
+    elif job.line_has(_SYNCHRONIZES, place):
+        evidence = f"It waits for the GPU {_often(per_s)}, with `synchronize()`"
+        advice = "take that out, since work on one stream keeps its order anyway, and time it with CUDA events"
+    else:
+        evidence = f"It waits for the GPU {_often(per_s)}, as `.item()`, `.cpu()`, a mask or an `if` on a tensor does"
+        advice = "compute on whole tensors on the GPU, and fetch the result once, after the loop"
+    return Mistake("frequent_syncs", evidence, advice, pct, place)
 
 
 def _loops_over_parameters(job: SeenJob) -> Mistake | None:
@@ -245,11 +267,21 @@ def _waits_for_workers_or_cores(job: SeenJob) -> Mistake | None:
 def _loads_data_itself(job: SeenJob) -> Mistake | None:
     evidence = "Its main thread loads the data itself while the GPU waits"
     advice = "give the DataLoader workers, with `num_workers`, and `pin_memory=True`"
+    if job.seen.trace.per_s(measures.calls_while_loading):  # forked workers can't use CUDA
+        advice = "slice whole batches if the data is on the GPU, or else keep the Dataset off it and set `num_workers`"
     return Mistake("main_thread", evidence, advice, *job.sampled(measures.loading_data))
 
 
-def _sleeps(job: SeenJob) -> bool:
-    """Whether the job sleeps while its GPU waits. While the GPU works, a framework either spins or sleeps too."""
+def _saves_checkpoints(job: SeenJob) -> Mistake | None:
+    advice = "save less often, or in the background, as `torch.distributed.checkpoint.async_save` does"
+    return Mistake("pauses", "It saves checkpoints while the GPU waits", advice, *job.sampled(measures.saving))
+
+
+def _sleeps(job: SeenJob, place: CodePlace | None) -> bool:
+    """Whether the job sleeps at that line, at which it stands while its GPU waits."""
+    if job.line_has(_SLEEPS, place) or job.mostly(measures.awaiting_an_answer, place):
+        return True
+    # Otherwise its use of the CPU must show it. While the GPU works, a framework either spins or sleeps too.
     cpu_pct, idle_pct = job.seen.means.get("cpu_pct"), job.seen.idle_pct
     if cpu_pct is None:
         return False
@@ -259,12 +291,13 @@ def _sleeps(job: SeenJob) -> bool:
 
 def _is_blocked(job: SeenJob) -> Mistake | None:
     pct, place = job.host_line()
-    if place is None or not place.is_own or not _sleeps(job) or job.mostly(measures.in_a_framework, place):
+    if place is None or not place.is_own or not _sleeps(job, place) or job.mostly(measures.in_a_framework, place):
         return None
     stacks = job.seen.stacks
-    if len(stacks.lines(measures.anywhere).seconds_by_frame()) == 1 or stacks.pct(measures.serving) > _ALL_ALONG_PCT:
-        return None  # it hangs, or it is a server between requests
-    advice = "ask earlier for what it waits for, or wait in another thread, so that the GPU works meanwhile"
+    hangs = len(stacks.lines(measures.anywhere).seconds_by_frame()) == 1
+    if hangs or stacks.pct(measures.serving) > _ALL_ALONG_PCT:
+        return None
+    advice = "ask earlier for what it waits for, or wait in a `ThreadPoolExecutor`, so that the GPU works meanwhile"
     return Mistake("blocked", "It sleeps at one line while the GPU has nothing to do", advice, pct, place)
 
 
@@ -304,9 +337,9 @@ def _is_launch_bound(job: SeenJob) -> Mistake | None:
 def _works_on_the_host(job: SeenJob) -> Mistake | None:
     is_shown = job.verdict.cause == "main_thread" or job.seen.trace.pct(measures.long_gaps) >= _LEAST_LONG_GAPS_PCT
     pct, place = job.host_line()
-    if not is_shown or _sleeps(job) or job.mostly(measures.in_backward, place):  # there it waits for another thread
+    if not is_shown or _sleeps(job, place) or job.mostly(measures.in_backward, place):  # which another thread runs
         return None
-    advice = "move that work to the GPU or to a DataLoader's workers, or do it less often"
+    advice = 'do that work on the GPU, as with `device="cuda"`, or in a DataLoader\'s workers, or less often'
     return Mistake("main_thread", "Its main thread is busy at one line while the GPU waits", advice, pct, place)
 
 
@@ -322,21 +355,21 @@ def _copies_pageable_memory(job: SeenJob) -> Mistake | None:
         advice = "keep the data on the GPU and compute there, or copy into a pinned buffer"
     else:
         evidence, place = f"It copies large arrays to the GPU from pageable memory, {slow}", to_gpu
-        advice = "pin them with `pin_memory` and copy with `non_blocking=True`, or send a smaller type"
+        advice = "pin them once, or with a DataLoader's `pin_memory=True`, and copy with `non_blocking=True`"
     return Mistake("pageable_copies", evidence, advice, to_gpu_pct + to_host_pct, place)
 
 
 def _copies_in_turn(job: SeenJob) -> Mistake | None:
     pct, place = job.traced(measures.exposed_copies)
     evidence = "Its copies and its kernels take turns, though the GPU could do both at once"
-    advice = "copy the next batch on a second stream while the last one is in use"
+    advice = "copy the next batch on a second stream, with `non_blocking=True`, while the last one is in use"
     return Mistake("serial_copies", evidence, advice, min(pct, job.seen.trace.pct(measures.kernels)), place)
 
 
 def _computes_in_fp64(job: SeenJob) -> Mistake | None:
     if job.setup.framework is None:
         return None  # other programs mean to
-    pct, place = job.traced(measures.fp64)
+    pct, place = job.in_kernels(measures.fp64)
     if not pct and (job.seen.means.get("fp64_pct") or 0) > 50:  # no kernel's name shows it, but the counters do
         pct, place = 100 - job.seen.idle_pct, job.traced(measures.work)[1]
     evidence = "It computes in float64, which is NumPy's default and many times slower"
@@ -347,29 +380,35 @@ def _computes_in_fp64(job: SeenJob) -> Mistake | None:
 def _leaves_tensor_cores_unused(job: SeenJob) -> Mistake | None:
     if job.setup.framework is None:
         return None
-    pct, place = job.traced(measures.plain_fp32)
+    pct, place = job.in_kernels(measures.plain_fp32)
     if not pct and job.verdict.cause == "tensor_unused" and not job.is_shared:
         pct, place = 100 - job.seen.idle_pct, job.traced(measures.work)[1]
-    advice = "use mixed precision, as with `torch.autocast`, or allow TF32"
+    advice = 'use mixed precision, as with `torch.autocast`, or TF32, with `torch.set_float32_matmul_precision("high")`'
     return Mistake("tensor_unused", "It computes in FP32, and leaves the tensor cores unused", advice, pct, place)
 
 
 def _has_unaligned_sizes(job: SeenJob) -> Mistake | None:
     evidence = "A matrix has a size that is no multiple of 8, so it gets slow kernels"
     advice = "round that size up to a multiple of 64, as a vocabulary of 50,257 to 50,304"
-    return Mistake("unaligned_shapes", evidence, advice, *job.traced(measures.unaligned))
+    return Mistake("unaligned_shapes", evidence, advice, *job.in_kernels(measures.unaligned))
 
 
 def _attends_by_hand(job: SeenJob) -> Mistake | None:
     evidence = "Its attention writes the whole matrix of scores to memory, and passes over it several times"
-    advice = 'use `F.scaled_dot_product_attention`, or in Transformers `attn_implementation="sdpa"`'
-    return Mistake("unfused_kernels", evidence, advice, *job.traced(measures.attention_by_hand))
+    pct, place = job.in_kernels(measures.attention_by_hand)
+    if place and (place.calls or "").startswith("MultiheadAttention."):
+        advice = "call `nn.MultiheadAttention` with `need_weights=False`"
+    elif job.line_has(_CALLS_FUSED_ATTENTION, place):
+        advice = "to see what rules out the fused kernel, call it under `sdpa_kernel(SDPBackend.FLASH_ATTENTION)`"
+    else:
+        advice = 'use `F.scaled_dot_product_attention`, or in Transformers `attn_implementation="sdpa"`'
+    return Mistake("unfused_kernels", evidence, advice, pct, place)
 
 
 def _chains_pointwise_operations(job: SeenJob) -> Mistake | None:
     """It goes by one function, since a healthy model has short chains in many: its norms, rotations and residuals."""
     trace = job.seen.trace
-    pct, place = job.traced(measures.pointwise_chains)
+    pct, place = job.in_kernels(measures.pointwise_chains)
     if place is None or place.frame in trace.lines(measures.attention_by_hand).seconds_by_frame():
         return None
     chains = trace.lines(measures.pointwise_chains)
@@ -382,19 +421,19 @@ def _chains_pointwise_operations(job: SeenJob) -> Mistake | None:
 def _converts_layouts(job: SeenJob) -> Mistake | None:
     evidence = "cuDNN converts each convolution's tensors from NCHW to NHWC and back"
     advice = "move the model and its input `.to(memory_format=torch.channels_last)`"
-    return Mistake("layout_conversions", evidence, advice, *job.traced(measures.layout_conversions))
+    return Mistake("layout_conversions", evidence, advice, *job.in_kernels(measures.layout_conversions))
 
 
 def _adds_a_bias_before_a_norm(job: SeenJob) -> Mistake | None:
     evidence = "A convolution adds a bias that the batch normalization after it takes away again"
     advice = "give such convolutions `bias=False`"
-    return Mistake("redundant_bias", evidence, advice, *job.traced(measures.bias_before_norm))
+    return Mistake("redundant_bias", evidence, advice, *job.in_kernels(measures.bias_before_norm))
 
 
 def _has_small_grids(job: SeenJob) -> Mistake | None:
     evidence = "Its kernels have too few blocks to reach even a third of the GPU's SMs"
     advice = "give each more work, with a larger batch, or run several at once on separate streams"
-    return Mistake("small_grids", evidence, advice, *job.traced(measures.small_grids))
+    return Mistake("small_grids", evidence, advice, *job.in_kernels(measures.small_grids))
 
 
 class _Rule(NamedTuple):
@@ -417,6 +456,7 @@ _RULES = (
     _Rule(_loops_over_parameters, _WAITING),
     _Rule(_waits_for_workers_or_cores, _WAITING),
     _Rule(_loads_data_itself, _WAITING),
+    _Rule(_saves_checkpoints, _WAITING, _MUCH),
     _Rule(_is_blocked, _WAITING, 20),
     _Rule(_pauses, _WAITING),
     _Rule(_detects_anomalies, _WAITING, _AT_ANY_COST),

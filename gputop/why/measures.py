@@ -4,11 +4,19 @@ Those of the tracer's stretches give nanoseconds. Those of py-spy's say of a sta
 """
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
 
 from gputop.cuda.trace.kinds import MATRIX_KINDS
-from gputop.why.stacks import CodePlace, Frame, is_in_an_event_loop, is_in_backward, loads_data, waits_in_a_framework
+from gputop.why.stacks import (
+    CodePlace,
+    Frame,
+    is_in_an_event_loop,
+    is_in_backward,
+    loads_data,
+    waits_for_others,
+    waits_in_a_framework,
+)
 from gputop.why.traced import BusyTime, DriverCall, TracedStretch, Work
 
 Pieces = Iterator[tuple[CodePlace, int]]
@@ -30,6 +38,7 @@ _LARGE_COPY_BYTES = 2**18  # a smaller one costs its sync, and hardly its bytes
 _LONG_KERNEL_NS = 15 * _US  # a shorter one costs its launch, and hardly its work
 _FEWEST_LONG_KERNELS = 10
 _SHORTEST_CHAIN = 4
+_SAME_FOR_ANY_BATCH = ("communication", "optimizer")
 _MEMORY_BOUND_KINDS = ("elementwise", "reduction", "softmax")
 
 
@@ -45,6 +54,10 @@ def of_stacks(measure: StackMeasure) -> StackMeasure:
 
 def _time_of(work: Sequence[Work]) -> Pieces:
     return ((each.origin.place, each.ns) for each in work)
+
+
+def _long(work: Iterable[Work]) -> list[Work]:
+    return [each for each in work if each.ns >= _LONG_KERNEL_NS]
 
 
 def _is_in(frames: Sequence[Frame], pattern: re.Pattern[str]) -> bool:
@@ -151,7 +164,7 @@ def allocating_again(stretch: TracedStretch) -> Pieces:
 @of_traces
 def blocking_launches(stretch: TracedStretch) -> Pieces:
     """The kernels of a job in which each launch returns only once its kernel has ended."""
-    long = [(each, each.call) for each in stretch.kernels if each.call and each.ns >= _LONG_KERNEL_NS]
+    long = [(each, each.call) for each in _long(stretch.kernels) if each.call]
     blocking = [each for each, call in long if call.end >= each.end]
     return _time_of(blocking if len(blocking) >= max(_FEWEST_LONG_KERNELS, 0.9 * len(long)) else ())
 
@@ -191,6 +204,12 @@ def pageable_to_host(stretch: TracedStretch) -> Pieces:
 
 
 @of_traces
+def uploads(stretch: TracedStretch) -> Pieces:
+    """The copies to the GPU, of any size."""
+    return _time_of([each for each in stretch.work if each.copy and each.copy.direction == "to_gpu"])
+
+
+@of_traces
 def exposed_copies(stretch: TracedStretch) -> Pieces:
     """The time of copies from or to pinned memory that no kernel ran beside."""
     kernels = BusyTime((each.start, each.end) for each in stretch.kernels)
@@ -220,12 +239,12 @@ def fp64(stretch: TracedStretch) -> Pieces:
 
 @of_traces
 def plain_fp32(stretch: TracedStretch) -> Pieces:
-    return _time_of([each for each in stretch.kernels if each.traits.leaves_out_tensor_cores])
+    return _time_of([each for each in _long(stretch.kernels) if each.traits.leaves_out_tensor_cores])
 
 
 @of_traces
 def unaligned(stretch: TracedStretch) -> Pieces:
-    return _time_of([each for each in stretch.kernels if each.traits.is_unaligned])
+    return _time_of([each for each in _long(stretch.kernels) if each.traits.is_unaligned])
 
 
 @of_traces
@@ -235,10 +254,10 @@ def layout_conversions(stretch: TracedStretch) -> Pieces:
 
 @of_traces
 def small_grids(stretch: TracedStretch) -> Pieces:
-    """Long kernels that leave most SMs empty, while no other fills those. NCCL's are small by design."""
+    """Long kernels that leave most SMs empty, while no other fills those."""
     busy_until = 0
     for each, following in pairwise(stretch.kernels):
-        is_small = each.sm_share <= 1 / 3 and each.ns >= _LONG_KERNEL_NS and each.kind != "communication"
+        is_small = each.sm_share <= 1 / 3 and each.ns >= _LONG_KERNEL_NS and each.kind not in _SAME_FOR_ANY_BATCH
         alone_ns = min(each.end, following.start) - max(each.start, busy_until)
         if is_small and alone_ns > 0:
             yield each.origin.place, alone_ns
@@ -258,6 +277,8 @@ def _softmaxes_between_products(stretch: TracedStretch) -> Iterator[list[Work]]:
             run = []
         elif run is not None and each.kind in (*_MEMORY_BOUND_KINDS, "other"):
             run.append(each)
+        elif run is not None and each.kind == "indexing" and not any(between.kind == "softmax" for between in run):
+            run.append(each)  # it makes a mask or looks up a bias. After the softmax, it picks a token or an expert
         else:
             run = None
 
@@ -283,7 +304,7 @@ def pointwise_chains(stretch: TracedStretch) -> Pieces:
         return (frame.file, frame.function) if is_direct and each.kind in _MEMORY_BOUND_KINDS else None
 
     for function, run in groupby(stretch.kernels, launcher):
-        long = [each for each in run if each.ns >= _LONG_KERNEL_NS]
+        long = _long(run)
         if function and len(long) >= _SHORTEST_CHAIN:
             yield from _time_of(long)
 
@@ -310,6 +331,9 @@ _COMPILES = re.compile(
 )
 _RUNS_COMPILED_CODE = re.compile(r"/torch/_dynamo/")
 _RECORDS_FOR_ANOMALIES = re.compile(r"/torch/fx/traceback\.py:format_stack")
+_SAVES = re.compile(r"/torch/serialization\.py:save$|/safetensors/torch\.py:save_file$")
+_READS_A_SOCKET = re.compile(r"/(socket|ssl)\.py:.*(read|recv|connect)")
+_STARTS_A_THREAD = re.compile(r"/threading\.py:.*_bootstrap$")
 _EMPTIES_THE_CACHE = re.compile(r"/torch/(cuda|accelerator)/memory\.py:empty_cache")
 
 
@@ -345,7 +369,29 @@ def emptying_the_cache(frames: Sequence[Frame]) -> bool:
     return _is_in(frames, _EMPTIES_THE_CACHE)
 
 
+@of_stacks
+def saving(frames: Sequence[Frame]) -> bool:
+    return _is_in(frames, _SAVES)
+
+
+@of_stacks
+def awaiting_an_answer(frames: Sequence[Frame]) -> bool:
+    """From a socket, or from another thread or process."""
+    return _is_in(frames[-1:], _READS_A_SOCKET) or waits_for_others(frames)
+
+
+@of_stacks
+def serving(frames: Sequence[Frame]) -> bool:
+    """A server sleeps between requests: in its event loop, or in the thread to which that hands them."""
+    is_handed_work = _is_in(frames[:1], _STARTS_A_THREAD) and not _is_in(frames[-1:], _READS_A_SOCKET)
+    return is_in_an_event_loop(frames) or is_handed_work
+
+
+@of_traces
+def calls_while_loading(stretch: TracedStretch) -> Pieces:
+    return ((origin.place, 0) for origin in stretch.origins if loads_data(origin.frames))
+
+
 loading_data = of_stacks(loads_data)
 in_a_framework = of_stacks(waits_in_a_framework)
 in_backward = of_stacks(is_in_backward)
-serving = of_stacks(is_in_an_event_loop)

@@ -13,6 +13,7 @@ from tests.why.made_up import (
     MATMUL,
     NO_FRAMES,
     POINTWISE,
+    TO_GPU,
     Second,
     answer_of,
     at,
@@ -93,6 +94,19 @@ def test_syncs_that_are_not_the_mistake(second):
 
 def test_syncs_count_with_some_work_between_them_and_at_a_modest_rate():
     assert found(syncing(launches=15, pause_us=800, work_us=200_000)) == [("frequent_syncs", 7, 15)]
+
+
+def test_the_advice_fits_what_makes_the_syncs():
+    def uploading(program):
+        for _ in range(50):
+            program.copy(TO_GPU, 2, at(7), size=64, pageable=True)
+            program.sync(at(7))
+            program.python(100)
+
+    [finding] = answer_of(Second(uploading)).findings
+    assert (finding.code, finding.line, "copy once" in finding.advice) == ("frequent_syncs", 7, True)
+    [finding] = answer_of(syncing(), texts={7: "torch.cuda.synchronize()"}).findings
+    assert ("take that out" in finding.advice, ".item()" in finding.text) == (True, False)
 
 
 def test_a_few_syncs_are_not_blamed_for_a_wait_inside_them():
@@ -181,6 +195,11 @@ WORKING = Second(stacks=((AT_WORK, 1),))
 def test_compiling_again_and_again_at_one_line_is_changing_shapes(framework, advice):
     [finding] = answer_of(COMPILING, framework=framework).findings
     assert (finding.code, finding.line, finding.cost_pct, advice in finding.advice) == ("changing_shapes", 5, 70, True)
+
+
+def test_a_new_shape_may_compile_at_several_lines_in_turn():
+    stacks = ((at(5, IN_JAXS_COMPILER), 0.6), (at(6, IN_JAXS_COMPILER), 0.3), (AT_WORK, 0.1))
+    assert found(Second(stacks=stacks, util_pct=1), framework="JAX") == [("changing_shapes", 5, 90)]
 
 
 def test_one_long_compilation_or_one_at_each_line_is_only_compiling():
@@ -366,6 +385,37 @@ def test_a_server_between_requests_is_not_blocked():
     assert found(Second(stacks=((loop, 0.9), (AT_WORK, 0.1)), util_pct=10, cpu_pct=5)) == [("blocked", 14, 80)]
 
 
+READING_A_SOCKET = Frame("/usr/lib/python3.12/socket.py", 720, "SocketIO.readinto")
+
+
+def test_a_line_that_plainly_sleeps_is_blocked_though_other_threads_use_the_cpu():
+    asleep = waiting_at(at(13), 80, step=pausing(8000))
+    assert found(asleep, texts={13: "time.sleep(0.12)"}) == [("blocked", 13, 65)]
+    assert found(waiting_at(at(13, READING_A_SOCKET), 80, step=pausing(8000))) == [("blocked", 13, 65)]
+
+
+@pytest.mark.parametrize(("wait", "expected"), [((), []), ((READING_A_SOCKET,), [("blocked", 13, 65)])])
+def test_a_thread_that_is_handed_requests_is_blocked_only_by_its_own(wait, expected):
+    thread = Frame("/usr/lib/python3.12/threading.py", 1, "Thread._bootstrap")
+    stacks = (((thread, *at(13, *wait)[1:]), 0.8), ((thread, *AT_WORK[1:]), 0.2))
+    assert found(Second(stacks=stacks, util_pct=20, cpu_pct=5)) == expected
+
+
+def test_checkpoints_are_named_once_they_take_much_of_the_time():
+    saving = at(19, library("torch/serialization.py", "save"), library("torch/serialization.py", "_save"))
+    assert found(waiting_at(saving, 60, cpu_pct=5)) == [("pauses", 19, 60)]
+    assert found(waiting_at(saving, 15)) == []
+
+
+def test_a_dataset_on_the_gpu_is_not_told_to_use_workers():
+    def step(program):
+        program.kernel(POINTWISE, 5, at(17, FETCHING))
+        program.python(5000)
+
+    [finding] = answer_of(waiting_at(at(17, FETCHING), step=step)).findings
+    assert (finding.line, "slice whole batches" in finding.advice) == (17, True)
+
+
 def test_a_hung_job_is_not_called_healthy():
     assert not answer_of(Second(stacks=((at(13), 1),), util_pct=0, cpu_pct=0)).was_seen_at_work
 
@@ -414,13 +464,17 @@ def test_a_main_thread_that_loads_the_data_is_told_to_use_workers():
 IN_A_QUEUE = at(18, Frame("/usr/lib/python3.12/queue.py", 171, "Queue.get"))
 
 
-@pytest.mark.parametrize("cause", ["loader_workers", "input_wait", "too_many_threads", "workers_in_turn", "pauses"])
+@pytest.mark.parametrize("cause", ["loader_workers", "input_wait", "too_many_threads", "workers_in_turn"])
 def test_a_cause_from_the_host_gets_a_line(cause):
     answer = answer_of(waiting_at(IN_A_QUEUE, cause=cause))
     assert [(each.code, each.line, each.cost_pct, each.calls) for each in answer.findings] == [
         (cause, 18, 70, "Queue.get")
     ]
     assert (answer.verdict.cause, answer.advice) == (cause, "The host shows it: act.")
+
+
+def test_pauses_that_only_the_host_shows_get_a_line_too():
+    assert found(waiting_at(at(18), cause="pauses")) == [("pauses", 18, 70)]
 
 
 def test_workers_are_not_blamed_while_the_main_thread_is_seen_elsewhere():

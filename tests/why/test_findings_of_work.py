@@ -55,6 +55,16 @@ def test_a_slow_kind_of_kernel_is_named_once_it_costs_enough(kernel, code, enoug
     assert found(running((kernel, too_little_pct, at(5)))) == []
 
 
+@pytest.mark.parametrize("kernel", [FP32, UNALIGNED])
+def test_tensor_cores_would_not_shorten_tiny_kernels(kernel):
+    assert found(Second(lambda program: [program.kernel(kernel, 8) for _ in range(100)])) == []
+
+
+def test_kernels_cost_no_more_for_being_all_that_the_tracer_saw_of_a_long_step():
+    working, waiting = running((FP64, 90, at(5))), Second(lambda program: program.python(500_000), util_pct=0)
+    assert found(*[working, waiting, waiting] * 2) == [("float64", 5, 30)]
+
+
 @pytest.mark.parametrize("kernel", [FP64, FP32])
 def test_a_program_without_a_framework_means_its_precision(kernel):
     assert found(running((kernel, 90, at(5))), framework=None) == []
@@ -169,6 +179,24 @@ def test_a_softmax_between_two_matrix_products_is_attention():
     assert "scaled_dot_product_attention" in finding.advice
 
 
+def test_attention_may_make_its_mask_or_look_up_a_bias_before_the_softmax():
+    kernels = [SCORES[0], ("elementwise_kernel_with_index", 1, at(4)), *SCORES[1:], ("fused_dropout_kernel", 4, at(6))]
+    assert found(running(*kernels)) == [("unfused_kernels", 5, 35)]
+
+
+@pytest.mark.parametrize(
+    ("called", "text", "words"),
+    [
+        ([library("torch/nn/modules/activation.py", "MultiheadAttention.forward")], "", "need_weights=False"),
+        ([], "y = F.scaled_dot_product_attention(q, k, v)", "sdpa_kernel"),
+    ],
+)
+def test_attention_that_pytorch_does_is_told_how_to_get_the_fused_kernel(called, text, words):
+    kernels = [(name, pct, at(5, *called)) for name, pct, _ in SCORES]
+    [finding] = answer_of(running(*kernels), texts={5: text}).findings
+    assert words in finding.advice
+
+
 def test_attention_is_not_named_twice_for_its_chain_of_masks():
     assert found(running(*SCORES, *[(POINTWISE, 10, at(5))] * 3)) == [("unfused_kernels", 5, 60)]
 
@@ -178,7 +206,7 @@ def test_attention_is_not_named_twice_for_its_chain_of_masks():
     [
         pytest.param([*SCORES, (POINTWISE, 1, IN_BACKWARD), (SOFTMAX, 20, NO_FRAMES)], id="the loss"),
         pytest.param([*SCORES, ("topk", 1, at(6))], id="sampling a token"),
-        pytest.param([(MATMUL, 5, at(5)), ("topk", 1, at(5)), *SCORES[1:]], id="no product before it"),
+        pytest.param([(MATMUL, 5, at(5)), ("layer_norm_kernel", 1, at(5)), *SCORES[1:]], id="no product before it"),
         pytest.param([(MATMUL, 5, at(5)), (POINTWISE, 27, at(5))], id="an activation"),
     ],
 )
@@ -265,6 +293,7 @@ def test_long_kernels_of_few_blocks():
         pytest.param(with_grids(rest_us=9000), id="they take little of the time"),
         pytest.param(with_grids(us=12, count=100, rest_us=1), id="brief"),
         pytest.param(with_grids("ncclDevKernel_AllReduce"), id="NCCL"),
+        pytest.param(with_grids("multi_tensor_apply_kernel"), id="the optimizer of a tiny model"),
         pytest.param(with_grids(us=5000, stream_is_free=True), id="on several streams"),
         pytest.param(Second(beside_a_large_kernel), id="beside a large one"),
         pytest.param(Second(with_pauses), id="the gaps are not theirs"),
