@@ -162,7 +162,7 @@ def record(path, arguments):
         stretches.clear()
 
     before(StackSampler, "add", note_snapshot)
-    before(TracedStretch, "__init__", lambda _, records: stretches.append(records))
+    before(TracedStretch, "__init__", lambda _, records, _backward: stretches.append(records))
     before(JobProfile, "add_tick", lambda _, *tick: events.append(tick_of(*snapshots, *tick)))
     before(JobProfile, "add_stretch", lambda _, member, stretch: events.append(Stacks(member.process.pid, stretch)))
     before(JobProfile, "add_cpu_use", lambda _, *use: events.append(CpuUse(*use)))

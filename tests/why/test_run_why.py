@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+import time
 from contextlib import contextmanager
 
 import msgspec
@@ -24,6 +25,7 @@ while not select.select([0], [], [], 0.002)[0]:
     at += 200
 """
 LINE = 9  # after the one of `fake_cupti.JOB`
+OWN_STRETCH_S = 3  # run's first stretch may count as start-up, and its next may wait for those of `gputop why`
 
 
 @pytest.fixture
@@ -80,6 +82,7 @@ def test_a_loop_of_syncs_is_found_at_its_line_by_run_and_by_why_and_again_from_a
     recording = tmp_path / "recording.json.xz"
     with running(gputop=[sys.executable, "-m", "tests.why.recordings", "record", recording]) as pid:
         asked = ask_why(rig, pid)
+        time.sleep(OWN_STRETCH_S)
     answer, printed = reported(tmp_path), (tmp_path / "stderr.txt").read_text()
     code, file, line, source = first_finding(answer)
     assert (code, file, line) == ("frequent_syncs", str(tmp_path / "train.py"), LINE)
@@ -93,6 +96,7 @@ def test_a_loop_of_syncs_is_found_at_its_line_by_run_and_by_why_and_again_from_a
 def test_redacting_leaves_no_folder_and_no_source(rig, running, tmp_path):
     with running("--redact") as pid:
         asked = ask_why(rig, pid, "--redact")
+        time.sleep(OWN_STRETCH_S)
     for answer in (reported(tmp_path), asked):
         assert first_finding(answer) == ("frequent_syncs", "train.py", LINE, None)
         assert [answer[key][0]["source"] for key in ("gpu_lines", "gap_lines")] == [None, None]
