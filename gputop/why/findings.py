@@ -44,7 +44,7 @@ _TO_COMPILE_LESS: dict[str | None, str] = {
     "JAX": ", and keep `jax.jit` out of the loop",
     "PyTorch": ", and compile with `dynamic=True`",
 }
-_VERDICTS_WITH_ADVICE = ("waiting", "holding", "copying", "underfilled")
+_ONLY_ABOUT_KERNELS = ("float64", "tensor_unused", "unaligned_shapes", "layout_conversions", "redundant_bias")
 _CAUSES_WITH_OWN_RULES = ("launch_bound", "main_thread", "tensor_unused", "compiling", "pauses")
 
 SETTINGS_IN_SOURCE = ("detect_anomaly", *_DEBUG_VARIABLES)
@@ -152,11 +152,14 @@ def _as_finding(mistake: Mistake, source: SourceLines) -> Finding:
 
 def in_line_with(findings: Sequence[Finding], verdict: Verdict) -> Verdict:
     """What a verdict says of the reason is seen from outside, so it gives way where the findings know better."""
-    is_a_guess = verdict.cause is not None or verdict.code in _VERDICTS_WITH_ADVICE
+    is_waiting = verdict.code in ("waiting", "holding")
+    if is_waiting:
+        findings = [finding for finding in findings if finding.code not in _ONLY_ABOUT_KERNELS]
+    is_a_guess = is_waiting or verdict.cause is not None or verdict.code in ("copying", "underfilled")
     if not findings or not is_a_guess or verdict.cause in [finding.code for finding in findings]:
         return verdict
     first = findings[0]
-    if first.code in CAUSES:
+    if is_waiting and first.code in CAUSES:
         return replace(verdict, cause=first.code, evidence=first.evidence).with_advice(first.advice)
     return Verdict(verdict.code, verdict.basis, verdict.observed_s, SEE_THE_FINDINGS)
 

@@ -66,6 +66,11 @@ class SteadyPhase:
         self._counts_until = max(self._counts_until, end if is_at_work else end - _LONGEST_WINDING_DOWN_S)
         self._release()
 
+    def count_its_end(self) -> None:
+        """For a job that hung, and so was not winding down."""
+        self._counts_until = inf
+        self._release()
+
     def add(self, start: float, end: float, observation: Observation) -> None:
         if start >= self.since - _WITHIN_A_TICK_S:
             self._held.append((end, observation))

@@ -69,7 +69,6 @@ class JobProfile:
         self._pending: list[tuple[Member, Stretch]] = []
         """They wait for the snapshot that covers their end."""
         self._sampled_pids: set[int] = set()
-        self._still_time = StillTime()
 
         self._steady = SteadyPhase(is_whole_job)
         self.backward: CodePlace | None = None
@@ -157,14 +156,11 @@ class JobProfile:
             if stretch.end > until:
                 self._pending.append((member, stretch))
                 continue
-            self._join(stretch, self._moments[member.place], self._last_seen_at)
+            moments, last_seen_at = self._moments[member.place], self._last_seen_at
+            observation = partial(JobEvidence.add_stacks, stretch=stretch, moments=moments, last_seen_at=last_seen_at)
+            self._steady.add(stretch.main_thread[0].start, stretch.end, observation)
             if self._stall and not stretch.is_of_a_worker:
                 self._stall.add(member.process, stretch.main_thread)
-
-    def _join(self, stretch: Stretch, moments: StillMoments, last_seen_at: float) -> None:
-        self._still_time.add(stretch, moments, last_seen_at)
-        start = stretch.main_thread[0].start
-        self._steady.add(start, stretch.end, lambda evidence: evidence.add_stacks(stretch, moments, last_seen_at))
 
     # --- What else the findings go by
 
@@ -181,10 +177,16 @@ class JobProfile:
 
     # --- The answer
 
+    @property
+    def _still_time(self) -> StillTime:
+        return self._steady.evidence.still
+
     def answer(self) -> JobAnswer:
         self._join_pending(until=float("inf"))
-        still_time = self._still_time
         ranks = self._ranks()
+        if ranks:
+            self._steady.count_its_end()
+        still_time = self._still_time
         main = still_time.main_threads if still_time.is_enough_for_lines else LineTally()
         workers = self._busy_workers(has_stalled=bool(ranks))
         refused = next((refusal.code for _, refusal in self._refusals.values()), "unavailable")
@@ -200,7 +202,7 @@ class JobProfile:
             command=self._job.first.command,
             gpus=self._job.gpus,
             verdict=in_line_with(findings, verdict),
-            stacks="sampled" if still_time.sampled_s else refused,
+            stacks="sampled" if self._sampled_pids else refused,
             still_pct=None if still_time.share is None else round(still_time.share * 100, 1),
             lines=main.lines(self.source_lines.text_of, own=True),
             library_lines=main.lines(self.source_lines.text_of, own=False),
@@ -259,17 +261,18 @@ class JobProfile:
         elif self._why_unlisted and not self._is_whole_job:
             first, *_ = self._why_unlisted.values()
             notes.append(f"{first} A part of the job may be there.")
-        still_time = self._still_time
-        if verdict.cause in BLAMING_WORKERS and still_time.main_is_seen_elsewhere:
+        if verdict.cause in BLAMING_WORKERS and self._still_time.main_is_seen_elsewhere:
             notes.append(_CHECK_THE_WORKERS)
         # A Python that is shutting down has no stacks, so only a process that is missing from the answer gets a note.
         shown = {pid for group in ranks for pid in group.pids} if ranks else self._sampled_pids
         if missing := [refused for pid, refused in self._refusals.items() if pid not in shown]:
             process, refusal = missing[0]
-            others = f"{len(missing)} of its processes gave no stacks. " if still_time.sampled_s else ""
+            others = f"{len(missing)} of its processes gave no stacks. " if self._sampled_pids else ""
             notes.append(others + _explain(refusal, process, self._is_whole_job))
-        elif not still_time.sampled_s:
+        elif not self._sampled_pids:
             notes.append(TOO_BRIEF)
+        elif not self._still_time.sampled_s and not self.tracing.has_traced:
+            notes.append("It was seen only while it started or ended, so give it longer.")
         elif ranks and len(shown) < len(self.present):
             sampled = f"Only {len(shown)} of its {len(self.present)} processes were sampled"
             notes.append(f"{sampled}, so the one that holds up the others may be missing: watch for longer.")
@@ -285,7 +288,7 @@ class JobProfile:
             why = f"{self._why_no_tracer}." if self._why_no_tracer else tracing.problem.explanation
             extent = "only partly" if tracing.has_traced else "not"
             yield f"Its syncs, copies and kernels were {extent} traced: {why}"
-        elif not tracing.reads_frames and self._still_time.sampled_s:
+        elif not tracing.reads_frames and self._sampled_pids:
             yield _NO_FRAMES
         elif tracing.has_traced and not self._steady.evidence.traced_s:
             yield "It was traced only while it started or ended, so give it longer."

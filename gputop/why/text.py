@@ -92,7 +92,7 @@ def _where_it_stood(job: JobAnswer) -> Remark | None:
     if lines:
         sentence = f"The GPU stood still for {units.percent(job.still_pct)} of the time, with the job at:"
         return Remark("Lines", sentence, _with_shares(lines))
-    if job.stacks == "sampled" and not job.findings:
+    if job.still_pct is not None and not job.findings:
         return Remark("Lines", "The GPU hardly stood still, so no line of Python holds it up.")
     return None
 

@@ -234,6 +234,19 @@ def test_what_a_job_does_as_it_winds_down_is_no_mistake(seconds_saving, works_on
     assert [code for code, *_ in found(*seconds, is_whole_job=is_whole_job)] == codes
 
 
+def test_the_lines_leave_out_start_up_and_winding_down_but_not_a_hang():
+    def lines(*seconds):
+        return [each.line for each in answer_of(*seconds, is_whole_job=True).lines]
+
+    starting, working, ending = (
+        Second(stacks=((at(line), 1),), util_pct=pct) for line, pct in enumerate((0, 50, 0), 1)
+    )
+    assert lines(*[starting] * 5, *[working] * 9, *[ending] * 3) == [2]
+    assert lines(*[starting] * 5, *[working] * 9, *[ending] * 12) == [3, 2]
+    [note] = answer_of(*[starting] * 5, Second(), is_whole_job=True).notes
+    assert "only while it started" in note
+
+
 def test_a_backward_pass_that_outlasts_the_stretch_goes_to_the_line_that_the_stacks_show():
     job = WatchedJob().watch(Second(stacks=((IN_BACKWARD, 1),)))
     records = records_of(lambda program: program.kernel(MATMUL, 500, NO_FRAMES))

@@ -507,6 +507,15 @@ def test_a_later_rule_gets_the_waiting_that_is_left(pause_us, loading_share, exp
     assert found(Second(step, stacks, cpu_pct=5))[1:] == expected
 
 
+def test_slow_kernels_do_not_explain_why_a_gpu_waits():
+    def step(program):
+        program.kernel("ampere_sgemm_128x64_tn", 1000)
+        program.python(2500)
+
+    answer = answer_of(Second(step, util_pct=40))
+    assert ([each.code for each in answer.findings], answer.verdict.text) == (["tensor_unused"], "As seen.")
+
+
 def test_a_finding_that_is_a_cause_too_replaces_the_verdicts():
     verdict = answer_of(waiting_at(at(17, FETCHING), cause="launch_bound")).verdict
     assert (verdict.cause, "num_workers" in verdict.advice, "loads the data" in verdict.text) == (

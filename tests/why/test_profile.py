@@ -333,7 +333,7 @@ def silent(index):
     ],
 )
 def test_a_note_says_what_the_answer_does_not_cover(last_tick, is_whole_job, code, ending):
-    answer = watch([[waiting()], last_tick], {100: BACKWARD}, is_whole_job=is_whole_job)
+    answer = watch([*[[waiting()]] * 3, last_tick], {100: BACKWARD}, is_whole_job=is_whole_job)
     assert (answer.verdict.code, [note.endswith(ending) for note in answer.notes]) == (code, [True] if ending else [])
 
 
