@@ -230,7 +230,10 @@ def actor():
 
 
 def main():
-    threading.Thread(target=checkpoints, daemon=True).start()
+    def train():  # a thread that is only ever seen asleep in its one function is taken for a watchdog
+        checkpoints()
+
+    threading.Thread(target=train, daemon=True).start()
     time.sleep(600)
 
 
