@@ -206,7 +206,7 @@ static void *serve_stretches(void *unused) {
 }
 
 static void listen_for_gputop(void) {
-    /* Containers can share abstract names while their PIDs overlap. client.py makes the same name. */
+    /* Containers can share abstract names while their PIDs overlap. ipc/sockets.py makes the same name. */
     struct stat pid_namespace = {0};
     stat("/proc/self/ns/pid", &pid_namespace);
     char name[64];

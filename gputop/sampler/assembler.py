@@ -14,7 +14,7 @@ from gputop.analysis.no_readings import errors_of
 from gputop.analysis.usage import usage_of
 from gputop.analysis.visibility import CudaView, cuda_view
 from gputop.call_thread import Call, CallThread
-from gputop.host.activity.model import JobReading, Moment
+from gputop.host.activity.model import JobReading, WorkerSample
 from gputop.model import SCHEMA, Error, Gpu, Host, PowerSample, Snapshot, SnapshotWithPower, format_time
 from gputop.sampler.config import SamplerConfig
 from gputop.sampler.facts import FactReader
@@ -94,7 +94,7 @@ class _MachineProbe(Probe):
 
         return bool(self._ask(lambda: runs_an_event_loop(pid)))
 
-    def watch_children(self, pid: int, children: Sequence[int]) -> Sequence[Moment]:
+    def watch_children(self, pid: int, children: Sequence[int]) -> Sequence[WorkerSample]:
         from gputop.host.activity.reader import watch_children
 
         return self._ask(lambda: watch_children(pid, children)) or ()

@@ -56,15 +56,18 @@ class SteadyPhase:
         self._counts_until = -inf if is_whole_job else inf
         self._held: list[tuple[float, Observation]] = []
 
-    def add_tick(self, end: float, util_pct: float | None) -> None:
+    def add_tick(self, end: float, util_pct: float | None) -> bool:
+        """Returns whether the job has just got going, so that the evidence begins anew."""
         if self._start_up is None:
-            return
-        if util_pct is not None and self._start_up.has_just_ended(end, util_pct):
+            return False
+        has_got_going = util_pct is not None and self._start_up.has_just_ended(end, util_pct)
+        if has_got_going:
             self.evidence, self.since, self._held = JobEvidence(), end, []
         usual_pct = self.evidence.means.get("util_pct") or 0
         is_at_work = util_pct is None or util_pct >= usual_pct / 2 - _NOISE_PCT
         self._counts_until = max(self._counts_until, end if is_at_work else end - _LONGEST_WINDING_DOWN_S)
         self._release()
+        return has_got_going
 
     def count_its_end(self) -> None:
         """For a job that hung, and so was not winding down."""

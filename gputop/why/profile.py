@@ -94,8 +94,8 @@ class JobProfile:
         if not members:
             return
         utils_pct = [util_pct for member in members if (util_pct := _util_pct(member)) is not None]
-        self._steady.add_tick(end, max(utils_pct, default=None))
-        if self._steady.since == end:
+        has_got_going = self._steady.add_tick(end, max(utils_pct, default=None))
+        if has_got_going:
             self.tracing.come_often_again()
         values = [("util_pct", util_pct) for util_pct in utils_pct]
         for member in members:

@@ -6,12 +6,11 @@ import random
 import threading
 import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from typing import NamedTuple
 
-import psutil
 from msgspec.structs import replace
 
 from gputop.analysis.timeline import steady_time
@@ -27,7 +26,7 @@ from gputop.why.findings import setup_of
 from gputop.why.permission import possible_runs
 from gputop.why.profile import TOO_BRIEF, JobProfile, running_members
 from gputop.why.py_spy import INSTALL_PY_SPY, PySpyRun, Refusal, find_py_spy
-from gputop.why.source_lines import origin_of
+from gputop.why.source_lines import SourceOrigin, origin_of
 from gputop.why.stacks import file_name, place_of, stretch_of
 
 logger = logging.getLogger(__name__)
@@ -194,35 +193,37 @@ class StackSampler:
         for target in targets:
             if target.worker_pid is None:
                 pids[target.profile].append(target.pid)
-        origins = {profile: None if self._redact else origin_of(own[0]) for profile, own in pids.items()}
+        processes = {target.pid: target.member.process for target in targets}
+        origins = {pid: None if self._redact else origin_of(pid) for pid in processes}
         for profile, own in pids.items():
             profile.setup = profile.setup or setup_of(own[0])
             profile.tracing.start(own, seconds)
 
         start, cpu_s_before = boot_clock(), {profile: _cpu_s(own[0]) for profile, own in pids.items()}
         if py_spy and (sampled := [target for target in targets if target.gives_stacks]):
-            self._record_stacks(py_spy, sampled, seconds)
+            self._record_stacks(py_spy, sampled, seconds, origins)
         self._stopped.wait(start + seconds - boot_clock())
         for profile, own in pids.items():
             if self._stopped.is_set():
                 profile.tracing.stop()
-            if not math.isnan(cpu_s := _cpu_s(own[0]) - cpu_s_before[profile]):
+            before_s, after_s = cpu_s_before[profile], _cpu_s(own[0])
+            if before_s is not None and after_s is not None:
                 with self._lock:
-                    profile.add_cpu_use(cpu_s, start, boot_clock())
+                    profile.add_cpu_use(after_s - before_s, start, boot_clock())
 
-        processes = {target.pid: target.member.process for target in targets}
-        for profile, origin in origins.items():
+        for profile, own in pids.items():
             is_one_process = [member.process.rank for member in profile.present] == [None]
             traces = profile.tracing.finish(lambda pid: _still_runs(processes[pid]), is_one_process, profile.backward)
             if traces:
                 with self._lock:
                     profile.add_traces(traces)
-                if origin:
+                if origin := origins[own[0]]:
                     profile.source_lines.read((frame for sums in traces.sums for frame in sums.frames), origin)
 
-    def _record_stacks(self, py_spy: str, targets: list[_Target], seconds: int) -> None:
+    def _record_stacks(
+        self, py_spy: str, targets: list[_Target], seconds: int, origins: Mapping[int, SourceOrigin | None]
+    ) -> None:
         rate = min(_TOTAL_RATE // sum(1 for target in targets if target.worker_pid is None), _HIGHEST_RATE)
-        origins = [None if self._redact else origin_of(target.pid) for target in targets]
         run_pids = {target.pid: possible_runs(target.pid) for target in targets}
         with self._lock:
             if self._stopped.is_set():
@@ -240,17 +241,16 @@ class StackSampler:
                     profile.add_stretch(member, stretch_of(result, worker_pid is not None, run.main_has_slept))
                 elif not (worker_pid or was_cancelled) and _still_runs(member.process):
                     profile.add_refusal(member.process, _in_words(result, member.process))
-        for target, origin, result in zip(targets, origins, results, strict=True):
-            if origin and not isinstance(result, Refusal):
+        for target, result in zip(targets, results, strict=True):
+            if (origin := origins[target.pid]) and not isinstance(result, Refusal):
                 ends = ((place_of(span.frames).frame, span.frames[0]) for span in chain(*result))
                 target.profile.source_lines.read(chain.from_iterable(ends), origin)  # the script may hold a setting
 
 
-def _cpu_s(pid: int) -> float:
-    with suppress(psutil.Error, OSError):
-        times = psutil.Process(pid).cpu_times()
-        return float(times.user + times.system)
-    return math.nan
+def _cpu_s(pid: int) -> float | None:
+    with suppress(OSError):
+        return read_stat(pid).cpu_s
+    return None
 
 
 def _power_between(start: float, end: float, snapshot: Snapshot) -> dict[str, list[PowerSample]]:

@@ -175,6 +175,11 @@ def is_in_backward(frames: Sequence[Frame]) -> bool:
     return any(_STARTS_BACKWARD.search(frame.file) for frame in frames)
 
 
+def is_on_a_python_thread(frames: Sequence[Frame]) -> bool:
+    """As against a library's own thread, which has no frames or only those of a callback."""
+    return bool(frames) and frames[0].function.endswith((*_MAIN_FUNCTIONS, "_bootstrap"))
+
+
 def loads_data(frames: Sequence[Frame]) -> bool:
     """Whether it does what the workers of PyTorch's DataLoader would do."""
     return any(_FETCHES_A_BATCH.search(frame.file) for frame in frames)

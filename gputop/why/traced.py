@@ -2,7 +2,7 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import accumulate, pairwise
 from math import prod
 from typing import NamedTuple
@@ -20,7 +20,7 @@ from gputop.cuda.trace.records import (
     StackRecord,
     StartRecord,
 )
-from gputop.why.stacks import CodePlace, Frame, frame_of, is_in_backward, place_of
+from gputop.why.stacks import CodePlace, Frame, frame_of, is_in_backward, is_on_a_python_thread, place_of
 
 NO_PLACE = CodePlace(Frame("", 0, ""), is_own=False)
 
@@ -156,20 +156,21 @@ class TracedStretch:
 
 def _calls_by_correlation(records: Sequence[Record], backward: CodePlace | None) -> dict[int, DriverCall]:
     origins: dict[int, Origin] = {}
-    kinds: dict[str, str] = {}
     made: list[tuple[CallRecord, Origin]] = []
     for record in records:
         if isinstance(record, StackRecord):
             origins[record.id] = _origin_of(record)
         elif isinstance(record, CallRecord):
             made.append((record, origins[record.stack]))
-            if record.function not in kinds:
-                matching = (kind for name, kind in _CALL_KINDS.items() if record.function.startswith(name))
-                kinds[record.function] = next(matching, "other")
     return {
-        record.correlation: DriverCall(record.start, record.end, kinds[record.function], origin)
+        record.correlation: DriverCall(record.start, record.end, _kind_of_call(record.function), origin)
         for record, origin in _with_backward_credited(made, backward)
     }
+
+
+@cache
+def _kind_of_call(function: str) -> str:
+    return next((kind for name, kind in _CALL_KINDS.items() if function.startswith(name)), "other")
 
 
 def _origin_of(stack: StackRecord) -> Origin:
@@ -186,11 +187,11 @@ def _with_backward_credited(
 
     That line shows in the stretch where it fills the first gradient, unless the pass is long or was given a gradient.
     """
-    beginnings = (origin for _, origin in made if origin.is_backward and _is_on_a_python_thread(origin))
+    beginnings = (origin for _, origin in made if origin.is_backward and is_on_a_python_thread(origin.frames))
     began = next(beginnings, backward and Origin(backward))
     credited: dict[tuple[int, int], Origin] = {}
     for record, origin in made:
-        if _is_on_a_python_thread(origin):
+        if is_on_a_python_thread(origin.frames):
             began = origin if origin.is_backward else began
         elif began:
             key = (id(origin), id(began))
@@ -199,11 +200,6 @@ def _with_backward_credited(
                 credited[key] = Origin(place, origin.frames, is_backward=True)
             origin = credited[key]
         yield record, origin
-
-
-def _is_on_a_python_thread(origin: Origin) -> bool:
-    outermost = origin.frames[0].function if origin.frames else ""
-    return outermost.endswith(("<module>", "_run_module_as_main", "_bootstrap"))
 
 
 def _work_of(records: Sequence[Record], calls: dict[int, DriverCall]) -> Iterator[Work]:

@@ -4,7 +4,7 @@ from collections import Counter
 from itertools import cycle, islice
 
 from gputop.analysis.causes.tracker import Probe
-from gputop.host.activity.model import Child, JobReading, Moment, Quota, Role, Task
+from gputop.host.activity.model import Child, JobReading, Quota, Role, Task, WorkerSample
 from gputop.host.activity.roles import role_of_child, role_of_thread
 from gputop.model import PowerSample
 
@@ -58,7 +58,7 @@ class MadeUpHost(Probe):
 
     def watch_children(self, pid, children):
         self.asked["children"] += 1
-        return [Moment(True, frozenset(1000 + n for n in numbers)) for numbers in islice(self.at_work, 6)]
+        return [WorkerSample(True, frozenset(1000 + n for n in numbers)) for numbers in islice(self.at_work, 6)]
 
     def framework_of(self, pid):
         self.asked["framework"] += 1

@@ -11,7 +11,7 @@ from gputop.analysis import thresholds
 from gputop.analysis.levels import Levels, Swing
 from gputop.analysis.verdicts.pauses import Rhythm
 from gputop.analysis.verdicts.rules import busy_only
-from gputop.host.activity.model import CpuLoad, JobActivity, Moment, Role
+from gputop.host.activity.model import CpuLoad, JobActivity, Role, WorkerSample
 from gputop.model import Activity, Verdict
 from gputop.text import printable
 
@@ -31,7 +31,7 @@ class Turns(NamedTuple):
     """A job's like children, which may be simulators, and what they did at some recent moments."""
 
     children: Sequence[int]
-    moments: Sequence[Moment]
+    moments: Sequence[WorkerSample]
 
     @property
     def wait_for_requests(self) -> bool:

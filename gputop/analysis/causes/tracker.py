@@ -14,7 +14,14 @@ from gputop.analysis.levels import Swing, lasts, latest, mean, swing_of
 from gputop.analysis.verdicts.evidence import Evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
-from gputop.host.activity.model import CpuLoad, JobActivity, JobReading, Moment, activity_between, possible_simulators
+from gputop.host.activity.model import (
+    CpuLoad,
+    JobActivity,
+    JobReading,
+    WorkerSample,
+    activity_between,
+    possible_simulators,
+)
 from gputop.model import PowerSample, Verdict
 
 _SHORTEST_TICK_FOR_A_LOOK_S = 0.5  # a one-shot would only pay for a first reading, and never take a second
@@ -34,7 +41,7 @@ class Probe:
         """Watches its main thread for some hundredths of a second, where `read_job` looks at it only once."""
         return False
 
-    def watch_children(self, pid: int, children: Sequence[int]) -> Sequence[Moment]:
+    def watch_children(self, pid: int, children: Sequence[int]) -> Sequence[WorkerSample]:
         """Looks at them a few times within some hundredths of a second."""
         return ()
 
@@ -63,7 +70,7 @@ class CauseTracker:
         self._subject = subject
         """What the cause is about: the kind of verdict, and the processes."""
         self._readings: dict[int, list[JobReading]] = {}
-        self._moments: dict[int, list[Moment]] = {}
+        self._moments: dict[int, list[WorkerSample]] = {}
         """The latest, by PID."""
         self._watched_s = 0.0
         self._since_look_s = math.inf

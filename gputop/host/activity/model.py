@@ -88,8 +88,8 @@ class JobReading(NamedTuple):
         return [self.quota, *self.looser_quotas] if self.quota else []
 
 
-class Moment(NamedTuple):
-    """One look at a job that may be stepping simulators."""
+class WorkerSample(NamedTuple):
+    """One moment of a job that may be stepping simulators."""
 
     main_waits: bool
     at_work: frozenset[int]

@@ -16,7 +16,7 @@ from pathlib import Path, PurePosixPath
 
 import psutil
 
-from gputop.host.activity.model import Child, JobReading, Moment, Quota, Role, Sleep, Task
+from gputop.host.activity.model import Child, JobReading, Quota, Role, Sleep, Task, WorkerSample
 from gputop.host.activity.roles import compiler_name, program_of, role_of_child, role_of_thread
 from gputop.host.process_stat import read_stat
 from gputop.text import storable
@@ -62,17 +62,17 @@ class JobReader:
             process = psutil.Process(pid)
             children = self._descendants(pid, others)
             main_thread, other_threads = _read_threads(process)
-            times = process.cpu_times()
+            stat = read_stat(pid)
             main_sleeps_on = _sleeps_on(pid)
             may_be_ahead = children if main_sleeps_on is Sleep.OTHER else ()
             quotas = quotas_of(pid)
             return JobReading(
                 at=time.monotonic(),
-                start_id=read_stat(pid).start_id,
+                start_id=stat.start_id,
                 main_thread=main_thread,
                 other_threads=other_threads,
                 children=children,
-                ended_children_s=times.children_user + times.children_system,
+                ended_children_s=stat.ended_children_s,
                 written_bytes=_written_bytes(process),
                 cores=_cores_of(pid),
                 idle_s_by_core=self._idle_times(),
@@ -230,13 +230,13 @@ def runs_an_event_loop(pid: int) -> bool:
     return False
 
 
-def watch_children(pid: int, children: Collection[int]) -> list[Moment]:
+def watch_children(pid: int, children: Collection[int]) -> list[WorkerSample]:
     """Only a plain read from a pipe or a local socket is a wait for a request. A poll or a lock may be for storage."""
     moments = []
     for _ in range(_LOOKS_AT_SIMULATORS):
         main_waits = _sleeps_on(pid) is Sleep.QUEUE
         at_work = [child for child in children if not _REQUEST_FUNCTIONS.search(_read_task_file(child, child, "wchan"))]
-        moments.append(Moment(main_waits, frozenset(at_work)))
+        moments.append(WorkerSample(main_waits, frozenset(at_work)))
         time.sleep(_BETWEEN_LOOKS_S)
     return moments
 

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections.abc import Iterator
+from functools import cache
 from pathlib import Path
 from queue import SimpleQueue
 from typing import ClassVar
@@ -111,10 +112,15 @@ class WhyPage(DetailsPage):
                 yield from _job_blocks(job)
 
 
-def _demo_blocks() -> Iterator[Block]:
+@cache
+def _demo_job() -> JobAnswer:
     [job] = msgspec.json.decode(_DEMO_ANSWER.read_bytes(), type=WhyAnswer).jobs
+    return job
+
+
+def _demo_blocks() -> Iterator[Block]:
     yield Paragraph([("Demo: this is a recorded answer about another job, which ran under `gputop run --why`.", DIM)])
-    yield from _job_blocks(job)
+    yield from _job_blocks(_demo_job())
 
 
 def _job_blocks(job: JobAnswer) -> Iterator[Block]:
