@@ -7,7 +7,6 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "cupti_abi.h"
@@ -219,7 +218,6 @@ void stop_recording_work(void) {
 static void on_call(void *unused, uint32_t domain, uint32_t id, const DriverCall *call) {
     static __thread uint64_t entered_at;
     static __thread uint32_t entered_call;
-    static __thread long thread;
     (void)unused;
     (void)domain;
     (void)id;
@@ -231,14 +229,13 @@ static void on_call(void *unused, uint32_t domain, uint32_t id, const DriverCall
     }
     if (!entered_at || entered_call != call->correlation) return; /* it entered before the stretch began */
     uint64_t left_at = now_ns();
-    if (!thread) thread = syscall(SYS_gettid);
 
     FILE *file = sink_begin(&stretch);
     if (!file) return;
     if (records_calls) {
         uint32_t stack = define_this_stack(&stretch, file);
-        fprintf(file, "[\"call\",%" PRIu64 ",%" PRIu64 ",%u,\"%s\",%ld,%u]\n", entered_at, left_at, call->correlation,
-                call->function, thread, stack);
+        fprintf(file, "[\"call\",%" PRIu64 ",%" PRIu64 ",%u,\"%s\",%u]\n", entered_at, left_at, call->correlation,
+                call->function, stack);
     }
     sink_end(&stretch);
 }

@@ -59,7 +59,7 @@ class Program:
         """Returns its correlation."""
         self.stack = stack
         self._records.append(StackRecord(0, list(stack)))
-        self._records.append(CallRecord(self.now, self.now + us * US, len(self._records), function, 1, 0))
+        self._records.append(CallRecord(self.now, self.now + us * US, len(self._records), function, 0))
         self.python(us)
         return self._records[-1].correlation
 
@@ -91,7 +91,7 @@ class Program:
     def _hold_the_call_until(self, end):
         call = self._records.pop()
         self.now = max(self.now, end)
-        self._records.append(CallRecord(call.start, self.now, call.correlation, call.function, 1, 0))
+        self._records.append(CallRecord(call.start, self.now, call.correlation, call.function, 0))
 
     def records(self):
         return [*self._records, EndRecord(max(self.now, self.gpu_free_at))]

@@ -95,7 +95,6 @@ class CallRecord(TimedRecord, frozen=True, tag="call"):
     """A call to the driver. Only a stretch has these."""
 
     function: str
-    thread: int
     stack: int
 
 

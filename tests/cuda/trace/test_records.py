@@ -24,7 +24,7 @@ def any_record(chance):
         records.KernelRecord(*times, number()),
         records.CopyRecord(*times, 0, chance.randrange(12), number(), chance.random() < 0.5),
         records.FillRecord(*times),
-        records.CallRecord(*times, text(), number(), number()),
+        records.CallRecord(*times, text(), number()),
         records.StartRecord(number(), True),
         records.EndRecord(number()),
         records.DroppedRecord(number()),
