@@ -294,12 +294,14 @@ static int subscribe_to(const char *const *calls, OnCall *callback) {
     return status;
 }
 
-Problem start_recording_calls(void) {
+bool can_switch_cupti(void) {
     /* Before 12.0 it can crash on a CUDA graph that was made before it was switched on. By NVIDIA's release notes, the
      * first release of 13.0 can deadlock as it is switched off. */
     cupti.GetVersion(&version);
-    if (version < CUPTI_12_0 || version == FIRST_CUPTI_13_0) return (Problem){"old_cupti", ""};
+    return version >= CUPTI_12_0 && version != FIRST_CUPTI_13_0;
+}
 
+Problem start_recording_calls(void) {
     int status = subscribe_to(RECORDED_CALLS, on_call);
     /* Calls that began before this can't be seen by a pause. They get time to end, even on a busy host. */
     if (status == 0) usleep(WAIT_FOR_UNHEARD_CALLS_US);
@@ -319,15 +321,23 @@ void stop_hearing_calls(void) {
     forget_open_calls();
 }
 
-bool has_lost_cupti(void) {
-    if (records_calls) return false; /* the subscriber is the tracer itself */
-    void *trial;
-    int status = cupti.Subscribe(&trial, on_call, NULL);
-    if (status == 0) cupti.Unsubscribe(trial);
-    return status == ALREADY_SUBSCRIBED;
+static int subscribe_for_a_moment(void) {
+    void *handle;
+    int status = cupti.Subscribe(&handle, on_call, NULL);
+    if (status == 0) cupti.Unsubscribe(handle);
+    return status;
 }
 
-/* --- Detaching */
+bool has_lost_cupti(void) {
+    if (records_calls) return false; /* the subscriber is the tracer itself */
+    return subscribe_for_a_moment() == ALREADY_SUBSCRIBED;
+}
+
+/* --- Attaching and detaching */
+
+void attach_cupti(void) {
+    subscribe_for_a_moment();
+}
 
 static void (*after_a_sync)(void);
 

@@ -22,13 +22,15 @@ typedef struct {
 Problem load_cupti(const char *path);
 /* Whether the job had loaded CUPTI itself, and so has a profiler that it may start. */
 bool job_has_cupti(void);
+/* Whether this version is safe to switch on and off while the job runs. */
+bool can_switch_cupti(void);
 /* Whether a profiler has taken CUPTI over. CUPTI serves one client, and doesn't tell the first about a second. */
 bool has_lost_cupti(void);
 uint64_t now_ns(void);
 
 /* Returns false while the driver is still starting. */
 bool describe_devices(Sink *sink);
-/* If CUPTI is attached while the job is creating a context, one of the job's next launches can crash. */
+/* Returns once the job has completed any context that it is creating, so that CUPTI is not switched on in half of one. */
 void wait_for_contexts(void);
 
 /* The GPU's work is recorded until each start has had its stop. */
@@ -42,6 +44,9 @@ void stop_recording_calls(void);
 /* Gives up CUPTI's one subscription. Until then the job's calls can be paused, which stopping the work needs. */
 void stop_hearing_calls(void);
 
+/* From then on CUPTI follows the job's contexts and modules, and records nothing. If the job is creating one of those
+ * meanwhile, a later launch can crash. So this is for a thread of the job, between its calls. */
+void attach_cupti(void);
 /* Once it has recorded work, CUPTI keeps adding about a microsecond to each launch, until it is detached.
  * Detaching waits for the GPU, which would spoil a graph's capture, so it is done where the job has just waited itself.
  * `then` is called there, on the job's thread, and may call `detach_cupti`. Returns false if that would be unsafe. */

@@ -1,7 +1,7 @@
 /* The CUDA driver loads the tracer into each process of a job (CUDA_INJECTION64_PATH). This file decides when it records:
  *
  *   for `run --kernels`, all of the GPU's work, which it sends to the socket that GPUTOP_TRACE_KERNELS names;
- *   for `run --why`, a short stretch whenever gputop connects to the process. Until then it doesn't touch CUPTI.
+ *   for `run --why`, a short stretch whenever gputop connects to the process. Between those, CUPTI records nothing.
  *
  * Each of the two has a sink (sink.c) and a thread that sends what is in it. recorder.c fills the sinks from CUPTI, and
  * frames.c adds the Python stacks. `control` is locked before a sink, never after.
@@ -9,6 +9,7 @@
  * It only records. gputop/cuda/trace/records.py describes the records, and all sums are made there.
  * Whatever goes wrong here, the job must go on, so the tracer prints nothing and never waits long on the job's threads. */
 #define _GNU_SOURCE
+#include <dlfcn.h>
 #include <errno.h>
 #include <inttypes.h>
 #include <poll.h>
@@ -28,16 +29,18 @@
 enum { TICK_MS = 20, TICKS_BETWEEN_FLUSHES = 10, TICKS_TO_SEND_AT_EXIT = 10 };
 /* The cost of a stretch is in its records, so a job that makes many gets a shorter one. */
 enum { MOST_STRETCH_BYTES = 3 << 20, LONGEST_STRETCH_TICKS = 10000 / TICK_MS };
-enum { LONGEST_WAIT_FOR_A_SYNC_TICKS = 10000 / TICK_MS };
+enum { LONGEST_WAIT_FOR_A_SYNC_TICKS = 10000 / TICK_MS, LONGEST_WAIT_FOR_PYTHON_TICKS = 1000 / TICK_MS };
 enum { PATIENCE_S = 5, CONNECT_PATIENCE_S = 1 };
 
 /* Held to call the recorder, and to change what follows. It is never held while records are sent. */
 static pthread_mutex_t control = PTHREAD_MUTEX_INITIALIZER;
-static atomic_bool records_whole_job, records_stretch, waits_to_detach;
+static atomic_bool records_whole_job, records_stretch, waits_to_detach, is_detached, waits_to_attach;
 
 static atomic_bool is_exiting, job_profiles_itself, serves_a_reader;
 static bool has_started, hears_of_profilers;
 static const char *our_cupti;
+static pthread_t main_thread_of_python;
+static int (*add_pending_call)(int (*function)(void *), void *argument); /* NULL in a program without Python */
 static int listener = -1;
 static pthread_t whole_job_thread;
 static bool has_whole_job_thread;
@@ -88,6 +91,45 @@ static void finish_before_cupti_does(void) {
     is_arranged = true;
 }
 
+/* --- Attaching CUPTI for stretches. That is done as CUDA starts, and by Python's main thread after each detaching. */
+
+/* Loads CUPTI, and says if stretches must leave it alone. */
+static Problem prepare_cupti(void) {
+    if (is_exiting) return (Problem){"exiting", ""};
+    if (job_profiles_itself) return ANOTHER_PROFILER;
+    Problem problem = load_cupti(our_cupti);
+    if (problem.code) return problem;
+    /* A profiler that starts during a stretch never records anything, so the tracer must be told of it beforehand. */
+    bool may_start_one = add_pending_call || job_has_cupti();
+    if (may_start_one && !hears_of_profilers) return (Problem){"unannounced_profiler", ""};
+    return can_switch_cupti() ? NO_PROBLEM : (Problem){"old_cupti", ""};
+}
+
+static void attach(void) {
+    if (!prepare_cupti().code) attach_cupti();
+    is_detached = false;
+}
+
+/* Python calls this between two instructions. */
+static int attach_again(void *unused) {
+    (void)unused;
+    if (take_control_in_time()) {
+        if (is_detached) attach();
+        pthread_mutex_unlock(&control);
+    }
+    waits_to_attach = false;
+    return 0;
+}
+
+static void have_python_attach_again(void) {
+    pthread_mutex_lock(&control); /* which keeps Python from exiting meanwhile */
+    if (is_detached && !is_exiting && !waits_to_attach) {
+        waits_to_attach = true;
+        if (add_pending_call(attach_again, NULL) != 0) waits_to_attach = false;
+    }
+    pthread_mutex_unlock(&control);
+}
+
 /* --- Detaching CUPTI, which gputop asks for after a stretch of a job that CUPTI would keep slowing */
 
 static void stop_waiting_to_detach(void) {
@@ -97,10 +139,13 @@ static void stop_waiting_to_detach(void) {
 
 /* This runs on a thread of the job. If it can't have control at once, a later sync will do. */
 static void detach_now(void) {
+    /* Any other thread might be in a call when the main one attaches it again. */
+    if (!add_pending_call || !pthread_equal(pthread_self(), main_thread_of_python)) return;
     if (pthread_mutex_trylock(&control) != 0) return;
     if (waits_to_detach) {
         stop_waiting_to_detach();
         detach_cupti();
+        is_detached = true;
     }
     pthread_mutex_unlock(&control);
 }
@@ -126,14 +171,11 @@ static void detach_at_the_next_sync(void) {
 /* --- Stretches */
 
 static Problem start_stretch(void) {
-    if (is_exiting) return (Problem){"exiting", ""};
-    if (job_profiles_itself) return ANOTHER_PROFILER;
+    Problem problem = prepare_cupti();
+    if (problem.code) return problem;
+    if (is_detached) return (Problem){"detached", ""};
     if (!describe_devices(&stretch)) return (Problem){"starting", ""};
     wait_for_contexts();
-    Problem problem = load_cupti(our_cupti);
-    if (problem.code) return problem;
-    /* A profiler that starts during a stretch never records anything, so the tracer must be told of it beforehand. */
-    if (job_has_cupti() && !hears_of_profilers) return (Problem){"unannounced_profiler", ""};
 
     /* This comes first because it fails if a profiler has CUPTI, and then any other call could crash the job. */
     problem = start_recording_calls();
@@ -174,6 +216,10 @@ static bool reader_asks_to_detach(void) {
 }
 
 static void record_a_stretch(void) {
+    have_python_attach_again();
+    for (int ticks = 0; waits_to_attach && ticks < LONGEST_WAIT_FOR_PYTHON_TICKS; ticks++) {
+        if (reader_has_enough()) break;
+    }
     pthread_mutex_lock(&control);
     Problem problem = start_stretch();
     pthread_mutex_unlock(&control);
@@ -281,7 +327,9 @@ static void start_whole_job(const char *address) {
 
 EXPORTED int gputop_is_first_interpreter(void) {
     static atomic_int interpreters;
-    return interpreters++ == 0;
+    if (interpreters++ > 0) return false;
+    main_thread_of_python = pthread_self();
+    return true;
 }
 
 EXPORTED void gputop_will_announce_profilers(void) {
@@ -331,6 +379,7 @@ static void forget_in_child(void) {
     records_whole_job = false;
     records_stretch = false;
     waits_to_detach = false;
+    is_detached = false;
     serves_a_reader = false;
     has_whole_job_thread = false;
     sink_abandon(&whole_job);
@@ -347,12 +396,13 @@ EXPORTED int InitializeInjection(void) {
     /* The tracer's threads can't read the environment safely, since the job may be changing it. */
     const char *cupti = getenv("GPUTOP_TRACE_CUPTI");
     our_cupti = cupti ? strdup(cupti) : NULL;
+    add_pending_call = dlsym(RTLD_DEFAULT, "Py_AddPendingCall");
     const char *address = getenv("GPUTOP_TRACE_KERNELS");
-    if (address) {
-        pthread_mutex_lock(&control);
-        start_whole_job(address);
-        pthread_mutex_unlock(&control);
-    }
-    if (getenv("GPUTOP_TRACE_STRETCHES")) listen_for_gputop();
+    bool gives_stretches = getenv("GPUTOP_TRACE_STRETCHES");
+    pthread_mutex_lock(&control);
+    if (address) start_whole_job(address);
+    if (gives_stretches) attach();
+    pthread_mutex_unlock(&control);
+    if (gives_stretches) listen_for_gputop();
     return 1;
 }

@@ -49,7 +49,7 @@ class JobProfile:
         `why_no_tracer` is for such a job that gputop could not give a tracer.
         """
         self.source_lines = SourceLines(SETTINGS_IN_SOURCE)
-        self.tracing = JobTracing(is_new=is_whole_job)
+        self.tracing = JobTracing()
         self.setup: ProcessSetup | None = None
         self.present: list[Member] = []
         """One for each of its processes that runs, on the GPU on which that holds the most memory."""

@@ -20,14 +20,12 @@ from gputop.why.stacks import CodePlace
 from gputop.why.traced import TracedStretch
 
 _PROCESSES_AT_ONCE = 2  # a job's ranks all do the same
-_START_UP_S = 2.0  # a new job loads one module after another, and CUPTI can crash a launch that is loading one
 _LONGEST_PERIOD_S = 60.0
 _PERIOD_SHARE = 0.6  # of the time since the first stretch, so that a short job gets several and a long one few
 _AFTER_NO_ANSWER_S = 10.0  # to wait for it again at once would leave little time for the stacks
 _MANY_CALLS_PER_S = 10_000  # CUPTI adds about a microsecond to each, which is then 1% of the time
 _HELD_BACK_SHARE = 0.1  # of the time: with fewer gaps, the GPU hides what CUPTI adds
-_PASSING_PROBLEMS = ("starting", "exiting", "cut_short")
-_STARTING = ProblemRecord("starting", "")
+_PASSING_PROBLEMS = ("starting", "exiting", "detached", "cut_short")
 
 
 class Traces(NamedTuple):
@@ -42,8 +40,7 @@ class Traces(NamedTuple):
 class JobTracing:
     """For each stretch call `start` and `finish`. The other methods are for any thread."""
 
-    def __init__(self, is_new: bool = False) -> None:
-        """`is_new` is for a job that has only just come to the GPU."""
+    def __init__(self) -> None:
         self.has_traced = False
         self.reads_frames = True
         self.problem: ProblemRecord | None = None
@@ -51,7 +48,6 @@ class JobTracing:
         self._requests: dict[int, StretchRequest] = {}
         self._first_at: float | None = None
         self._ended_at = self._due_at = 0.0
-        self._starts_up_until = boot_clock() + _START_UP_S if is_new else 0.0
 
     @property
     def is_under_way(self) -> bool:
@@ -63,9 +59,7 @@ class JobTracing:
 
     def start(self, pids: Sequence[int], seconds: float) -> None:
         """If a stretch is due. It doesn't wait, since a tracer may be serving another asker."""
-        if boot_clock() < self._starts_up_until:
-            self.problem = _STARTING
-        elif boot_clock() >= self._due_at:
+        if boot_clock() >= self._due_at:
             self._requests = {pid: StretchRequest(pid, seconds) for pid in pids[:_PROCESSES_AT_ONCE]}
 
     def stop(self) -> None:

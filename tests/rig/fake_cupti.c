@@ -6,6 +6,7 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
@@ -68,15 +69,18 @@ static const char *CALLS[] = {"", "cuLaunchKernel", "cuStreamSynchronize", "cuMe
 enum { CALL_IDS = sizeof CALLS / sizeof *CALLS };
 static _Atomic int subscribed, wanted[CALL_IDS];
 static void (*_Atomic on_call)(void *, uint32_t, uint32_t, void *);
+static _Atomic int attaching_thread; /* 0 while it is detached */
+int fake_attaching_thread(void) { return attaching_thread; }
 int cuptiSubscribe(void **handle, void *callback) {
     (void)handle;
     if (subscribed) return 39;
+    if (!attaching_thread) attaching_thread = syscall(SYS_gettid);
     for (int id = 0; id < CALL_IDS; id++) wanted[id] = 0;
     return subscribed = 1, on_call = callback, 0;
 }
 int cuptiUnsubscribe(void) { return on_call = NULL, subscribed = 0; }
 static int detachments;
-int cuptiFinalize(void) { return detachments++, 0; }
+int cuptiFinalize(void) { return attaching_thread = 0, detachments++, 0; }
 int fake_detachments(void) { return detachments; }
 int cuptiGetCallbackName(uint32_t domain, uint32_t id, const char **name) {
     return domain == 1 && id < CALL_IDS ? (*name = CALLS[id], 0) : 1;

@@ -158,12 +158,12 @@ def test_thousands_of_stretches_crash_no_job_and_lose_no_kernel():
     assert (set(statuses), len(kernels), stretches > 1000) == ({0}, 1, True), (statuses, done.stderr[:2000])
 
 
-@needs_torch
-def test_a_stretch_in_its_first_second_crashes_no_job():
-    job = [sys.executable, ROOT / "tests/gpu_jobs/traced_at_once.py", "90"]
+def test_a_stretch_crashes_no_job_that_is_loading_modules():
+    job = [sys.executable, ROOT / "tests/gpu_jobs/loading_modules.py", "20"]
     done = subprocess.run([*GPUTOP, "run", "--why", "--", *job], capture_output=True, text=True)
     statuses = json.loads(done.stdout)
-    assert (set(statuses), len(statuses) > 100) == ({0}, True), done.stderr[:4000]
+    print(f"{len(statuses)} processes")
+    assert (set(statuses), len(statuses) > 20) == ({0}, True), done.stderr[:4000]
 
 
 @pytest.mark.skipif(not shutil.which("ncu"), reason="needs Nsight Compute")

@@ -66,13 +66,6 @@ def test_stretches_come_often_again_once_the_job_has_got_going(tracers):
     assert [each.start - 1110 for each in traces] == [0, 2, 6, 12]
 
 
-def test_a_new_job_is_not_traced_at_once_even_if_the_gpu_is_busy(tracers):
-    tracers.tracing = tracing.JobTracing(is_new=True)
-    tracers.tracing.come_often_again()
-    assert (tracers.look(RECORDED), tracers.asked, tracers.tracing.problem.code) == (None, [], "starting")
-    assert (tracers.look(RECORDED).start, tracers.tracing.problem) == (1002, None)
-
-
 def test_only_two_of_a_jobs_processes_are_traced_at_once(tracers):
     assert (len(tracers.look(*[RECORDED] * 8).sums), tracers.asked) == (2, [0, 1])
 

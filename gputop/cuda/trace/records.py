@@ -120,7 +120,8 @@ _PROBLEMS = {
     "old_cupti": "CUPTI before 12.0, and the first release of 13.0, can't be switched on and off safely. Upgrade it.",
     "profiler": "it runs a profiler of its own, and CUPTI serves only one.",
     "unannounced_profiler": "it may start a profiler unseen. Let its Python keep PYTHONPATH: no -I, -E or -S.",
-    "starting": "it was still starting.",
+    "starting": "CUDA was still starting.",
+    "detached": "its main thread ran no Python meanwhile.",
     "exiting": "it was ending.",
     # The rest are what client.py finds.
     "no_tracer": "it has not started CUDA, runs under Nsight, or is no Python that keeps PYTHONPATH.",

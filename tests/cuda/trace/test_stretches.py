@@ -136,12 +136,16 @@ thread.join()
 """
 
 
-@pytest.mark.parametrize("version", VERSIONS)
-def test_the_frames_are_the_true_ones_on_each_python(start, version):
-    is_ours = version == "{}.{}".format(*sys.version_info)
-    python = Path(sys.executable) if is_ours else Path(sys.prefix, "pythons", version, "bin", "python3")
+@pytest.fixture(params=VERSIONS)
+def python(request):
+    is_ours = request.param == "{}.{}".format(*sys.version_info)
+    python = Path(sys.executable) if is_ours else Path(sys.prefix, "pythons", request.param, "bin", "python3")
     if not python.exists():
         pytest.skip("needs .ci/install-pythons")
+    return python
+
+
+def test_the_frames_are_the_true_ones_on_each_python(start, python):
     job = start(python)
     records = job.stretch(MANY_KINDS_OF_FRAMES)
     assert of_kind(StartRecord, records)[0].reads_frames
@@ -193,8 +197,16 @@ threading.Thread(target=copy).start(); time.sleep(0.05)""")
     assert (job.run("result = job.cupti.fake_disabled_in_a_call()"), job.uses_cupti) == (0, False)
 
 
-def test_cupti_is_not_attached_while_a_context_is_created(start):
-    """The real one then crashes a later launch, now and then."""
+ATTACHING_THREAD = "result = job.cupti.fake_attaching_thread()"
+
+
+def test_cupti_is_attached_by_the_thread_that_starts_cuda(start):
+    """Attached beside a thread that creates a context or loads a module, the real one can crash a later launch."""
+    job = start()
+    assert job.run(ATTACHING_THREAD) == job.pid
+
+
+def test_cupti_is_not_switched_on_while_a_context_is_created(start):
     job = start()
     job.run("creates = ctypes.c_int.in_dll(ctypes.CDLL('libcuda.so.1'), 'fake_creates_a_context'); creates.value = 1")
     request = StretchRequest(job.pid)
@@ -322,7 +334,7 @@ def test_the_trace_of_kernels_goes_on_beside_stretches_and_stands_aside_too(star
 def test_a_refusal_says_why_and_touches_nothing(start, how, code, in_use):
     job = start(**how)
     assert problem_of(job.stretch("result = job.cupti.fake_in_use()")) == code
-    assert job.result == in_use
+    assert (job.result, bool(job.run(ATTACHING_THREAD))) == (in_use, bool(in_use))
 
 
 def test_a_python_that_would_not_announce_its_profiler_is_not_traced(start, tracer):
@@ -359,11 +371,29 @@ def waiting_to_detach(job):
 SYNCS = "job.call(b'cuStreamSynchronize'); result = [job.cupti.fake_detachments(), job.cupti.fake_in_use()]"
 
 
-def test_cupti_is_detached_only_once_the_job_has_synced_and_stretches_go_on(start):
-    job = waiting_to_detach(start())
+def test_cupti_is_detached_only_once_the_job_has_synced_and_the_main_thread_attaches_it_again(start, python):
+    job = waiting_to_detach(start(python))
     assert job.run("job.call(); job.call(b'cuGraphLaunch'); result = job.cupti.fake_detachments()") == 0
     assert job.run(SYNCS) == job.run(SYNCS) == [1, 0]
-    assert len(of_kind(CallRecord, job.stretch("job.call()"))) == 1
+    request = StretchRequest(job.pid)
+    job.run("while not job.cupti.fake_in_use(): time.sleep(0.001)")
+    assert request.wait_until_recording() is None
+    assert job.run(f"job.call(); {ATTACHING_THREAD}") == job.pid
+    assert len(of_kind(CallRecord, request.finish())) == 1
+
+
+def test_cupti_stays_detached_while_the_main_thread_runs_no_python(start):
+    job = waiting_to_detach(start())
+    job.run(SYNCS)
+    time.sleep(0.1)  # until it waits for its next line
+    assert problem_of(job.stretch()) == "detached"
+    assert (job.run(ATTACHING_THREAD), len(of_kind(CallRecord, job.stretch("job.call()")))) == (job.pid, 1)
+
+
+def test_cupti_is_not_detached_from_a_job_that_works_on_another_thread(start):
+    job = waiting_to_detach(start())
+    job.run("import threading; thread = threading.Thread(target=job.call, args=[b'cuStreamSynchronize'])")
+    assert job.run("thread.start(); thread.join(); result = job.cupti.fake_detachments()") == 0
 
 
 def test_a_profiler_or_the_next_stretch_calls_the_detaching_off(start, profilers):
