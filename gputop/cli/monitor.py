@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from gputop import __version__, settings, terminal
 from gputop.cli import COMMANDS, HELP_SUMMARY, complain, options
-from gputop.errors import UsageError
+from gputop.errors import GputopError, UsageError
 from gputop.sampler.config import PROFILER_WAIT_S, SHORT_PROFILER_WAIT_S
 from gputop.sources.source import Source
 
@@ -165,7 +165,16 @@ def _open_origin(args: argparse.Namespace, on_screen: bool, first_window_s: floa
     if args.demo or args.replay:
         from gputop.sources.replay import Replay, open_demo
 
-        return open_demo(paced=on_screen or not args.fail_on) if args.demo else Replay(args.replay, paced=on_screen)
+        if args.demo:
+            return open_demo(paced=on_screen or not args.fail_on)
+        try:
+            return Replay(args.replay, paced=on_screen)
+        except GputopError:
+            from gputop.run.report import read_saved
+
+            if read_saved(args.replay):
+                raise GputopError(f"{args.replay} is the report of a run: open it with `gputop report`") from None
+            raise
     config = options.sampler_config(args)
     if args.connections:
         from gputop.sources.hosts import Hosts

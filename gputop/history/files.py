@@ -163,6 +163,14 @@ def save(path: Path, jobs: Iterable[JobUpdate], warnings: Iterable[tuple[HostEve
             database.execute("COMMIT")
 
 
+def remove_expired_files() -> None:
+    """Those of hosts that are no longer used, whose old jobs no save removes. One that can't be read stays."""
+    for path in all_paths():
+        with suppress(OSError, GputopError):
+            if path.stat().st_mtime < time.time() - KEPT_S and not (any(read_jobs(path)) or read_warnings(path)):
+                path.unlink()
+
+
 def _add_job(database: sqlite3.Connection, update: JobUpdate) -> None:
     execute = database.execute
     found = execute("SELECT job_id FROM observations WHERE id = ?", [update.id]).fetchall()

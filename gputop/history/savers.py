@@ -74,6 +74,7 @@ class _Saver:
         self._redact = redact
         self._writer, self._reader = CallThread(), CallThread()
         self._saved_at_s = 0.0
+        self._has_saved = False
 
     def is_due(self, snapshot: Snapshot) -> bool:
         now_s = steady_time(snapshot)
@@ -122,6 +123,9 @@ class _Saver:
             self.warnings.extend(warnings)
             raise
         self.failure = None
+        if not self._has_saved:
+            self._has_saved = True
+            self.read_soon(files.remove_expired_files)
 
 
 class EarlierLog(NamedTuple):

@@ -3,6 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
+from functools import cache
 from itertools import islice
 
 MOST_HOSTS = 256
@@ -50,6 +51,12 @@ def _numbers(ranges: str) -> Iterator[str]:
             raise ValueError(f"the range {text} runs backwards")
         for number in range(int(first), int(last) + 1):
             yield str(number).zfill(len(first))
+
+
+@cache  # the hosts are sorted anew for each one that joins
+def natural_order(name: str) -> str:
+    """Sorted by this, node2 comes before node10."""
+    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
 def compress(names: Iterable[str]) -> str:

@@ -100,6 +100,16 @@ def test_what_is_older_than_90_days_is_removed():
             assert database.execute(f"SELECT count(*) FROM {table}").fetchall() == [(1,)]
 
 
+def test_only_a_readable_file_with_nothing_left_to_keep_is_removed():
+    paths = {host: save(update(host, -92 * DAY_S, -91 * DAY_S, host=host)) for host in ("retired", "damaged", "used")}
+    paths["copied"] = save(update("copied", host="copied"))
+    paths["damaged"].write_bytes(b"no database" * 100)
+    for host in ("retired", "damaged", "copied"):
+        os.utime(paths[host], (0, time.time() - 91 * DAY_S))
+    files.remove_expired_files()
+    assert [host for host, path in paths.items() if not path.exists()] == ["retired"]
+
+
 def test_a_warning_is_stored_once_however_many_tell_of_it():
     path = files.path_of("node1")
     for at, stood_at_start in ((0, False), (1, False), (3000, True), (6000, False)):

@@ -1,6 +1,7 @@
 """The screen and `run` save their jobs."""
 
 import json
+import os
 import re
 import signal
 import sqlite3
@@ -55,6 +56,14 @@ def test_only_this_users_jobs_are_saved_and_whole_whatever_the_filter():
     (job,) = jobs()
     assert (job.pids, job.gpus, job.gpu_s, job.shared) == ([MINE.pid], [0, 1], 4, True)
     assert not re.search(b"somebody|train.py", files.path_of(host_name()).read_bytes())
+
+
+def test_the_file_of_a_host_that_is_no_longer_used_goes_once_this_one_saves():
+    retired = save(update("old", -92 * DAY_S, -91 * DAY_S, host="retired"))
+    os.utime(retired, (0, ORIGIN - 91 * DAY_S))
+    log = watching([[holding(MINE)]] * 2)
+    wait_until(lambda: not retired.exists())
+    log.close()
 
 
 def test_less_than_a_minute_is_unsaved_at_any_time():

@@ -84,6 +84,12 @@ def test_its_report_of_a_run_opens_whole(release, cli):
 
 
 @each_release
+def test_replaying_its_report_of_a_run_points_to_the_command_that_opens_it(release, cli):
+    result = cli("--once", "--replay", release / "run-report.json")
+    assert (result.code, "open it with `gputop report`" in result.err) == (1, True)
+
+
+@each_release
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_its_settings_open_whole(release, cli, tmp_path, encoding):
     text = (release / "config.toml").read_text()

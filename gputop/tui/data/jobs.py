@@ -10,6 +10,7 @@ from gputop.events.tracker import HostUpdate
 from gputop.jobs.record import JobRecord
 from gputop.jobs.tracker import TrackedJob
 from gputop.model import Process, Progress, Server
+from gputop.text.hostlist import natural_order
 from gputop.tui.data import series
 from gputop.tui.data.history import Resolution, Track
 
@@ -161,4 +162,4 @@ class JobHistories:
     def at(self, now: float) -> list[JobHistory]:
         """Those that run or have just ended, in the order of their GPUs."""
         shown = (each for each in self._histories if each.start <= now < each.shown_until)
-        return sorted(shown, key=lambda each: (each.host, each.gpus))
+        return sorted(shown, key=lambda each: (natural_order(each.host), each.gpus))

@@ -5,6 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from gputop.model import Gpu, Process, Progress, Snapshot
 from gputop.outputs import phrases
+from gputop.text.hostlist import natural_order
 
 Key = tuple[Any, ...]
 """Names a GPU, a process or a job for as long as it is the same one, however the rows are sorted."""
@@ -92,7 +93,7 @@ def _searched_text(entry: ProcessEntry) -> str:
 
 
 def _place_in_a_job(entry: ProcessEntry) -> tuple[Any, ...]:
-    return len(entry.host), entry.host, entry.gpu.index, entry.process.rank or 0
+    return natural_order(entry.host), entry.gpu.index, entry.process.rank or 0
 
 
 def rows_of(entries: Iterable[ProcessEntry], sort: str, reverse: bool, folded: Collection[Key]) -> list[Row]:

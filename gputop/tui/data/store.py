@@ -1,10 +1,9 @@
 """The latest snapshot of each host, and the history behind it."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache, partial
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 from msgspec.structs import replace
@@ -156,7 +155,7 @@ class Store:
         self.unfiltered[host] = snapshot
         self.shown[host] = self.wanted.apply(snapshot)
         if is_new_host:
-            self.shown = {name: self.shown[name] for name in sorted(self.shown, key=_with_numbers_padded)}
+            self.shown = {name: self.shown[name] for name in sorted(self.shown, key=hostlist.natural_order)}
         self._entries[host] = entries_of(self.shown[host])
         self._all_entries = None
         self._remember_processes(host, snapshot.interval_s)
@@ -375,12 +374,6 @@ class Store:
     @property
     def offers_demo(self) -> bool:
         return self.is_local and bool(self.shown) and not any(snapshot.gpus for snapshot in self.unfiltered.values())
-
-
-@cache  # the hosts are sorted anew for each one that joins
-def _with_numbers_padded(name: str) -> str:
-    """Sorted by this, node2 comes before node10."""
-    return re.sub(r"\d+", lambda digits: digits[0].zfill(9), name)
 
 
 class _IdleTime(NamedTuple):
