@@ -4,7 +4,7 @@ import re
 from functools import lru_cache
 
 from gputop.analysis import thresholds
-from gputop.catalog.servers import kind_by_name
+from gputop.catalog.servers import LLAMA_CPP_OFFLOAD, Offload, kind_by_name
 from gputop.model import Process, Server, Unknown
 from gputop.text.commands import TELLING_WORDS, short_command
 
@@ -51,9 +51,30 @@ def _is_training(process: Process) -> bool:
     return max(progress.step or 0, progress.total or 0) >= thresholds.TRAINING_STEPS
 
 
-def runs_a_gguf_model(process: Process) -> bool:
-    """As llama.cpp's other programs do, and those that are built on it."""
-    return any(word.endswith(".gguf") or word in ("-ngl", "--n-gpu-layers") for word in process.command or ())
+def offload_of(process: Process) -> Offload | None:
+    """For llama.cpp's other programs, and those that are built on it."""
+    runs_a_gguf_model = any(
+        word.endswith(".gguf") or word in LLAMA_CPP_OFFLOAD.layer_flags for word in process.command or ()
+    )
+    return LLAMA_CPP_OFFLOAD if runs_a_gguf_model else None
+
+
+def split_model_pct(process: Process, offload: Offload, memory_is_full: bool = False, batches: bool = False) -> float:
+    """The utilization below which its busy threads show that a part of its model is on the CPU.
+
+    llama.cpp's threads spin between tokens even with all layers on the GPU, which also waits more under a batch of
+    requests. So the less else speaks for a split model, the more nearly idle the GPU must be.
+    """
+    layers = offload.layers_in(process.command or ())
+    if offload.flag_in(process.command or ()):
+        return thresholds.WAITING_PCT
+    if layers is not None and layers >= thresholds.ALL_LAYERS:
+        return 0.0
+    if memory_is_full and not batches:
+        return thresholds.WAITING_PCT
+    if layers is not None and not batches:
+        return thresholds.STARVED_PCT
+    return thresholds.SPLIT_MODEL_PCT
 
 
 def is_interactive(process: Process) -> bool:

@@ -127,8 +127,10 @@ EXPLAINING_SHARE = 1 / 3  # a cause explains a verdict if it held for this much 
 
 SERVER_DWELL_S = 4.0  # longer than the time between two of its answers
 ALL_ON_GPU_PCT = 99.0  # even one layer of 80 on the CPU takes much of the time
-STARVED_PCT = 25.0  # with half of its layers on the CPU, llama.cpp reads 2
-TWO_CORES_PCT = 150.0  # beside a starved GPU: with all layers on the GPU, one thread does nearly all of the host's work
+STARVED_PCT = 25.0
+SPLIT_MODEL_PCT = 5.0  # llama.cpp reads 1 to 2 with half of its layers on the CPU, and 35 to 88 with none there
+ALL_LAYERS = 99  # the number that people give for that
+TWO_CORES_PCT = 150.0  # beside a starved GPU: more than the one thread that feeds it
 SEVERAL_CORES_PCT = 300.0  # beside a busier one, where the threads that stream many answers add to that one
 FEW_REQUESTS = 4  # llama.cpp makes 229 tokens a second for one client, and 1,024 for 16
 FEW_REQUESTS_S = 15.0  # for so long no answer of the server may have shown more

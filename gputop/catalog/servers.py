@@ -1,8 +1,10 @@
 """One description for each inference server. Another that publishes Prometheus metrics needs only its own here."""
 
+import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import pairwise
 from typing import NamedTuple
 
 from gputop.model import Process
@@ -39,6 +41,25 @@ class Offload(NamedTuple):
     without_room: str
     flags: tuple[str, ...] = ()
     """Those that put weights there, however many layers the GPU is given."""
+    layer_flags: tuple[str, ...] = ()
+
+    def flag_in(self, command: Sequence[str]) -> str | None:
+        return next((word for word in command if word in self.flags), None)
+
+    def layers_in(self, command: Sequence[str]) -> float | None:
+        """How many the GPU is given. It is None where the program chooses."""
+        given = [value for flag, value in pairwise(command) if flag in self.layer_flags]
+        if given[-1:] == ["all"]:
+            return math.inf
+        return float(given[-1]) if given and given[-1].isdecimal() else None
+
+
+LLAMA_CPP_OFFLOAD = Offload(
+    with_room="raise -ngl until all layers are on the GPU",
+    without_room="lower -c or use a smaller quantization, so that -ngl can take all layers",
+    flags=("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot"),
+    layer_flags=("-ngl", "--n-gpu-layers", "--gpu-layers"),
+)
 
 
 class ServerKind(NamedTuple):
@@ -93,11 +114,7 @@ SERVERS = {
             requests_per_decode=[Metric("llamacpp:n_busy_slots_per_decode")],
         ),
         more_slots="raise -np and -c",
-        offload=Offload(
-            with_room="raise -ngl until all layers are on the GPU",
-            without_room="lower -c or use a smaller quantization, so that -ngl can take all layers",
-            flags=("--cpu-moe", "-cmoe", "--n-cpu-moe", "-ncmoe", "--override-tensor", "-ot"),
-        ),
+        offload=LLAMA_CPP_OFFLOAD,
         metrics_on_flag="--metrics",
         if_it_is_late="If it has many clients, give it more --threads-http than that.",
         model_flags=("-a", "--alias", "-hf", "--hf-repo", "-m", "--model"),

@@ -1,12 +1,15 @@
 """The verdicts, causes and warnings of inference servers, and of other programs that take requests."""
 
+import gzip
 from itertools import groupby
 
 import pytest
 from msgspec.structs import replace
 
+from gputop.codec import decode
 from gputop.model import Job, Memory, Progress
 from gputop.units import GIB
+from tests.conftest import ROOT
 from tests.support.hosts import MadeUpHost, job
 from tests.support.scenes import follow, gpu, holding, process
 from tests.support.servers import serving
@@ -98,6 +101,40 @@ def test_a_model_that_is_half_on_the_cpu(figures, load):
     assert ("while 8 cores compute" in verdict.evidence, "-ngl" in verdict.advice) == (True, True)
 
 
+@pytest.mark.parametrize(
+    ("flags", "util", "running", "fields", "cause"),
+    [
+        ("-ngl 20", 15.0, 1, {}, "partly_on_cpu"),
+        ("-ngl 33", 60.0, 1, {}, None),
+        ("-ngl 33", 15.0, 16, {}, None),
+        ("-ngl 99", 2.0, 1, {}, None),
+        ("-ngl 20 -ngl all", 50.0, 1, {}, "few_requests"),
+        ("-ngl 99 --cpu-moe", 40.0, 16, {}, "partly_on_cpu"),
+        ("-ngl auto", 40.0, 1, {"memory": FULL}, "partly_on_cpu"),
+        ("", 40.0, 16, {"memory": FULL}, None),
+        ("", 50.0, 1, {}, "few_requests"),
+        ("", 15.0, 1, {}, None),
+    ],
+)
+def test_threads_that_may_only_spin_need_more_evidence_of_a_split_model(flags, util, running, fields, cause):
+    server = serving(running=running, own={"cpu_pct": 800.0, "command": ("llama-server", *flags.split())})
+    assert verdict_on(server, util=util, sm=util * 0.6, dram=util * 0.3, **fields).cause == cause
+
+
+@pytest.mark.parametrize("shows_its_flags", [True, False])
+def test_llama_cpp_as_it_was_recorded_on_a_real_gpu(shows_its_flags):
+    """From every starting point. All layers are on the GPU, except in the second state."""
+    with gzip.open(ROOT / "tests" / "data" / "h200-llama-cpp.jsonl.gz") as file:
+        cards = [decode(line).gpus[0] for line in file]
+    states = [list(own) for _, own in groupby(cards, key=lambda card: card.processes[0].pid)]
+    for ticks, cause in zip(states, ["few_requests", "partly_on_cpu", "requests_queue", None], strict=True):
+        if not shows_its_flags:
+            ticks = [replace(card, processes=(replace(*card.processes, command=("llama-server",)),)) for card in ticks]
+        for start in range(len(ticks) - 8):
+            causes = [card.verdict.cause for card in follow(ticks[start:])]
+            assert (set(causes[6:]), "partly_on_cpu" in causes) == ({cause}, cause == "partly_on_cpu")
+
+
 def test_it_shows_without_asking_the_server_and_at_a_single_look():
     unasked = replace(serving(own={"cpu_pct": 800.0}), server=None)
     assert follow([gpu(processes=(unasked,), **STARVED)])[0].verdict.cause == "partly_on_cpu"
@@ -170,6 +207,7 @@ def test_a_moment_in_which_most_answers_have_just_ended_is_no_cause():
     ("host", "load", "cause"),
     [
         (job(main=100, threads=[100] * 7), STARVED, "partly_on_cpu"),
+        (job(main=100, threads=[100] * 7), {"util": 50.0, "sm": 40.0}, "main_thread"),
         (job(main=100), STARVED, "main_thread"),
         (job(main=100), {"util": 30.0, "sm": 2.0}, "launch_bound"),
     ],

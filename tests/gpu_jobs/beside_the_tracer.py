@@ -13,6 +13,7 @@ import hashlib
 import json
 import multiprocessing
 import os
+import select
 import signal
 import subprocess
 import sys
@@ -59,6 +60,8 @@ def start_helper(code, detaches, stderr=None):
 
 def begin_stretch(detaches=False, stderr=None):
     helper = start_helper(HELPER, detaches, stderr)
+    while not select.select([helper.stdout], [], [], 0.01)[0]:
+        pass  # CUPTI is attached again only while the main thread runs Python
     refusal = helper.stdout.readline().strip() or "the helper failed"
     stretches.append({"refusal": None if refusal == "None" else refusal, "records": None})
     return helper

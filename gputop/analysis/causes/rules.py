@@ -54,7 +54,8 @@ class Wait(NamedTuple):
     """The cause that it has had so far."""
     turns: Turns | None = None
     is_python: bool = True
-    runs_a_gguf_model: bool = False
+    split_model_pct: float = 0.0
+    """As in programs.py. It is 0 for a program that can't split a model."""
 
     @property
     def how_to_find_out(self) -> str:
@@ -319,7 +320,7 @@ def _partly_on_cpu(wait: Wait) -> Cause | None:
     """In any other program, as many busy threads may be preparing data, or doing their own part of the work."""
     threads = (wait.activity.main_thread, *wait.activity.other_threads)
     cpu_pct = sum(load.running_pct for load in threads)
-    if not wait.runs_a_gguf_model or cpu_pct < thresholds.SEVERAL_CORES_PCT:
+    if (wait.levels.util_pct or 0) >= wait.split_model_pct or cpu_pct < thresholds.SEVERAL_CORES_PCT:
         return None
     advice = "put all of its model's layers on the GPU, with a smaller quantization if they don't fit"
     return Cause("partly_on_cpu", cores_compute(wait.levels, cpu_pct), advice)

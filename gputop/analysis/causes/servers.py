@@ -9,7 +9,7 @@ from gputop.analysis import thresholds
 from gputop.analysis.causes.rules import Cause, cores_compute
 from gputop.analysis.holders import is_job
 from gputop.analysis.levels import Levels, lasts
-from gputop.analysis.programs import is_partly_on_cpu
+from gputop.analysis.programs import is_partly_on_cpu, split_model_pct
 from gputop.analysis.verdicts.evidence import WAITING_VERDICTS
 from gputop.catalog.servers import SERVERS, ServerKind, kind_by_name
 from gputop.model import Memory, Process, Server, Unknown
@@ -45,12 +45,27 @@ class Serving(NamedTuple):
         return self.server.tokens_per_s == 0 and not self.server.makes_progress
 
     @property
-    def computes_on_the_cpu(self) -> bool:
+    def keeps_cores_busy(self) -> bool:
+        """While its GPU waits. They may compute, or only spin."""
         cpu_pct, util_pct = self.process.cpu_pct or 0, self.levels.util_pct or 0
         if self.verdict not in WAITING_VERDICTS or self.server.requests_running == 0:
             return False
         is_starved = util_pct < thresholds.STARVED_PCT
         return cpu_pct >= (thresholds.TWO_CORES_PCT if is_starved else thresholds.SEVERAL_CORES_PCT)
+
+    @property
+    def seems_split(self) -> bool:
+        """Between the CPU and the GPU, by the host's signs."""
+        if not self.kind.offload or not self.keeps_cores_busy:
+            return False
+        below_pct = split_model_pct(self.process, self.kind.offload, bool(self.memory_is_full), self.has_had_many)
+        return (self.levels.util_pct or 0) < below_pct
+
+    @property
+    def may_be_split(self) -> bool:
+        """It was given a number of layers, and nothing says how many its model has."""
+        layers = self.kind.offload and self.kind.offload.layers_in(self.process.command or ())
+        return layers is not None and layers < thresholds.ALL_LAYERS and self.keeps_cores_busy
 
     @property
     def gpu_is_full(self) -> bool:
@@ -105,12 +120,12 @@ def _partly_on_cpu(serving: Serving) -> Cause | None:
     if is_partly_on_cpu(serving.server):
         share = f"Only {on_gpu_pct:.0f}%" if on_gpu_pct and on_gpu_pct >= 1 else "Next to none"
         evidence = f"{share} of its model is on the GPU"
-    elif on_gpu_pct is None and serving.computes_on_the_cpu and not is_loading:
+    elif on_gpu_pct is None and serving.seems_split and not is_loading:
         evidence = f"{cores_compute(serving.levels, serving.process.cpu_pct or 0)}, so its model is partly on the CPU"
     else:
         return None
     advice = offload.without_room if serving.memory_is_full else offload.with_room
-    if flag := next((word for word in serving.process.command or () if word in offload.flags), None):
+    if flag := offload.flag_in(serving.process.command or ()):
         advice = f"{flag} keeps weights there, so lower or drop it as far as memory allows"
     return Cause("partly_on_cpu", evidence + serving.room, advice)
 
@@ -151,8 +166,8 @@ def _few_requests(serving: Serving) -> Cause | None:
     is_starved = (serving.levels.util_pct or 0) < thresholds.STARVED_PCT
     if not serving.running:
         evidence = "Its requests come one by one, with pauses between them"
-    elif is_starved:
-        return None  # something holds up the requests that it has
+    elif is_starved or serving.may_be_split:
+        return None  # something may hold up the requests that it has
     else:
         evidence = f"It runs only {units.plural(serving.running, 'request')}, and none waits"
     return Cause("few_requests", evidence, "it is fine, and the GPU has room for more at once")

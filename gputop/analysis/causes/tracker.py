@@ -12,7 +12,7 @@ from gputop.analysis.causes.rules import Cause, Turns, Wait
 from gputop.analysis.causes.servers import CAUSES_ON_THE_HOST, ServerCauseTracker, Serving, server_among
 from gputop.analysis.holders import is_job, only_serves
 from gputop.analysis.levels import Swing, lasts, latest, mean, swing_of
-from gputop.analysis.programs import may_be_python, runs_a_gguf_model
+from gputop.analysis.programs import may_be_python, offload_of, split_model_pct
 from gputop.analysis.verdicts.evidence import Evidence
 from gputop.analysis.verdicts.tracker import VerdictTracker
 from gputop.catalog.codes import VERDICTS
@@ -106,7 +106,7 @@ class CauseTracker:
         if found := server_among(evidence.processes):
             serving = Serving(*found, verdict.code, evidence.levels, evidence.memory)
             own = self._cause_of_a_server(serving)
-            if own and own.code == "partly_on_cpu" and verdict.code == "holding" and serving.computes_on_the_cpu:
+            if own and own.code == "partly_on_cpu" and verdict.code == "holding" and serving.keeps_cores_busy:
                 verdict = replace(verdict, code="waiting")  # the GPU's part of the work is too little to show
             if own and (cause is None or own.code != "few_requests"):
                 cause = own
@@ -228,7 +228,9 @@ class CauseTracker:
         has_peers = evidence.workload.has_peers
         shown = self._shown.code if self._shown else None
         wait = Wait(levels, activity, swing, rhythm, paused_s, has_peers, shown, self._turns(pid))
-        wait = wait._replace(is_python=may_be_python(process), runs_a_gguf_model=runs_a_gguf_model(process))
+        wait = wait._replace(is_python=may_be_python(process))
+        if offload := offload_of(process):
+            wait = wait._replace(split_model_pct=split_model_pct(process, offload))
         cause = rules.cause_of_waiting(wait)
         if cause and cause.code in _SHOWN_BY_A_BUSY_THREAD and evidence.workload.takes_turns:
             return None  # the thread may only be spinning while another of its GPUs has its turn
