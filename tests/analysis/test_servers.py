@@ -131,7 +131,9 @@ def test_llama_cpp_as_it_was_recorded_on_a_real_gpu(shows_its_flags):
         if not shows_its_flags:
             ticks = [replace(card, processes=(replace(*card.processes, command=("llama-server",)),)) for card in ticks]
         for start in range(len(ticks) - 8):
-            causes = [card.verdict.cause for card in follow(ticks[start:])]
+            verdicts = [card.verdict for card in follow(ticks[start:])]
+            assert not any("lack of requests" in verdict.text for verdict in verdicts)
+            causes = [verdict.cause for verdict in verdicts]
             assert (set(causes[6:]), "partly_on_cpu" in causes) == ({cause}, cause == "partly_on_cpu")
 
 

@@ -34,6 +34,8 @@ class Workload(NamedTuple):
     """It lists no process, and its memory is the host's, as on a GB10, and so says nothing of a job."""
     takes_requests: bool = False
     """All of its jobs do, so that to stop between them is no pause."""
+    has_requests: bool = False
+    """A server on it says so."""
 
     @property
     def draws_frames(self) -> bool:
@@ -91,6 +93,7 @@ def gather_evidence(
             is_geforce(gpu.name),
             is_unified_and_empty=gpu.shows_host_memory and gpu.processes == (),
             takes_requests=bool(jobs) and all(map(takes_requests, jobs)),
+            has_requests=any(job.server and job.server.has_requests for job in jobs),
         ),
         used_bytes=gpu.held_bytes,
         processes=gpu.processes or (),

@@ -143,7 +143,8 @@ def _waiting(seen: Observation) -> Conclusion | None:
     if seen.workload.takes_turns:
         return seen.conclude("waiting", f"{busy}: its job has several GPUs, and may use them in turn")
     if seen.workload.takes_requests:
-        return seen.conclude("waiting", f"{busy}, with pauses that may be for lack of requests")
+        why = "although it has requests" if seen.workload.has_requests else "that may be for lack of requests"
+        return seen.conclude("waiting", f"{busy}, with pauses {why}")
     if seen.workload.has_peers:
         return seen.conclude("waiting", f"{busy}: look at this rank's data loading and host work")
     sm_pct = seen.levels.sm_pct
