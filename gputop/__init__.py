@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from gputop.errors import GputopError
     from gputop.model import Gpu, Host, Process, Snapshot, Verdict
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = [
     "Collector",
     "Gpu",
