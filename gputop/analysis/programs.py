@@ -59,7 +59,9 @@ def offload_of(process: Process) -> Offload | None:
     return LLAMA_CPP_OFFLOAD if runs_a_gguf_model else None
 
 
-def split_model_pct(process: Process, offload: Offload, memory_is_full: bool = False, batches: bool = False) -> float:
+def split_model_pct(
+    process: Process, offload: Offload, memory_is_full: bool = False, has_many_requests: bool = False
+) -> float:
     """The utilization below which its busy threads show that a part of its model is on the CPU.
 
     llama.cpp's threads spin between tokens even with all layers on the GPU, which also waits more under a batch of
@@ -70,9 +72,9 @@ def split_model_pct(process: Process, offload: Offload, memory_is_full: bool = F
         return thresholds.WAITING_PCT
     if layers is not None and layers >= thresholds.ALL_LAYERS:
         return 0.0
-    if memory_is_full and not batches:
+    if memory_is_full and not has_many_requests:
         return thresholds.WAITING_PCT
-    if layers is not None and not batches:
+    if layers is not None and not has_many_requests:
         return thresholds.STARVED_PCT
     return thresholds.SPLIT_MODEL_PCT
 

@@ -4,11 +4,10 @@ import math
 import re
 from collections.abc import Sequence
 from functools import lru_cache
-from itertools import pairwise
 from typing import NamedTuple
 
 from gputop.model import Process
-from gputop.text.commands import TELLING_WORDS, short_command
+from gputop.text.commands import TELLING_WORDS, flag_among, short_command, value_of_flag
 
 
 class Metric(NamedTuple):
@@ -44,14 +43,14 @@ class Offload(NamedTuple):
     layer_flags: tuple[str, ...] = ()
 
     def flag_in(self, command: Sequence[str]) -> str | None:
-        return next((word for word in command if word in self.flags), None)
+        return flag_among(command, self.flags)
 
     def layers_in(self, command: Sequence[str]) -> float | None:
         """How many the GPU is given. It is None where the program chooses."""
-        given = [value for flag, value in pairwise(command) if flag in self.layer_flags]
-        if given[-1:] == ["all"]:
+        given = value_of_flag(command, self.layer_flags) or ""
+        if given == "all":
             return math.inf
-        return float(given[-1]) if given and given[-1].isdecimal() else None
+        return float(given) if given.isdecimal() else None
 
 
 LLAMA_CPP_OFFLOAD = Offload(

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from gputop.text import printable
 
@@ -39,6 +39,24 @@ def program_and_script(command: Sequence[str]) -> str:
         first = next((word for word in command[1:] if not word.startswith("-")), "")
         script = _file_name(first) if _SCRIPT.fullmatch(first) else ""
     return printable(f"{program} {script}".rstrip())
+
+
+def flag_among(command: Sequence[str], flags: Collection[str]) -> str | None:
+    """The first of them that the command has."""
+    return next((flag for flag in map(_as_a_flag, command) if flag in flags), None)
+
+
+def value_of_flag(command: Sequence[str], spellings: Collection[str]) -> str | None:
+    """The last one counts."""
+    value = None
+    for word, following in zip(command, [*command[1:], "-"], strict=False):
+        if _as_a_flag(word) in spellings:
+            value = word.partition("=")[2] or (None if following.startswith("-") else following)
+    return value
+
+
+def _as_a_flag(word: str) -> str:
+    return word.partition("=")[0].replace("_", "-")
 
 
 def is_multiprocessing_worker(command: Sequence[str]) -> bool:

@@ -108,6 +108,7 @@ def test_a_model_that_is_half_on_the_cpu(figures, load):
         ("-ngl 33", 60.0, 1, {}, None),
         ("-ngl 33", 15.0, 16, {}, None),
         ("-ngl 99", 2.0, 1, {}, None),
+        ("--n_gpu_layers 99", 2.0, 1, {}, None),
         ("-ngl 20 -ngl all", 50.0, 1, {}, "few_requests"),
         ("-ngl 99 --cpu-moe", 40.0, 16, {}, "partly_on_cpu"),
         ("-ngl auto", 40.0, 1, {"memory": FULL}, "partly_on_cpu"),

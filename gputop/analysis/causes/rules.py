@@ -55,7 +55,7 @@ class Wait(NamedTuple):
     turns: Turns | None = None
     is_python: bool = True
     split_model_pct: float = 0.0
-    """As in programs.py. It is 0 for a program that can't split a model."""
+    """Below this utilization, its busy threads show a model that is partly on the CPU. It is 0 for other programs."""
 
     @property
     def how_to_find_out(self) -> str:

@@ -15,7 +15,7 @@ from gputop.host import ports
 from gputop.host.ports import TcpSocket
 from gputop.host.process_stat import read_stat
 from gputop.model import Unknown
-from gputop.text.commands import short_command
+from gputop.text.commands import flag_among, short_command, value_of_flag
 
 _MOST_ANCESTORS = 3  # a worker may have an engine or a controller above it, and on Windows a redirector
 _PORTS_OF_ANY_WEB_APP = {8000, 8080}
@@ -43,19 +43,10 @@ class Listener(NamedTuple):
         return SERVERS[self.kind]
 
     def has_flag(self, *flags: str) -> bool:
-        return any(_as_a_flag(word) in flags for word in self.words)
+        return flag_among(self.words, flags) is not None
 
     def value_of(self, flag: str) -> str | None:
-        """The last one counts."""
-        value = None
-        for word, following in zip(self.words, [*self.words[1:], "-"], strict=True):
-            if _as_a_flag(word) == flag:
-                value = word.partition("=")[2] or (None if following.startswith("-") else following)
-        return value
-
-
-def _as_a_flag(word: str) -> str:
-    return word.partition("=")[0].replace("_", "-")
+        return value_of_flag(self.words, [flag])
 
 
 def listener_of(pid: int) -> Listener | None:
